@@ -1,0 +1,1 @@
+"""Calls into the compiled modules `_cpu` and `_cuda`."""

@@ -1,0 +1,31 @@
+import torch
+from torch import Tensor
+
+from clkernels.backends.native import modules
+from clkernels.backends.native.table import Tile, launch, lists
+
+# Eight 16-byte accesses a thread spread the cost of finding the block's tensor, and ViT-B still
+# makes 10,000 blocks. Chosen by that reasoning; bench/sweep_tiles.py measures the alternatives.
+TILE = Tile(threads=256, chunk=8192)
+
+
+def cpu(operands: list[list[Tensor]], scalars: list[Tensor], rng: Tensor, normalize: bool) -> None:
+    modules.load("cpu").fisher_ascent(
+        lists(*operands), *map(float, scalars), rng.data_ptr(), normalize, torch.get_num_threads()
+    )
+
+
+def cuda(operands: list[list[Tensor]], scalars: list[Tensor], rng: Tensor, normalize: bool) -> None:
+    params, grads = operands[:2]
+    norms = None
+    if normalize:
+        norms = torch.stack(torch._foreach_norm(params + grads, dtype=torch.float32))
+    # Named, so that a converted scalar outlives the launch.
+    scalars = [scalar.float() if scalar.device == rng.device else scalar for scalar in scalars]
+    modules.load("cuda").fisher_ascent(
+        lists(*operands),
+        *((s.data_ptr(), 0.0) if s.device == rng.device else (0, float(s)) for s in scalars),
+        rng.data_ptr(),
+        0 if norms is None else norms.data_ptr(),
+        launch(rng.device, TILE),
+    )

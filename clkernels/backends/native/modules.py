@@ -1,0 +1,42 @@
+"""Finding the compiled modules, and saying why one cannot be used."""
+
+import functools
+import importlib
+from types import ModuleType
+
+import torch
+
+_REMEDIES = {
+    "cpu": "install a C++17 compiler, then reinstall clkernels",
+    "cuda": "put nvcc 12.1 or later on PATH, then reinstall with CLKERNELS_REQUIRE_CUDA=1",
+}
+
+
+@functools.cache
+def load(backend: str) -> ModuleType:
+    return importlib.import_module(f"clkernels._{backend}")
+
+
+@functools.cache
+def missing(backend: str, device: torch.device) -> str | None:
+    """What keeps the module from running on the device, with the remedy; None if nothing does."""
+    try:
+        module = load(backend)
+    except ModuleNotFoundError:
+        return f"clkernels._{backend} was not built: {_REMEDIES[backend]}"
+    except ImportError as error:
+        return f"clkernels._{backend} does not load ({error}): {_REMEDIES[backend]}"
+    if backend == "cuda" and (cause := module.unusable_because(device.index or 0)):
+        return (
+            f"clkernels._cuda cannot run on {device} ({cause}): reinstall with an nvcc that "
+            "suits the driver, and with CUDAARCHS=native"
+        )
+    return None
+
+
+def describe(backend: str) -> str:
+    if backend == "cuda":
+        return "CUDA kernel"
+    module = load("cpu")
+    threads = f"OpenMP on {torch.get_num_threads()} threads" if module.threaded else "one thread"
+    return f"C++ kernel, {module.instruction_sets()[0]}, {threads}"

@@ -1,0 +1,31 @@
+"""Tensors as the compiled modules take them: addresses, dtype codes and sizes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+
+class Tile(NamedTuple):
+    threads: int
+    """In a block."""
+    chunk: int
+    """The elements of a block; a multiple of 64."""
+
+
+def lists(*operands: Sequence[Tensor]) -> tuple[list[list[int]], list[list[int]], list[int]]:
+    """`Lists` of csrc/common/lists.h. The sizes are the first operand's."""
+    return (
+        [list(map(Tensor.data_ptr, tensors)) for tensors in operands],
+        [[DTYPE_CODES[tensor.dtype] for tensor in tensors] for tensors in operands],
+        list(map(Tensor.numel, operands[0])),
+    )
+
+
+def launch(device: torch.device, tile: Tile) -> tuple[int, int, int, int]:
+    """`Launch` of csrc/cuda/kernels.h. Host emulation has no stream."""
+    stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+    return device.index or 0, stream, *tile

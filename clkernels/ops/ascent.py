@@ -1,0 +1,124 @@
+"""The Fisher-preconditioned noisy ascent step of refresh learning."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from clkernels.backends.native import ascent as native
+from clkernels.backends.reference import ascent as reference
+from clkernels.ops import checks, memory
+from clkernels.ops.dispatch import Kernels
+from clkernels.ops.library import as_list, as_scalar, define, returns_nothing
+
+# The tensor's place in the list has 23 bits of the Philox counter.
+MOST_TENSORS = 1 << 23
+_INT64 = frozenset({torch.int64})
+
+_KERNELS = Kernels(
+    "fisher_ascent_",
+    {"reference": reference.fisher_ascent_, "cpu": native.cpu, "cuda": native.cuda},
+)
+
+
+def fisher_ascent_(
+    params: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    fishers: Sequence[Tensor],
+    *,
+    lr: float | Tensor,
+    damping: float | Tensor,
+    temperature: float | Tensor = 1.0,
+    rng: Tensor | None = None,
+    saved: Sequence[Tensor] | None = None,
+    normalize: bool = False,
+) -> None:
+    """θ += lr·g/(F + λ) + √(2·|lr|·τ/(F + λ))·ξ, in place, in one pass over the whole list.
+
+    With `normalize`, each tensor takes θ += lr·(‖θ‖·g/‖g‖ + √τ·ξ)/(F + λ) instead, and one
+    whose gradient is zero stays as it is. 16-bit parameters are rounded stochastically.
+
+    Args:
+        params: the tensors θ, on one device.
+        grads: g, of the same shapes.
+        fishers: F ≥ 0, of the same shapes.
+        lr: the step size. With lr < 0 and τ = 0 this is a natural-gradient step.
+        damping: λ > 0.
+        temperature: τ ≥ 0; at 0 there is no noise.
+        rng: int64 `[seed, offset]` on the same device; each call adds 1 to the offset.
+            Without it, `torch.manual_seed` governs.
+        saved: tensors like `params` that receive the old weights, in the same pass.
+    """
+    with torch.no_grad():
+        _OP(
+            as_list("params", params),
+            as_list("grads", grads),
+            as_list("fishers", fishers),
+            [] if saved is None else as_list("saved", saved),
+            as_scalar("lr", lr),
+            as_scalar("damping", damping),
+            as_scalar("temperature", temperature),
+            rng,
+            normalize,
+        )
+
+
+def _run(
+    params: list[Tensor],
+    grads: list[Tensor],
+    fishers: list[Tensor],
+    saved: list[Tensor],
+    lr: Tensor,
+    damping: Tensor,
+    temperature: Tensor,
+    rng: Tensor | None,
+    normalize: bool,
+) -> None:
+    written = {"params": params, "saved": saved} if saved else {"params": params}
+    read = {"grads": grads, "fishers": fishers}
+    dtypes = checks.check_lists(written | read)
+    device = params[0].device if params else lr.device if rng is None else rng.device
+    checks.check_scalar("lr", lr, device)
+    checks.check_scalar("damping", damping, device, least=torch.finfo(torch.float32).tiny)
+    checks.check_scalar("temperature", temperature, device, least=0)
+    _check_operands(params, read | {"saved": saved} if saved else read, rng, device)
+    memory.check_no_overlap(written, read)
+    kernel = _KERNELS.choose(device, dtypes)
+
+    if rng is None:
+        rng = torch.randint(1 << 62, (2,), device=device)
+    state = rng.contiguous()
+    dense = [param if memory.is_dense(param) else param.contiguous() for param in params]
+    operands = [dense, *(memory.laid_out_like(group, dense) for group in (grads, fishers, saved))]
+    if params:
+        with torch.no_grad():
+            kernel(operands, [lr, damping, temperature], state, normalize)
+    else:
+        state[1] += 1
+    memory.write_back([*params, *saved, rng], [*dense, *operands[3], state])
+
+
+def _check_operands(
+    params: list[Tensor], others: dict[str, list[Tensor]], rng: Tensor | None, device: torch.device
+) -> None:
+    if len(params) > MOST_TENSORS:
+        raise ValueError(f"params has {len(params)} tensors; the limit is {MOST_TENSORS}")
+    shapes = [param.shape for param in params]
+    for name, tensors in others.items():
+        checks.check_shapes(name, tensors, shapes)
+    for index, (copy, param) in enumerate(zip(others.get("saved", ()), params, strict=False)):
+        if copy.dtype != param.dtype:
+            raise TypeError(f"saved[{index}] is {copy.dtype}, but params[{index}] is {param.dtype}")
+    if rng is not None:
+        checks.check_tensor("rng", rng, device, _INT64)
+        if rng.shape != (2,) or rng.stride() == (0,):
+            raise ValueError(f"rng must be [seed, offset], not of shape {tuple(rng.shape)}")
+
+
+_OP = define(
+    "fisher_ascent_(Tensor(a!)[] params, Tensor[] grads, Tensor[] fishers, Tensor(b!)[] saved, "
+    "Tensor lr, Tensor damping, Tensor temperature, Tensor(c!)? rng, bool normalize) -> ()",
+    _run,
+    returns_nothing,
+    tags=[torch.Tag.nondeterministic_seeded],
+)

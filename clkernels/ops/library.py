@@ -1,0 +1,47 @@
+"""Registering ops in `torch.ops.clkernels`, and passing scalars to them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# `Library` dispatches in a third of the time that `custom_op` takes.
+LIBRARY = torch.library.Library("clkernels", "DEF")
+
+
+def define(
+    schema: str, run: Callable[..., Any], fake: Callable[..., Any], tags: Sequence[torch.Tag] = ()
+) -> Any:
+    name = schema.partition("(")[0]
+    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"clkernels::{name}", fake, lib=LIBRARY)
+    return getattr(torch.ops.clkernels, name).default
+
+
+def returns_nothing(*_: Any) -> None:
+    """The fake kernel of an in-place op."""
+
+
+def as_scalar(name: str, value: float | Tensor) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    if torch.compiler.is_compiling():
+        # Unlike `torch.tensor`, a product keeps the value out of the compiled graph.
+        return torch.ones((), dtype=torch.float64, device="cpu") * value
+    try:
+        return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
+    except TypeError:
+        raise TypeError(f"{name} must be a number or a tensor, not {value!r}") from None
+
+
+def as_list(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Names what the dispatcher would refuse with a message about schemas."""
+    if isinstance(tensors, Tensor):
+        raise TypeError(f"{name} must be a list of tensors, not one tensor")
+    listed = list(tensors)
+    for index, tensor in enumerate(listed):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name}[{index}] must be a tensor, not {type(tensor).__name__}")
+    return listed

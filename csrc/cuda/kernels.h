@@ -1,0 +1,25 @@
+// What the .cu files offer to module.cpp. Nothing here needs the CUDA headers.
+#pragma once
+
+#include <string>
+
+#include "../common/lists.h"
+
+namespace clk {
+
+// Where a kernel runs and how its work is cut: device, stream, threads a block, chunk size.
+using Launch = std::tuple<int, uintptr_t, int, int32_t>;
+
+// The address of an fp32 value on the device, or 0 and the value itself.
+using ScalarArgument = std::pair<uintptr_t, float>;
+
+// `norms` is 0, or the address of [2, tensors] fp32 norms: the parameters', then the gradients'.
+void fisher_ascent(const Lists& lists, ScalarArgument lr, ScalarArgument damping,
+                   ScalarArgument temperature, uintptr_t rng, uintptr_t norms, const Launch& launch);
+
+void accumulate_squares(const Lists& lists, int64_t rows, const Launch& launch);
+
+// Empty where this build can run on the device; else what the driver says.
+std::string unusable_because(int device);
+
+}  // namespace clk

@@ -1,0 +1,12 @@
+// clkernels._cuda. Callers check the input.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "kernels.h"
+
+PYBIND11_MODULE(_cuda, module) {
+  const pybind11::call_guard<pybind11::gil_scoped_release> without_gil;
+  module.def("fisher_ascent", clk::fisher_ascent, without_gil);
+  module.def("accumulate_squares", clk::accumulate_squares, without_gil);
+  module.def("unusable_because", clk::unusable_because);
+}
