@@ -1,0 +1,5 @@
+import sys
+
+from cltrain.cli import main
+
+sys.exit(main())

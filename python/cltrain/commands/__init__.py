@@ -1,0 +1,1 @@
+"""The commands of `clkernels`, one file each."""

@@ -1,0 +1,30 @@
+"""`clkernels info`."""
+
+import platform
+
+import torch
+from rich.table import Table
+
+import clkernels as ck
+from cltrain import display
+
+
+def devices() -> list[torch.device]:
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    return [torch.device("cpu"), *gpus]
+
+
+def main() -> int:
+    console = display.console()
+    python = platform.python_version()
+    console.print(f"clkernels {ck.__version__}, torch {torch.__version__}, Python {python}")
+    table = Table("op", "device", "backend", "why", box=display.BOX)
+    for device in devices():
+        if device.type == "cuda":
+            console.print(f"{device}: {torch.cuda.get_device_name(device)}")
+        for op, choice in ck.explain_backends(device).items():
+            table.add_row(op, str(device), choice.backend, choice.reason)
+    console.print(table)
+    if not torch.cuda.is_available():
+        console.print("torch sees no GPU, so no GPU kernel is in use.")
+    return 0

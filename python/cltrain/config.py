@@ -1,0 +1,119 @@
+"""A run's settings: the defaults, under a preset, under what the user gave."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from cltrain import fields
+from cltrain.errors import InputError, check_known
+from cltrain.fields import Count, Fraction, Positive, Size, Weight
+from cltrain.options import METHODS, RefreshOptions
+from cltrain.presets import PRESETS
+
+Seed = Annotated[int, "between 0 and 2^63", lambda value: 0 <= value < 1 << 63]
+
+
+@dataclass(frozen=True)
+class Config:
+    method: str = "derpp"
+    """The continual-learning method."""
+    refresh: Literal["none", "diagonal"] = "none"
+    """diagonal adds refresh learning. It is the default where no method or preset is named."""
+    preset: str | None = None
+    """Published settings. Any flag given beside it wins."""
+    dataset: str = "fashion-sample"
+    """fashion-sample (built in), mnist, fashion-mnist, cifar10, cifar100, or an npz file."""
+    data_dir: str = "~/.cache/clkernels"
+    """Where a named data set lies or is downloaded to; or a folder of MNIST's four .gz files."""
+    train_per_class: Count | None = None
+    """Keep only the first so many training samples of each class."""
+    test_per_class: Count | None = None
+    """Keep only the first so many test samples of each class."""
+    validation: Fraction = 0.0
+    """Hold out this share of the training samples, and score on it in place of the test set."""
+    tasks: tuple[Count, ...] = (5,)
+    """The number of tasks, or each task's number of classes, as in 3,2,5."""
+    augment: bool | None = None
+    """Random crops and flips. If not given: on for colour images."""
+    standardize: bool | None = None
+    """Zero mean and unit variance in each channel. If not given: on for colour images."""
+    model: str = "mlp"
+    """mlp, convnet, resnet18 or slim-resnet18."""
+    epochs: Count = 5
+    """Passes over each task."""
+    optimizer: Literal["sgd", "adam"] = "sgd"
+    """sgd or adam."""
+    lr: Positive = 0.03
+    """The learning rate."""
+    milestones: tuple[Count, ...] = ()
+    """After these epochs of each task the learning rate falls tenfold, as in 35,45."""
+    momentum: Fraction = 0.0
+    """SGD's momentum."""
+    weight_decay: Weight = 0.0
+    """The optimizer's weight decay."""
+    batch_size: Count = 32
+    """New samples in a step."""
+    replay_size: Count | None = None
+    """Samples in a replayed batch. If not given: the batch size."""
+    eval_batch_size: Count = 256
+    """Samples scored at a time. It does not change the predictions."""
+    buffer_size: Size = 500
+    """Samples that the replay memory holds."""
+    seed: Seed = 0
+    """Seeds the weights, the order of the samples, replay and noise."""
+    device: str = "auto"
+    """A torch device. auto takes a GPU where there is one."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    config: Config
+    method: Any
+    refresh: RefreshOptions | None
+
+    def as_dict(self) -> dict[str, Any]:
+        """As keywords of `cltrain.run`."""
+        return dataclasses.asdict(self.config) | {
+            "method_options": dataclasses.asdict(self.method),
+            "refresh_options": dataclasses.asdict(self.refresh) if self.refresh else {},
+        }
+
+
+def resolve(given: Mapping[str, Any]) -> Settings:
+    """Options of a part are dotted keys, such as "method.alpha"."""
+    preset = _preset(given)
+    values = preset | dict(given)
+    if "method" not in values:
+        values.setdefault("refresh", "diagonal")
+    groups: dict[str, dict[str, Any]] = {"": {}, "method": {}, "refresh": {}}
+    for key, value in values.items():
+        group, _, name = key.rpartition(".")
+        check_known("group of options", group, groups)
+        groups[group][name] = value
+
+    config = fields.build(Config, groups[""])
+    config = dataclasses.replace(
+        config, method=config.method.lower(), replay_size=config.replay_size or config.batch_size
+    )
+    check_known("method", config.method, METHODS)
+    if not config.tasks:
+        raise InputError("--tasks needs a number, or a list such as 3,2,5")
+    if config.momentum and config.optimizer != "sgd":
+        raise InputError("--momentum is an option of --optimizer sgd only")
+    if config.method != preset.get("method"):  # the preset's options are those of its own method
+        groups["method"] = {n: v for n, v in groups["method"].items() if f"method.{n}" in given}
+    method = fields.build(METHODS[config.method].options, groups["method"], "method.")
+    if config.refresh != "none":
+        return Settings(config, method, fields.build(RefreshOptions, groups["refresh"], "refresh."))
+    if groups["refresh"]:
+        unused = fields.flag(f"refresh.{next(iter(groups['refresh']))}")
+        raise InputError(f"{unused} has no effect without --refresh diagonal")
+    return Settings(config, method, None)
+
+
+def _preset(given: Mapping[str, Any]) -> dict[str, Any]:
+    if given.get("preset") is None:
+        return {}
+    check_known("preset", given["preset"], PRESETS)
+    return PRESETS[given["preset"]]

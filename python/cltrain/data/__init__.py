@@ -1,0 +1,1 @@
+"""Reading data, cutting it into tasks, and turning stored samples into model inputs."""

@@ -1,0 +1,65 @@
+"""What a run shows in the terminal."""
+
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+BOX = box.SIMPLE_HEAD
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Markup is off, so that a class name or a path stays text."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def progress_bar(*, shown: bool) -> Progress:
+    output = console(stderr=True)
+    output.quiet = not shown
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        console=output,
+        transient=True,
+        disable=not (shown and output.is_terminal),
+    )
+
+
+def show_results(results: dict[str, Any], folder: Path) -> None:
+    output = console()
+    if results["accuracy"]["class_il"]:
+        for key, title in (("class_il", "Class-IL"), ("task_il", "Task-IL")):
+            output.print(f"\n{title} accuracy (%) on each task's {results['scored_on']} samples")
+            matrix = _matrix(results["accuracy"][key])
+            # A wide table wraps in the terminal, where rich would cut its figures short.
+            width, output.width = output.width, 10 * len(matrix.columns) + 10
+            output.print(matrix)
+            output.width = width
+        summary = results["summary"]
+        forgetting = (
+            "undefined" if summary["forgetting"] is None else f"{summary['forgetting']:.2f}"
+        )
+        output.print(
+            f"Class-IL {summary['class_il']:.2f}   Task-IL {summary['task_il']:.2f}   "
+            f"forgetting {forgetting}   training {results['train_seconds']:.1f} s"
+        )
+    if results["backends"]:
+        output.print(
+            "Backends: " + ", ".join(f"{op} on {b}" for op, b in results["backends"].items())
+        )
+    output.print(f"Wrote {folder / 'results.json'}", soft_wrap=True)
+
+
+def _matrix(rows: list[list[float]]) -> Table:
+    table = Table("after task", box=BOX, pad_edge=False, collapse_padding=True)
+    for heading in [*range(1, len(rows) + 1), "mean"]:
+        table.add_column(str(heading), justify="right")
+    for number, row in enumerate(rows, 1):
+        cells = [f"{value:.1f}" for value in row] + [""] * (len(rows) - len(row))
+        table.add_row(str(number), *cells, f"{sum(row) / len(row):.1f}")
+    return table

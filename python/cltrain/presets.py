@@ -1,0 +1,31 @@
+"""Published settings, by name. A key is a command-line flag without its dashes."""
+
+from typing import Any
+
+# Buzzega et al., Dark Experience for General Continual Learning (2020).
+_SPLIT_MNIST = {"dataset": "mnist", "model": "mlp", "tasks": 5, "epochs": 1, "batch_size": 10}
+_RESNET = {"model": "resnet18", "lr": 0.03, "batch_size": 32, "replay_size": 32, "epochs": 50}
+_CIFAR10 = _RESNET | {"dataset": "cifar10", "tasks": 5}
+_CIFAR100 = _RESNET | {"dataset": "cifar100", "tasks": 10, "milestones": (35, 45)}
+
+
+def _method(name: str, buffer_size: int, **options: float) -> dict[str, Any]:
+    dotted = {f"method.{option}": value for option, value in options.items()}
+    return {"method": name, "buffer_size": buffer_size, **dotted}
+
+
+def _mnist(lr: float, replay_size: int) -> dict[str, Any]:
+    return _SPLIT_MNIST | {"lr": lr, "replay_size": replay_size}
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "mnist-finetune": _mnist(0.03, 10) | _method("finetune", 0),
+    "mnist-joint": _mnist(0.03, 10) | _method("joint", 0),
+    "mnist-er-200": _mnist(0.01, 10) | _method("er", 200),
+    "mnist-er-500": _mnist(0.1, 10) | _method("er", 500),
+    "mnist-der-500": _mnist(0.03, 128) | _method("der", 500, alpha=1.0),
+    "mnist-derpp-200": _mnist(0.03, 128) | _method("derpp", 200, alpha=0.2, beta=1.0),
+    "mnist-derpp-500": _mnist(0.03, 10) | _method("derpp", 500, alpha=1.0, beta=0.5),
+    "cifar10-derpp-500": _CIFAR10 | _method("derpp", 500, alpha=0.2, beta=0.5),
+    "cifar100-derpp-500": _CIFAR100 | _method("derpp", 500, alpha=0.3, beta=0.5),
+}

@@ -1,0 +1,194 @@
+"""One experiment, from its settings to its results."""
+
+import dataclasses
+import json
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+import clkernels as ck
+from cltrain import display, models, results, strategies
+from cltrain.config import Settings, resolve
+from cltrain.data import sources
+from cltrain.data.dataset import Arrays, Dataset
+from cltrain.data.tasks import Task, split
+from cltrain.data.transform import Transform
+from cltrain.errors import DivergedError, InputError
+from cltrain.evaluation import evaluate
+from cltrain.strategies.descent import Descent
+from cltrain.strategies.refresh import RefreshDescent
+from cltrain.training import train_task
+
+
+def run(
+    *,
+    model: nn.Module | str | None = None,
+    dataset: Arrays | str | os.PathLike[str] | None = None,
+    method_options: Mapping[str, Any] | None = None,
+    refresh_options: Mapping[str, Any] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    progress: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """Runs an experiment as `clkernels run` does, and returns the contents of its `results.json`.
+
+    Args:
+        model: a built-in model's name, or a module that returns a logit for each class. A module
+            is trained in place.
+        dataset: a name, an npz path, or arrays or tensors: (x_train, y_train, x_test, y_test), or
+            a dict with those keys. uint8 images reach the model as NCHW in [0, 1] (standardized,
+            if in colour); other tensors reach it in the shape that they have.
+        method_options: as the `--method.*` flags, such as {"alpha": 0.1}.
+        refresh_options: as the `--refresh.*` flags.
+        out: the folder for `results.json`. Without it nothing is written.
+        overwrite: whether results already in `out` may be replaced.
+        progress: whether to show progress on standard error.
+        **options: the other flags, with underscores: `method="er", buffer_size=200`.
+
+    Raises:
+        InputError: before any weight changes.
+        DivergedError: with the results so far.
+    """
+    own_model = model if isinstance(model, nn.Module) else None
+    arrays = None if dataset is None or isinstance(dataset, str | os.PathLike) else dataset
+    if model is not None:
+        options["model"] = model if own_model is None else f"<{type(model).__name__}>"
+    if dataset is not None:
+        options["dataset"] = dataset if arrays is None else "<tensors>"
+    for group, given in (("method", method_options), ("refresh", refresh_options)):
+        options |= {f"{group}.{name}": value for name, value in (given or {}).items()}
+    return execute(
+        resolve(options),
+        model=own_model,
+        arrays=arrays,
+        out=None if out is None else Path(out),
+        overwrite=overwrite,
+        progress=progress,
+    )
+
+
+def execute(
+    settings: Settings,
+    *,
+    model: nn.Module | None = None,
+    arrays: Arrays | None = None,
+    out: Path | None,
+    overwrite: bool,
+    progress: bool,
+) -> dict[str, Any]:
+    config = settings.config
+    device = _device(config.device)
+    if model is None:
+        models.check_name(config.model)
+    dataset = sources.load(config) if arrays is None else Dataset.from_arrays(arrays)
+    tasks = split(dataset, config, device)
+    # The caller's random state is left as it was.
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        torch.manual_seed(config.seed)
+        experiment = Experiment(settings, dataset.class_names, tasks, model)
+        if out is not None:
+            results.claim(out, overwrite=overwrite)
+        return experiment.train(out, progress)
+
+
+class Experiment:
+    def __init__(
+        self, settings: Settings, class_names: list[str], tasks: list[Task], model: nn.Module | None
+    ) -> None:
+        config = settings.config
+        self.tasks = tasks
+        self.class_names = class_names
+        # A stream for each purpose: with or without refresh, a seed gives the same batches.
+        order, crops, replay, noise = np.random.SeedSequence(config.seed).generate_state(4).tolist()
+        self.order = torch.Generator().manual_seed(order)
+        transform = Transform(tasks[0].train.inputs, config, crops)
+        example = transform.plain(tasks[0].train.inputs[:2])
+        if model is None:
+            model = models.build(config.model, example.shape[1:], len(class_names))
+        model.to(example.device)
+        models.check_fit(model, example, len(class_names))
+        strategy = strategies.build(settings, model, transform, replay)
+        self.descent = Descent(strategy, config)
+        if settings.refresh is not None:
+            self.descent = RefreshDescent(strategy, config, settings.refresh, noise)
+            settings = dataclasses.replace(settings, refresh=self.descent.options)
+        config = dataclasses.replace(
+            config,
+            device=str(example.device),
+            augment=transform.augments,
+            standardize=transform.standardizes,
+        )
+        self.settings = dataclasses.replace(settings, config=config)
+        self.accuracy: dict[str, list[list[float]]] = {"class_il": [], "task_il": []}
+        self.train_seconds = 0.0
+
+    def train(self, out: Path | None, progress: bool) -> dict[str, Any]:
+        def save(status: str, **more: Any) -> dict[str, Any]:
+            contents = json.loads(json.dumps(self._results(status, backends) | more))
+            if out is not None:
+                results.write(contents, out)
+            return contents
+
+        with ck.record_backends() as backends, display.progress_bar(shown=progress) as bar:
+            for task in self.tasks:
+                try:
+                    self._learn(task, bar)
+                except DivergedError as error:
+                    error.results = save("diverged", error=str(error))
+                    raise
+                contents = save("finished" if task is self.tasks[-1] else "unfinished")
+        return contents
+
+    def _learn(self, task: Task, bar: display.Progress) -> None:
+        config = self.settings.config
+        title = f"task {task.index + 1}/{len(self.tasks)}"
+        row = bar.add_task(title, total=None)
+
+        def report(done: int, total: int, loss: float) -> None:
+            bar.update(row, completed=done, total=total, description=f"{title}  loss {loss:.3f}")
+
+        start = time.perf_counter()
+        train_task(self.descent, task, config, self.order, report)
+        self.train_seconds += time.perf_counter() - start
+        seen = self.tasks[: task.index + 1]
+        for key, values in evaluate(self.descent.strategy, seen, config.eval_batch_size).items():
+            self.accuracy[key].append(values)
+        summary = results.summarize(self.accuracy)
+        bar.remove_task(row)
+        bar.console.print(
+            f"{title}: Class-IL {summary['class_il']:.1f}, Task-IL {summary['task_il']:.1f}"
+        )
+
+    def _results(self, status: str, backends: dict[str, str]) -> dict[str, Any]:
+        return {
+            "format": results.FORMAT,
+            "status": status,
+            "config": self.settings.as_dict(),
+            "classes": [[self.class_names[c] for c in task.classes] for task in self.tasks],
+            "scored_on": "validation" if self.settings.config.validation else "test",
+            "accuracy": self.accuracy,
+            "summary": results.summarize(self.accuracy),
+            "train_seconds": self.train_seconds,
+            "backends": backends,
+            "environment": {
+                "clkernels": ck.__version__,
+                "torch": torch.__version__,
+                "threads": torch.get_num_threads(),
+            },
+        }
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"--device {name} cannot be used: {str(error).splitlines()[0]}") from error

@@ -1,0 +1,27 @@
+from torch import Tensor
+
+from cltrain.options import DEROptions, DERPlusPlusOptions
+from cltrain.strategies.base import Step, Strategy
+from cltrain.strategies.objective import NegativeEntropy, OutputTerm, SquaredNorm, Term
+
+
+class DER(Strategy):
+    """Dark Experience Replay (Buzzega et al., 2020): stay near the logits that were stored."""
+
+    options: DEROptions
+
+    def terms(self) -> list[Term]:
+        return [OutputTerm(SquaredNorm(), self.memory.logits, weight=self.options.alpha)]
+
+    def record(self, step: Step, logits: Tensor) -> None:
+        self.memory.add(inputs=step.stored.inputs, labels=step.stored.labels, logits=logits)
+
+
+class DERPlusPlus(DER):
+    """Dark Experience Replay++: also replay labels, on a second, independent batch."""
+
+    options: DERPlusPlusOptions
+
+    def terms(self) -> list[Term]:
+        labels = OutputTerm(NegativeEntropy(), self.memory.labels, weight=self.options.beta)
+        return [*super().terms(), labels]

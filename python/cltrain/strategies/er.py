@@ -1,0 +1,14 @@
+from torch import Tensor
+
+from cltrain.strategies.base import Step, Strategy
+from cltrain.strategies.objective import NegativeEntropy, OutputTerm, Term
+
+
+class ExperienceReplay(Strategy):
+    """One cross-entropy over the new and the replayed samples together."""
+
+    def main_term(self) -> Term:
+        return OutputTerm(NegativeEntropy(), self.memory.joined)
+
+    def record(self, step: Step, logits: Tensor) -> None:
+        self.memory.add(inputs=step.stored.inputs, labels=step.stored.labels)

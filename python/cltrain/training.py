@@ -1,0 +1,54 @@
+"""Training one task: epochs, steps, and the watch on the loss."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from cltrain.config import Config
+from cltrain.data.tasks import Task
+from cltrain.errors import DivergedError
+from cltrain.strategies.descent import Descent
+
+# Reading a loss waits for the device, so they are read only at each progress update.
+_STEPS_BETWEEN_UPDATES = 50
+
+Report = Callable[[int, int, float], None]
+"""Gets the steps done, the task's steps, and the recent loss."""
+
+
+def train_task(
+    descent: Descent, task: Task, config: Config, generator: torch.Generator, report: Report
+) -> None:
+    strategy = descent.strategy
+    strategy.begin_task(task, descent.optimizer)
+    samples = strategy.training_samples(task)
+    total = config.epochs * math.ceil(len(samples) / config.batch_size)
+    done = 0
+    losses: list[Tensor] = []
+    strategy.model.train()
+    for epoch in range(config.epochs):
+        for group in descent.optimizer.param_groups:
+            group["lr"] = config.lr * 0.1 ** sum(epoch >= after for after in config.milestones)
+        for inputs, labels in samples.batches(config.batch_size, shuffle=generator):
+            losses.append(descent.step(inputs, labels))
+            if len(losses) == _STEPS_BETWEEN_UPDATES or done + len(losses) == total:
+                values = torch.stack(losses).tolist()
+                for step, value in enumerate(values, done + 1):
+                    if not math.isfinite(value):
+                        raise _diverged(f"the loss became {value}", step, task, config)
+                done, losses = done + len(values), []
+                report(done, total, sum(values) / len(values))
+    if not all(param.isfinite().all() for param in strategy.model.parameters()):
+        raise _diverged("the weights stopped being finite", total, task, config)
+    descent.end_task(task)
+
+
+def _diverged(what: str, step: int, task: Task, config: Config) -> DivergedError:
+    cause = f"a step that is too large: lower --lr (now {config.lr:g}) or the method's weights"
+    if config.refresh != "none":
+        cause += ", lower --refresh.lr or --refresh.temperature, or raise --refresh.damping"
+    return DivergedError(
+        f"{what} at step {step} of task {task.index + 1}. The likely cause is {cause}"
+    )
