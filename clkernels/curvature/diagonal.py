@@ -45,16 +45,19 @@ def diagonal_fisher(
     if not params:
         return {}
     device = next(iter(params.values())).device
-    totals = {
-        name: param.new_zeros(param.shape, dtype=torch.promote_types(param.dtype, torch.float32))
-        for name, param in params.items()
-    }
     count = 0
+    # None while no batch has been large enough to try them, and where samples interact.
+    batched: dict[str, Tensor] | None = None
+    tried = False
     with measuring(model, device):
+        totals = {
+            name: p.new_zeros(p.shape, dtype=torch.promote_types(p.dtype, torch.float32))
+            for name, p in params.items()
+        }
         for inputs, labels in read_batches(batches, device):
-            if count == 0:
-                batched = _with_closed_forms(model, params, inputs)
             count += len(inputs)
+            if not tried and len(inputs) > 1:
+                batched, tried = _with_closed_forms(model, params, inputs), True
             collector = _Collector(totals)
             with Taps(batched or {}, len(inputs), collector.receive) as taps:
                 logits = _logits(model, inputs, together=batched is not None)
@@ -64,12 +67,14 @@ def diagonal_fisher(
                 for gradient in targets.logit_gradients():
                     taps.backward(logits, gradient)
             del logits  # frees the graph before the next one is built
+            if batched is not None:
+                batched = {name: batched[name] for name in collector.covered}
             rest = [name for name in params if name not in collector.covered]
             if rest:
                 _one_by_one(model, inputs, targets, [(params[n], totals[n]) for n in rest])
-    if count == 0:
-        raise ValueError("batches yielded no samples")
-    return {name: _mean(totals.pop(name), count, params[name]) for name in params}
+        if count == 0:
+            raise ValueError("batches yielded no samples")
+        return {name: _mean(totals.pop(name), count, params[name]) for name in params}
 
 
 class _Collector:
@@ -91,33 +96,28 @@ def _with_closed_forms(
     A first dimension can equal the batch size by chance: a sequence's length, say. So a small
     batch of another size is tried, in which only the first sample's logits send a gradient back.
     """
-    size = 3 if len(inputs) == 2 else 2
+    rows = torch.tensor([0, 1, 1] if len(inputs) == 2 else [0, 1])
     mixed: set[str] = set()
-    interacts = False
 
     def inspect(use: Use, _inputs: Tensor, delta: Tensor) -> None:
-        nonlocal interacts
-        interacts |= bool(use.options.get("training"))  # BatchNorm without running statistics
         if delta[1:].any():
             mixed.update(use.names.values())
 
-    trial = inputs[torch.arange(size) % len(inputs)]
-    if trial.is_floating_point():
-        trial.requires_grad_()
     try:
-        with Taps(params, size, inspect) as taps:
-            # A clone, since a model may change its input in place.
-            logits = logits_of(model, trial.clone())
+        with Taps(params, len(rows), inspect) as taps:
+            logits = logits_of(model, inputs[rows])
         gradient = torch.zeros_like(logits)
         gradient[0] = torch.linspace(1, 2, logits.shape[1])
-        leaves = [taps.probe, trial] if trial.requires_grad else [taps.probe]
-        if logits.requires_grad:
-            found = torch.autograd.grad(logits, leaves, gradient, allow_unused=True)[-1]
-            interacts |= found is not None and bool(found[1:].any())
+        taps.backward(logits, gradient)
     except RuntimeError:
         # Activation checkpointing cannot be tapped. A broken model fails again, sample by sample.
         return None
-    return None if interacts else {name: params[name] for name in taps.covered(logits) - mixed}
+    covered = taps.covered(logits)
+    # The same shape takes the same kernels, so only other samples can move the first one's logits.
+    among_its_copies = logits_of(model, inputs[0 * rows])
+    if not torch.allclose(logits[0], among_its_copies[0], rtol=1e-5, atol=1e-6):
+        return None
+    return {name: params[name] for name in covered - mixed}
 
 
 def _logits(model: nn.Module, inputs: Tensor, *, together: bool) -> Tensor:

@@ -96,7 +96,7 @@ class Taps(TorchFunctionMode):
     def covered(self, output: Tensor) -> set[str]:
         """The parameters that reach `output` through one tapped use, and in no other way."""
         direct = {self.names.get(id(leaf)) for leaf in _leaves(output)}
-        return {name for name in self.watched if self.uses[name] <= 1} - direct
+        return {name for name in self.watched if self.uses[name] == 1} - direct
 
     def backward(self, output: Tensor, gradient: Tensor) -> None:
         if output.requires_grad:
@@ -138,6 +138,8 @@ def _leaves(output: Tensor) -> Collection[Tensor]:
         node = waiting.pop()
         if node is not None and node not in seen:
             seen.add(node)
+            if node.name() == "CheckpointFunctionBackward":
+                raise ValueError("a reentrant checkpoint hides gradients: use use_reentrant=False")
             waiting.extend(following for following, _ in node.next_functions)
             if hasattr(node, "variable"):
                 leaves.append(node.variable)

@@ -22,7 +22,11 @@ def measuring(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Eval mode, eager, with gradients and without autocast; then all as it was."""
     modes = [(module, module.training) for module in model.modules()]
     with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        if any(isinstance(module, nn.RNNBase) for module, _ in modes):
+            # cuDNN's recurrent layers have no backward in eval mode.
+            stack.enter_context(torch.backends.cudnn.flags(enabled=False))
         if torch.amp.is_autocast_available(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
         # Nothing can be compiled unless dynamo is loaded, and loading it takes a second.
@@ -32,6 +36,7 @@ def measuring(model: nn.Module, device: torch.device) -> Iterator[None]:
             model.eval()
             yield
         finally:
+            model.train(modes[0][1])  # a module may do more in `train` than set its flag
             for module, training in modes:
                 module.training = training
 
@@ -46,7 +51,7 @@ def read_batches(batches: Batches, device: torch.device) -> Iterator[tuple[Tenso
 
 
 def logits_of(model: nn.Module, inputs: Tensor) -> Tensor:
-    logits = model(inputs)
+    logits = model(inputs.clone())  # a model may change its input in place
     if not isinstance(logits, Tensor) or logits.dim() != 2 or len(logits) != len(inputs):
         found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
         raise ValueError(f"the model must return logits [{len(inputs)}, classes], not {found}")

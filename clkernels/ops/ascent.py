@@ -9,7 +9,7 @@ from clkernels.backends.native import ascent as native
 from clkernels.backends.reference import ascent as reference
 from clkernels.ops import checks, memory
 from clkernels.ops.dispatch import Kernels
-from clkernels.ops.library import as_list, as_scalar, define, returns_nothing
+from clkernels.ops.library import as_list, as_scalar, define
 
 # The tensor's place in the list has 23 bits of the Philox counter.
 MOST_TENSORS = 1 << 23
@@ -49,9 +49,12 @@ def fisher_ascent_(
             Without it, `torch.manual_seed` governs.
         saved: tensors like `params` that receive the old weights, in the same pass.
     """
+    params = as_list("params", params)
+    if saved is not None and params and not len(saved):  # to the op, that means none
+        raise ValueError(f"saved has 0 tensors, but params has {len(params)}")
     with torch.no_grad():
         _OP(
-            as_list("params", params),
+            params,
             as_list("grads", grads),
             as_list("fishers", fishers),
             [] if saved is None else as_list("saved", saved),
@@ -98,6 +101,10 @@ def _run(
     memory.write_back([*params, *saved, rng], [*dense, *operands[3], state])
 
 
+def _fake(params: list[Tensor], grads: list[Tensor], fishers: list[Tensor], *_: object) -> None:
+    checks.check_devices({"params": params, "grads": grads, "fishers": fishers})
+
+
 def _check_operands(
     params: list[Tensor], others: dict[str, list[Tensor]], rng: Tensor | None, device: torch.device
 ) -> None:
@@ -119,6 +126,6 @@ _OP = define(
     "fisher_ascent_(Tensor(a!)[] params, Tensor[] grads, Tensor[] fishers, Tensor(b!)[] saved, "
     "Tensor lr, Tensor damping, Tensor temperature, Tensor(c!)? rng, bool normalize) -> ()",
     _run,
-    returns_nothing,
+    _fake,
     tags=[torch.Tag.nondeterministic_seeded],
 )

@@ -12,8 +12,7 @@ FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64}
 def check_tensor(
     name: str, tensor: Tensor, device: torch.device, dtypes: frozenset[torch.dtype] = FLOATS
 ) -> None:
-    if tensor.device != device:
-        raise ValueError(f"{name} is on {tensor.device}, but the other tensors are on {device}")
+    _check_device(name, tensor, device)
     if tensor.dtype not in dtypes:
         allowed = " or ".join(sorted(map(str, dtypes)))
         raise TypeError(f"{name} is {tensor.dtype}, but must be {allowed}")
@@ -21,6 +20,18 @@ def check_tensor(
         raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
     if not tensor.data_ptr() and tensor.numel():
         raise ValueError(f"{name} has no memory: its storage was freed")
+
+
+def _check_device(name: str, tensor: Tensor, device: torch.device) -> None:
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but the other tensors are on {device}")
+
+
+def check_devices(lists: Mapping[str, Sequence[Tensor]]) -> None:
+    """For fake kernels: one meta tensor sends a call there, where it would silently do nothing."""
+    named = [(f"{name}[{i}]", t) for name, tensors in lists.items() for i, t in enumerate(tensors)]
+    for name, tensor in named:
+        _check_device(name, tensor, named[0][1].device)
 
 
 def check_lists(lists: Mapping[str, Sequence[Tensor]]) -> set[torch.dtype]:

@@ -20,10 +20,6 @@ def define(
     return getattr(torch.ops.clkernels, name).default
 
 
-def returns_nothing(*_: Any) -> None:
-    """The fake kernel of an in-place op."""
-
-
 def as_scalar(name: str, value: float | Tensor) -> Tensor:
     if isinstance(value, Tensor):
         return value

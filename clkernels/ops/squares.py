@@ -9,7 +9,7 @@ from clkernels.backends.native import squares as native
 from clkernels.backends.reference import squares as reference
 from clkernels.ops import checks, memory
 from clkernels.ops.dispatch import Kernels
-from clkernels.ops.library import as_list, define, returns_nothing
+from clkernels.ops.library import as_list, define
 
 _KERNELS = Kernels(
     "accumulate_squares_",
@@ -45,6 +45,8 @@ def _run(totals: list[Tensor], values: list[Tensor]) -> None:
     memory.write_back(totals, staged)
 
 
-_OP = define(
-    "accumulate_squares_(Tensor(a!)[] totals, Tensor[] values) -> ()", _run, returns_nothing
-)
+def _fake(totals: list[Tensor], values: list[Tensor]) -> None:
+    checks.check_devices({"totals": totals, "values": values})
+
+
+_OP = define("accumulate_squares_(Tensor(a!)[] totals, Tensor[] values) -> ()", _run, _fake)

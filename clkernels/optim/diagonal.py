@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from clkernels.curvature.diagonal import diagonal_fisher
 from clkernels.curvature.samples import Batches, read_batches
 from clkernels.ops.ascent import fisher_ascent_
+from clkernels.optim.growth import padded
 from clkernels.optim.settings import Settings
 
 
@@ -87,20 +88,13 @@ class DiagonalCurvature:
 
 
 def _fit(name: str, fisher: Tensor | None, param: Tensor) -> Tensor:
-    """The Fisher in the parameter's shape, place and memory order. What has grown is zero."""
-    if fisher is not None:
-        if (fisher.shape, fisher.stride(), fisher.device) == (
-            param.shape,
-            param.stride(),
-            param.device,
-        ):
-            return fisher
-        if fisher.dim() != param.dim() or any(map(int.__gt__, fisher.shape, param.shape)):
-            raise ValueError(
-                f"{name} has shape {tuple(param.shape)}, but its Fisher has {tuple(fisher.shape)}; "
-                "a parameter may only grow"
-            )
-    fitted = torch.zeros_like(param, dtype=torch.promote_types(param.dtype, torch.float32))
-    if fisher is not None:
-        fitted[tuple(map(slice, fisher.shape))] = fisher
-    return fitted
+    """The Fisher in the parameter's shape, memory order and device."""
+    if fisher is None:
+        return torch.zeros_like(param, dtype=torch.promote_types(param.dtype, torch.float32))
+    if fisher.dim() != param.dim() or any(map(int.__gt__, fisher.shape, param.shape)):
+        raise ValueError(
+            f"{name} has shape {tuple(param.shape)}, but its Fisher has {tuple(fisher.shape)}; "
+            "a parameter may only grow"
+        )
+    ours, theirs = ((t.shape, t.stride(), t.device) for t in (fisher, param))
+    return fisher if ours == theirs else padded(fisher, param)

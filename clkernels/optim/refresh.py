@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from clkernels.curvature.samples import Batches
 from clkernels.optim.diagonal import DiagonalCurvature
+from clkernels.optim.growth import pad_state
 from clkernels.optim.overflow import OverflowWatch
 from clkernels.optim.settings import resolve
 
@@ -61,6 +62,7 @@ class Refresh(Optimizer):
         self._rng = torch.stack([seed, torch.zeros_like(seed)])
         self._steps = 0
         self._saved: list[Tensor] = []
+        self._shapes: dict[Tensor, torch.Size] = {}
         # Sets up the base class's hooks; its `__init__` would make groups and state of its own.
         super().__setstate__({})
 
@@ -95,6 +97,9 @@ class Refresh(Optimizer):
                 "Refresh.step needs a closure that zeroes the gradients, runs backward and returns "
                 "the loss. A GradScaler goes to Refresh(scaler=...), in place of scaler.step"
             )
+        for param in self._trainable():
+            if self._shapes.setdefault(param, param.shape) != param.shape:
+                pad_state(self.optimizer, param, self._shapes.pop(param))
         refreshing = self._steps % self.settings.interval == 0
 
         def gradients() -> Any:
@@ -110,6 +115,8 @@ class Refresh(Optimizer):
             self._scaler.step(self.optimizer)
             self._scaler.update()
         self._steps += 1
+        # An autocast block around the whole step would go on using its casts of the old weights.
+        torch.clear_autocast_cache()
         return loss
 
     def _refresh(self, closure: Closure, ascent_closure: Closure) -> Any:
@@ -151,6 +158,7 @@ class Refresh(Optimizer):
         grads = [param.grad.to_dense() for param in params if param.grad is not None]
         self._rng = self._rng.to(params[0].device)
         self._curvature.ascend(params, grads, self._rng, saved)
+        torch.clear_autocast_cache()
 
     def _copies_for(self, params: list[Tensor]) -> list[Tensor]:
         """Kept between steps: fresh memory would cost a page fault for every few kilobytes."""

@@ -11,6 +11,10 @@ using AscentEntry = Entry<kAscentOperands>;
 // One Philox call in each lane serves this many elements.
 constexpr int kBlock = 4 * kLanes;
 
+// The noise fills the processor's window of instructions, so that it cannot start the next loads
+// early by itself. Without prefetching, computing and waiting for memory take turns.
+constexpr int kPrefetchBytes = 1024, kCacheLine = 64;
+
 // Updates kBlock elements from `index` on. `position` is their index in the random stream.
 template <bool Noisy, bool AllFloat32>
 CLK_INLINE void ascend_block(const AscentEntry& entry, int64_t index, int64_t position,
@@ -32,6 +36,10 @@ CLK_INLINE void ascend_block(const AscentEntry& entry, int64_t index, int64_t po
     const auto at = [&](int operand) {
       return entry.data[operand] + (index + k * kLanes) * width_of(dtype(operand));
     };
+    if (k * sizeof(Float) % kCacheLine == 0)
+      for (int operand : {kParam, kGrad, kFisher, kSaved})
+        if (operand != kSaved || entry.data[kSaved])
+          __builtin_prefetch(reinterpret_cast<char*>(uintptr_t(at(operand)) + kPrefetchBytes));
     const Float param = load_floats(at(kParam), dtype(kParam));
     const Float grad = load_floats(at(kGrad), dtype(kGrad));
     const Float fisher = load_floats(at(kFisher), dtype(kFisher));

@@ -17,7 +17,7 @@ def fisher_ascent_(
     noisy = not scalars[2].is_cpu or float(scalars[2]) != 0
     for place, (param, grad, fisher) in enumerate(zip(params, grads, fishers, strict=True)):
         dtype = torch.promote_types(param.dtype, torch.float32)
-        lr, damping, temperature = (scalar.to(dtype) for scalar in scalars)
+        lr, damping, temperature = (scalar.reshape(()).to(dtype) for scalar in scalars)
         if normalize:
             grad_norm = _norm(grad).to(dtype)
             drift = torch.where(grad_norm == 0, 0, lr * _norm(param).to(dtype) / grad_norm)
@@ -54,7 +54,7 @@ def _round_stochastically(value: Tensor, random: Tensor, dtype: torch.dtype) -> 
     dropped = 16 if dtype == torch.bfloat16 else 13
     magnitude = value.abs()
     # Lifted by 2^-14, an fp16 subnormal has the spacing of the smallest normal numbers.
-    lift = (magnitude < 2**-14) * (2**-14 if dtype == torch.float16 else 0.0)
+    lift = (magnitude < 2**-14).float() * (2**-14 if dtype == torch.float16 else 0.0)
     bits = (magnitude + lift).view(torch.int32) + (random >> (32 - dropped)).int()
     rounded = (bits >> dropped << dropped).view(torch.float32) - lift
     return torch.where(value.isnan(), value, rounded.copysign(value)).to(dtype)

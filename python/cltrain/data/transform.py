@@ -23,7 +23,7 @@ class Transform:
         self.generator = torch.Generator(first_task.device).manual_seed(seed)
         self._statistics: tuple[Tensor, Tensor] | None = None
         if self.standardizes:
-            # From the first task alone, since later ones have not arrived; 2,000 samples are enough.
+            # From the first task alone, as later ones have not arrived. 2,000 samples suffice.
             some = self.plain(first_task[:: len(first_task) // 2000 + 1]).float()
             spread, mean = torch.std_mean(
                 some, (0, *range(2, some.dim())), correction=0, keepdim=True

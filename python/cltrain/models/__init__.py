@@ -9,10 +9,10 @@ from cltrain.errors import InputError, check_known
 from cltrain.models.resnet import resnet18
 from cltrain.models.small import convnet, mlp
 
-_CONVOLUTIONAL: dict[str, Callable[[int, int], nn.Module]] = {
+_CONVOLUTIONAL: dict[str, Callable[[Sequence[int], int], nn.Module]] = {
     "convnet": convnet,
-    "resnet18": lambda channels, classes: resnet18(channels, classes, width=64),
-    "slim-resnet18": lambda channels, classes: resnet18(channels, classes, width=20),
+    "resnet18": lambda shape, classes: resnet18(shape[0], classes, width=64),
+    "slim-resnet18": lambda shape, classes: resnet18(shape[0], classes, width=20),
 }
 
 
@@ -29,7 +29,7 @@ def build(name: str, sample_shape: Sequence[int], classes: int) -> nn.Module:
             f"{name} needs images, not samples of {tuple(sample_shape)}: use --model mlp"
         )
     # oneDNN and cuDNN are both quicker in this format.
-    return _CONVOLUTIONAL[name](sample_shape[0], classes).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return _CONVOLUTIONAL[name](sample_shape, classes).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def check_fit(model: nn.Module, example: Tensor, classes: int) -> None:

@@ -14,7 +14,6 @@ from cltrain.options import RefreshOptions
 from cltrain.strategies.base import Loss, Step, Strategy
 from cltrain.strategies.descent import Descent
 
-
 # Fixed, so that no batch-size option changes the rounding of the estimate.
 _FISHER_BATCH = 64
 

@@ -1,0 +1,19 @@
+"""State that follows a parameter as it grows: old entries are kept, and new ones start at zero."""
+
+import torch
+from torch import Tensor
+
+
+def padded(old: Tensor, like: Tensor) -> Tensor:
+    """`old` in the leading corner of zeros that have the shape, order and device of `like`."""
+    grown = torch.zeros_like(like, dtype=old.dtype)
+    grown[tuple(map(slice, old.shape))] = old
+    return grown
+
+
+def pad_state(optimizer: torch.optim.Optimizer, param: Tensor, old_shape: torch.Size) -> None:
+    """Pads momentum and its like, after `param` has grown from `old_shape`."""
+    state = optimizer.state.get(param, {})
+    for key, value in state.items():
+        if isinstance(value, Tensor) and value.shape == old_shape:
+            state[key] = padded(value, param)
