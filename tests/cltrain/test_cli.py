@@ -1,0 +1,100 @@
+import json
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import clkernels as ck
+from clkernels.ops import squares
+from cltrain.cli import main
+from cltrain.commands import check
+from cltrain.config import resolve
+from cltrain.presets import PRESETS
+
+EXAMPLES = sorted(Path(__file__).parents[2].glob("python/examples/*.py"))
+
+
+def test_the_default_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["run"]) == 0
+    (file,) = tmp_path.glob("runs/*/results.json")
+    stored, shown = json.loads(file.read_bytes()), capsys.readouterr()
+    assert (stored["config"]["method"], stored["config"]["refresh"]) == ("derpp", "diagonal")
+    assert stored["backends"]["fisher_ascent_"] in ("cpu", "cuda")
+    assert stored["summary"]["class_il"] > 60
+    assert f"Class-IL {stored['summary']['class_il']:.2f}" in shown.out
+    assert "task 5/5" in shown.err
+
+
+def test_a_flag_wins_over_its_preset(tmp_path, arrays):
+    np.savez(tmp_path / "data.npz", **arrays)
+    out = tmp_path / "[bold]out"
+    flags = [
+        "--preset",
+        "mnist-derpp-500",
+        "--method.alpha",
+        "0.25",
+        "--lr=0.01",
+        "--out",
+        str(out),
+    ]
+    assert main(["run", "--dataset", str(tmp_path / "data.npz"), *flags]) == 0
+    config = json.loads((out / "results.json").read_bytes())["config"]
+    assert config["method_options"] == {"alpha": 0.25, "beta": 0.5}
+    assert (config["lr"], config["batch_size"], config["refresh"]) == (0.01, 10, "none")
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_resolves_also_with_another_method(preset):
+    assert resolve({"preset": preset}).config.method == PRESETS[preset]["method"]
+    assert resolve({"preset": preset, "method": "er"}).config.lr == PRESETS[preset]["lr"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--method.alfa", "1"], "Did you mean '--method.alpha'"),
+        (["--dataset", "absent.npz"], "absent.npz does not exist"),
+        (["--dataset", "cifar"], "unknown data set"),
+        (["--model", "vgg"], "unknown model"),
+        (["--lr", "fast"], "--lr must be a finite number"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_no_folder(
+    tmp_path, monkeypatch, capsys, flags, message
+):
+    monkeypatch.chdir(tmp_path)
+    assert main(["run", *flags]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not list(tmp_path.iterdir())
+
+
+def test_help_loads_no_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "cltrain", "run", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "stored logits. Default: 0.1." in " ".join(done.stdout.split())
+    assert "torch" not in done.stderr
+
+
+def test_info_names_each_ops_backend(capsys):
+    assert main(["info"]) == 0
+    shown = capsys.readouterr().out
+    assert all(op in shown for op in ck.explain_backends())
+    assert "C++ kernel" in shown
+
+
+def test_check_covers_every_op_and_catches_a_kernel_that_does_nothing(monkeypatch, capsys):
+    assert check.CASES.keys() == ck.explain_backends().keys()
+    assert main(["check"]) == 0
+    assert "0 failed, 0 skipped" in capsys.readouterr().out
+    monkeypatch.setitem(squares._KERNELS.by_backend, "cpu", lambda *_: None)
+    assert main(["check"]) == 1
+
+
+@pytest.mark.parametrize("script", EXAMPLES, ids=lambda path: path.stem)
+def test_each_example_learns(script):
+    assert runpy.run_path(str(script))["main"]() > 80

@@ -1,0 +1,118 @@
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cltrain.config import Config, resolve
+from cltrain.data.dataset import Dataset
+from cltrain.data.tasks import split
+from cltrain.data.transform import Transform
+from cltrain.options import METHODS
+from cltrain.runner import Experiment
+from cltrain.strategies.memory import Memory
+from tests.helpers import flat, relative_error
+
+
+def experiment(arrays, **options):
+    settings = resolve({"tasks": 3, "epochs": 1, "batch_size": 8, "replay_size": 5} | options)
+    dataset = Dataset.from_arrays(arrays)
+    tasks = split(dataset, settings.config, torch.device("cpu"))
+    return Experiment(settings, dataset.class_names, tasks, None)
+
+
+def trained(arrays, **options):
+    run = experiment(arrays, **options)
+    run.train(None, progress=False)
+    return run.descent.strategy, run.tasks[-1].train[:8]
+
+
+def memory(capacity, seed=0):
+    return Memory(capacity, 4, Transform(torch.zeros(1, 1), Config(), 0), seed)
+
+
+@pytest.mark.parametrize("model", ["mlp", "convnet"])
+def test_derpp_is_its_formula_with_separate_passes(arrays, model):
+    options = {"method": "derpp", "method.alpha": 0.3, "method.beta": 0.7}
+    strategy, samples = trained(arrays, model=model, **options)
+    step, network = strategy.draw(samples.inputs, samples.labels), strategy.model.train()
+    new, dark, replayed = step.batches.values()
+    expected = (
+        F.cross_entropy(network(samples.inputs / 255), samples.labels)
+        + 0.3 * (network(dark.inputs) - dark.targets).square().mean()
+        + 0.7 * F.cross_entropy(network(replayed.inputs), replayed.targets)
+    )
+    assert relative_error(strategy.loss(step).total, expected) < 1e-6
+    assert [len(batch.inputs) for batch in (new, dark, replayed)] == [8, 5, 5]
+    assert not torch.equal(dark.inputs, replayed.inputs)
+
+
+def test_er_is_one_cross_entropy_over_both_batches(arrays):
+    strategy, samples = trained(arrays, method="er")
+    step = strategy.draw(samples.inputs, samples.labels)
+    ((inputs, labels),) = step.batches.values()
+    assert len(inputs) == 13
+    assert torch.equal(strategy.loss(step).total, F.cross_entropy(strategy.model(inputs), labels))
+
+
+def test_der_stores_plain_samples_and_logits_from_before_the_step(arrays):
+    run = experiment(arrays, method="der", refresh="diagonal")
+    samples, strategy = run.tasks[0].train[:8], run.descent.strategy
+    expected = strategy.model(samples.inputs / 255)
+    run.descent.step(samples.inputs, samples.labels)
+    assert torch.equal(strategy.memory.columns["logits"][:8], expected)
+    assert torch.equal(strategy.memory.columns["inputs"][:8], samples.inputs)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_loss_is_repeatable_and_the_state_dict_is_whole(arrays, method):
+    strategy, samples = trained(arrays, method=method, augment=True, buffer_size=30)
+    twin, _ = trained(arrays, method=method, augment=True, buffer_size=30, seed=1)
+    file = io.BytesIO()
+    torch.save(strategy.state_dict(), file)
+    twin.model.load_state_dict(strategy.model.state_dict())
+    twin.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    step = strategy.draw(samples.inputs, samples.labels)
+    loss = strategy.loss(step).total
+    assert torch.equal(strategy.loss(step).total, loss)
+    assert torch.equal(twin.loss(twin.draw(samples.inputs, samples.labels)).total, loss)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_prediction_depends_on_its_own_sample_alone(arrays, method):
+    strategy, _ = trained(arrays, method=method, model="convnet")
+    inputs = strategy.transform.plain(Dataset.from_arrays(arrays).test.inputs)
+
+    def predictions(inputs, size):
+        return flat([strategy.predict(batch, [range(6)])[0] for batch in inputs.split(size)])
+
+    order = torch.randperm(len(inputs))
+    assert torch.equal(predictions(inputs, 1), predictions(inputs, 64))
+    assert torch.equal(predictions(inputs[order], 7), predictions(inputs, 64)[order])
+
+
+@given(capacity=st.integers(0, 12), sizes=st.lists(st.integers(1, 9), min_size=1, max_size=8))
+def test_the_reservoir_does_not_depend_on_the_batching(capacity, sizes):
+    batched, single = memory(capacity), memory(capacity)
+    numbers = torch.arange(sum(sizes))
+    for target, size in ((batched, sizes), (single, 1)):
+        for part in numbers.split(size):
+            target.add(inputs=part, labels=-part)
+    assert len(batched) == min(capacity, len(numbers))
+    if capacity:
+        held = batched.state_dict()["columns"]
+        assert torch.equal(held["inputs"], single.state_dict()["columns"]["inputs"])
+        assert torch.equal(held["inputs"], -held["labels"])
+        assert len(held["inputs"].unique()) == len(batched)
+
+
+def test_the_reservoir_keeps_every_sample_with_the_same_probability():
+    counts = torch.zeros(20)
+    for seed in range(2000):
+        reservoir = memory(5, seed)
+        for part in torch.arange(20).split(8):
+            reservoir.add(inputs=part)
+        counts[reservoir.columns["inputs"]] += 1
+    assert (counts / 2000 - 0.25).abs().max() < 0.035

@@ -1,0 +1,77 @@
+import contextlib
+import functools
+import importlib.util
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import clkernels as ck
+from clkernels.backends.native import modules
+from clkernels.ops import dispatch
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=25,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+# tools/check_gpu_code.py sets this to the CUDA module that it built for the host.
+EMULATOR = os.environ.get("CLKERNELS_EMULATOR")
+CPU = ["cpu-avx512", "cpu-avx2", "cpu-portable"]
+CUDA = [pytest.param("cuda", marks=pytest.mark.gpu), *(["emulated"] if EMULATOR else [])]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@functools.cache
+def _emulator():
+    return importlib.util.module_from_spec(
+        importlib.util.spec_from_file_location("_cuda", EMULATOR)
+    )
+
+
+@contextlib.contextmanager
+def forced(name, monkeypatch):
+    """Forces a backend, and yields the device of its tensors."""
+    backend, _, instructions = name.partition("-")
+    with contextlib.ExitStack() as stack:
+        if instructions:
+            module = modules.load("cpu")
+            if instructions not in module.instruction_sets():
+                pytest.skip(f"this processor has no {instructions}")
+            module.use_instruction_set(instructions)
+            stack.callback(module.use_instruction_set, module.instruction_sets()[0])
+        if name == "emulated":
+            backend = "cuda"
+            monkeypatch.setattr(modules, "load", lambda _: _emulator())
+            monkeypatch.setitem(dispatch.DEVICE_TYPES, "cuda", "cpu")
+        stack.enter_context(ck.use_backend(backend))
+        yield torch.device("cuda" if name == "cuda" else "cpu")
+
+
+@pytest.fixture(params=["reference", *CPU, *CUDA])
+def device(request, monkeypatch):
+    """Each backend of the list ops in turn, forced: one that cannot serve raises."""
+    with forced(request.param, monkeypatch) as device:
+        yield device
+
+
+@pytest.fixture(params=["cpu", CUDA[0]])
+def fused_device(request, monkeypatch):
+    """As `device`, but only the kernels that users get."""
+    with forced(request.param, monkeypatch) as device:
+        yield device

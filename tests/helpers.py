@@ -1,0 +1,29 @@
+import torch
+from hypothesis import strategies as st
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+LAYOUTS = ["contiguous", "reversed", "offset", "strided"]
+
+shapes = st.lists(st.integers(0, 9), max_size=4).map(tuple)
+
+
+def relative_error(found, expected):
+    found, expected = (tensor.detach().cpu().double() for tensor in (found, expected))
+    assert found.shape == expected.shape
+    return float((found - expected).norm() / expected.norm().clamp_min(1e-300))
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().cpu().double().flatten() for tensor in tensors])
+
+
+def laid_out(values, layout):
+    """The same values in another arrangement of memory."""
+    if layout == "reversed":
+        order = tuple(reversed(range(values.dim())))
+        return values.permute(order).contiguous().permute(order).clone()
+    if layout == "offset":
+        return values.new_empty(values.numel() + 1)[1:].view(values.shape).copy_(values)
+    if layout == "strided":
+        return values.new_empty(*values.shape, 2)[..., 1].copy_(values)
+    return values.clone()

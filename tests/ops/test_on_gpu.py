@@ -1,0 +1,72 @@
+"""The parts of the op contract that only a real GPU can show."""
+
+import pytest
+import torch
+
+import clkernels as ck
+from tests.helpers import relative_error
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def _forced():
+    with ck.use_backend("cuda"):
+        yield
+
+
+def lists(device="cuda"):
+    return [[torch.full((10_000,), value, device=device)] for value in (0.0, 1.0, 0.0)]
+
+
+@pytest.mark.parametrize("own_rng", [True, False])
+def test_a_graph_replay_draws_afresh_and_reads_the_newest_lr(own_rng):
+    (weight,), *others = lists()
+    rng = torch.tensor([1, 0], device="cuda") if own_rng else None
+    lr = torch.zeros((), device="cuda")
+    ck.fisher_ascent_([weight], *others, lr=lr, damping=1.0, rng=rng)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        ck.fisher_ascent_([weight], *others, lr=lr, damping=1.0, rng=rng)
+    draws = []
+    for value in (1.0, 2.0):
+        weight.zero_(), lr.fill_(value), graph.replay()
+        draws.append(weight.clone())
+        assert float(weight.mean()) == pytest.approx(value, abs=0.1)
+    assert abs(float(torch.stack(draws).corrcoef()[0, 1])) < 0.05
+
+
+def test_a_step_never_waits_for_the_device():
+    operands, rows = lists(), torch.ones(2, 10_000, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        ck.fisher_ascent_(*operands, lr=1.0, damping=1.0, temperature=0.0, normalize=True)
+        ck.accumulate_squares_(operands[0], [rows])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert operands[0][0].unique().tolist() == [2]
+
+
+def test_the_last_gpu_and_a_side_stream():
+    device = torch.device("cuda", torch.cuda.device_count() - 1)
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream), torch.cuda.device(0):
+        (weight,), (grad,), fishers = lists(device)
+        torch.cuda._sleep(10**8)
+        grad *= 3
+        ck.fisher_ascent_([weight], [grad], fishers, lr=1.0, damping=1.0, temperature=0.0)
+    stream.synchronize()
+    assert relative_error(weight, torch.full((10_000,), 3)) < 1e-6
+    assert torch.cuda.current_device() == 0
+
+
+def test_mixed_devices_raise():
+    params, _, fishers = lists()
+    with pytest.raises(ValueError, match=r"grads\[0\] is on cpu"):
+        ck.fisher_ascent_(params, lists("cpu")[1], fishers, lr=1.0, damping=1.0)
+
+
+def test_a_bad_damping_on_the_device_gives_nan():
+    operands = lists()
+    ck.fisher_ascent_(*operands, lr=1.0, damping=torch.zeros((), device="cuda"))
+    assert operands[0][0].isnan().all()
