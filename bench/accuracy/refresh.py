@@ -1,0 +1,46 @@
+"""Refresh learning against its base method. `tune-*` scores on a validation split only."""
+
+from bench.accuracy.study import Study, paired_difference, print_head, print_row, scores
+
+# Two epochs are too few for augmentation to pay.
+_CIFAR = {"model": "convnet", "tasks": 10, "epochs": 2, "augment": False, "buffer_size": 500}
+BASES = {
+    "mnist": {"ER": {"preset": "mnist-er-500"}, "DER++": {"preset": "mnist-derpp-500"}},
+    "cifar100": {"DER++": _CIFAR | {"method": "derpp", "method_options": {"alpha": 0.3}}},
+}
+CANDIDATES = [{"lr": 0.003}, {"lr": 0.03}, {"lr": 0.03, "temperature": 0}]
+# The best of CANDIDATES for DER++, by validation Class-IL.
+TUNED = {"mnist": {}, "cifar100": {}}
+
+
+def with_refresh(base, options):
+    return base | {"refresh": "diagonal", "refresh_options": options}
+
+
+def tune(study, data):
+    base = BASES[data]["DER++"] | {"validation": 0.1}
+    seeds = (100, 101)
+    print_head("Refresh", "Validation Class-IL", "Validation Task-IL")
+    print_row("none", *scores(study.run(base, seeds)))
+    for options in CANDIDATES:
+        print_row(options, *scores(study.run(with_refresh(base, options), seeds)))
+
+
+def test(study, data):
+    print_head("Method", "Refresh", "Class-IL", "Task-IL", "Δ Class-IL", "Δ Task-IL")
+    for method, base in BASES[data].items():
+        plain = study.run(base, range(5))
+        print_row(method, "none", *scores(plain), "", "")
+        variants = {"`paper`": {}, "`official`": {"preset": "official"}}
+        if method == "DER++" and TUNED[data]:
+            variants[f"tuned: {TUNED[data]}"] = TUNED[data]
+        for name, options in variants.items():
+            runs = study.run(with_refresh(base, options), range(5))
+            differences = (paired_difference(runs, plain, key) for key in ("class_il", "task_il"))
+            print_row(method, name, *scores(runs), *differences)
+
+
+if __name__ == "__main__":
+    study = Study(__doc__, [f"{stage}-{data}" for stage in ("tune", "test") for data in BASES])
+    stage, data = study.part.split("-")
+    {"tune": tune, "test": test}[stage](study, data)

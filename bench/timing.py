@@ -1,0 +1,69 @@
+"""Timing several implementations in turn, so that a drifting machine treats them alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+OURS = "clkernels"
+
+Contender = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    title: str
+    seconds: dict[str, list[float]]
+
+    def median(self, name: str) -> float:
+        return statistics.median(self.seconds[name])
+
+    def rows(self) -> list[str]:
+        rows = []
+        for name, seconds in self.seconds.items():
+            low, _, high = statistics.quantiles(seconds, n=4, method="inclusive")
+            title = self.title if name == OURS else ""
+            ratio = self.median(name) / self.median(OURS)
+            rows.append(
+                f"| {title} | {name} | {1e3 * self.median(name):.4g} "
+                f"| {1e3 * low:.4g}–{1e3 * high:.4g} | {ratio:.2f} |"
+            )
+        return rows
+
+
+def table(comparisons: list[Comparison]) -> str:
+    head = ["| Case | Code | Median ms | Quartiles | Time ÷ ours |", "|---|---|--:|--:|--:|"]
+    return "\n".join(head + [row for comparison in comparisons for row in comparison.rows()])
+
+
+def time_once(contender: Contender, device: torch.device, calls: int = 1) -> float:
+    """Seconds a call, with the host's share: on a GPU, from idle until the last kernel ends."""
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(calls):
+        contender()
+    wait()
+    return (time.perf_counter() - start) / calls
+
+
+def calls_per_round(contenders: Mapping[str, Contender], device: torch.device) -> dict[str, int]:
+    """Warms each contender up, and finds how many of its calls take 30 ms."""
+    for contender in contenders.values():
+        contender()
+    return {name: max(1, round(0.03 / time_once(run, device))) for name, run in contenders.items()}
+
+
+def replayed(contender: Contender) -> Contender:
+    """The contender as a CUDA graph, which leaves the host's share out."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            contender()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        contender()
+    return graph.replay
