@@ -1,6 +1,7 @@
 """Fused kernels for continual learning, as torch custom ops."""
 
-from clkernels import curvature, optim
+from clkernels import curvature, nn, optim
+from clkernels.nn.geometry import etf_basis, etf_vertices, grow_etf_basis
 from clkernels.ops.ascent import fisher_ascent_
 from clkernels.ops.dispatch import (
     BackendError,
@@ -9,6 +10,7 @@ from clkernels.ops.dispatch import (
     record_backends,
     use_backend,
 )
+from clkernels.ops.etf import etf_classify, etf_logits, etf_loss
 from clkernels.ops.squares import accumulate_squares_
 
 __version__ = "0.1.0"
@@ -18,8 +20,15 @@ __all__ = [
     "FallbackWarning",
     "accumulate_squares_",
     "curvature",
+    "etf_basis",
+    "etf_classify",
+    "etf_logits",
+    "etf_loss",
+    "etf_vertices",
     "explain_backends",
     "fisher_ascent_",
+    "grow_etf_basis",
+    "nn",
     "optim",
     "record_backends",
     "use_backend",

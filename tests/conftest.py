@@ -25,6 +25,8 @@ settings.load_profile("seeded")
 EMULATOR = os.environ.get("CLKERNELS_EMULATOR")
 CPU = ["cpu-avx512", "cpu-avx2", "cpu-portable"]
 CUDA = [pytest.param("cuda", marks=pytest.mark.gpu), *(["emulated"] if EMULATOR else [])]
+TRITON = [pytest.param("triton", marks=pytest.mark.gpu)]
+INTERPRETED = ["interpreted"] if os.environ.get("TRITON_INTERPRET") == "1" else []
 
 
 def pytest_runtest_setup(item):
@@ -59,19 +61,26 @@ def forced(name, monkeypatch):
             backend = "cuda"
             monkeypatch.setattr(modules, "load", lambda _: _emulator())
             monkeypatch.setitem(dispatch.DEVICE_TYPES, "cuda", "cpu")
+        if name == "interpreted":
+            backend = "triton"
+            monkeypatch.setitem(dispatch.DEVICE_TYPES, "triton", "cpu")
         stack.enter_context(ck.use_backend(backend))
-        yield torch.device("cuda" if name == "cuda" else "cpu")
+        yield torch.device("cuda" if name in ("cuda", "triton") else "cpu")
 
 
-@pytest.fixture(params=["reference", *CPU, *CUDA])
-def device(request, monkeypatch):
-    """Each backend of the list ops in turn, forced: one that cannot serve raises."""
-    with forced(request.param, monkeypatch) as device:
-        yield device
+def on_each(backends):
+    """A fixture that forces each backend in turn: one that cannot serve raises."""
+
+    @pytest.fixture(params=backends)
+    def fixture(request, monkeypatch):
+        with forced(request.param, monkeypatch) as device:
+            yield device
+
+    return fixture
 
 
-@pytest.fixture(params=["cpu", CUDA[0]])
-def fused_device(request, monkeypatch):
-    """As `device`, but only the kernels that users get."""
-    with forced(request.param, monkeypatch) as device:
-        yield device
+device = on_each(["reference", *CPU, *CUDA])
+etf_device = on_each(["reference", *CPU, *TRITON, *INTERPRETED])
+# Only the kernels that users get, for slow tests.
+fused_device = on_each(["cpu", CUDA[0]])
+fused_etf_device = on_each(["cpu", *TRITON])

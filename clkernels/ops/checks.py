@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+INTEGERS = frozenset({torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8})
 FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64})
+_LARGEST = torch.finfo(torch.float32).max
 
 
 def check_tensor(
@@ -55,12 +57,49 @@ def check_lists(lists: Mapping[str, Sequence[Tensor]]) -> set[torch.dtype]:
     return dtypes
 
 
+def check_matrices(**matrices: Tensor | None) -> set[torch.dtype]:
+    """Floating-point matrices of one width, on one device. Returns their dtypes."""
+    first, leading = next(iter(matrices.items()))
+    assert leading is not None
+    device, dtypes = leading.device, set()
+    for name, matrix in matrices.items():
+        if matrix is None:
+            continue
+        check_tensor(name, matrix, device)
+        if matrix.dim() != 2:
+            raise ValueError(f"{name} must be a matrix, not of shape {tuple(matrix.shape)}")
+        if matrix.shape[1] != leading.shape[1]:
+            raise ValueError(
+                f"{name} has width {matrix.shape[1]}, but {first} has {leading.shape[1]}"
+            )
+        dtypes.add(matrix.dtype)
+    return dtypes
+
+
+def check_shape(name: str, tensor: Tensor, *allowed: Sequence[int]) -> None:
+    if tensor.shape not in allowed:
+        shapes = " or ".join(str(tuple(shape)) for shape in allowed)
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must have {shapes}")
+
+
+def check_labels(labels: Tensor, count: int, classes: int, device: torch.device) -> None:
+    """Their range is checked here on the CPU, and on a GPU by the kernel, which gives NaN."""
+    check_tensor("labels", labels, device, INTEGERS)
+    check_shape("labels", labels, (count,))
+    if count and labels.is_cpu:
+        # For a training batch, Python's own min and max are the quickest.
+        values = labels.tolist() if count <= 128 else torch.stack(labels.aminmax()).tolist()
+        if min(values) < 0 or max(values) >= classes:
+            raise ValueError(
+                f"labels run from {min(values)} to {max(values)}, but there are {classes} classes: "
+                "count labels from 0, and add new classes before training on them"
+            )
+
+
 def check_shapes(name: str, tensors: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> None:
     for index, (tensor, shape) in enumerate(zip(tensors, shapes, strict=True)):
         if tensor.shape != shape:
-            raise ValueError(
-                f"{name}[{index}] has shape {tuple(tensor.shape)}, but must have {tuple(shape)}"
-            )
+            check_shape(f"{name}[{index}]", tensor, shape)
 
 
 def check_scalar(name: str, scalar: Tensor, device: torch.device, least: float = -math.inf) -> None:
@@ -71,7 +110,7 @@ def check_scalar(name: str, scalar: Tensor, device: torch.device, least: float =
         check_tensor(name, scalar, device)
         return
     value = float(scalar)
-    if not abs(value) <= torch.finfo(torch.float32).max:
+    if not abs(value) <= _LARGEST:
         raise ValueError(f"{name} must be finite, not {value}")
     if value < least:
         bound = f"positive (at least {least:.1e})" if least > 0 else f"at least {least:g}"

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from clkernels.backends import triton
 from clkernels.backends.native import modules
 from clkernels.backends.native.table import DTYPE_CODES
 
@@ -64,7 +65,9 @@ class Kernels:
             return Choice("reference", f"there is no fused kernel for {device.type}")
         if obstacle := self._unsuited(backend, device, [dtype]) or _missing(backend, device):
             return Choice("reference", obstacle)
-        return Choice(backend, modules.describe(backend))
+        return Choice(
+            backend, "Triton kernel" if backend == "triton" else modules.describe(backend)
+        )
 
     def _fused_for(self, device: torch.device) -> str | None:
         return next((b for b in self.by_backend if DEVICE_TYPES.get(b) == device.type), None)
@@ -97,6 +100,8 @@ class Kernels:
 
 
 def _missing(backend: str, device: torch.device) -> str | None:
+    if backend == "triton":
+        return triton.missing(device)
     return None if backend == "reference" else modules.missing(backend, device)
 
 

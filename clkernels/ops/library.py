@@ -1,5 +1,6 @@
 """Registering ops in `torch.ops.clkernels`, and passing scalars to them."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,19 @@ def define(
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"clkernels::{name}", fake, lib=LIBRARY)
     return getattr(torch.ops.clkernels, name).default
+
+
+def define_gradient(op: Any, function: type[torch.autograd.Function]) -> None:
+    """`function.forward(ctx, call, *arguments)` gets the op's results from `call(*arguments)`.
+
+    `torch.library.register_autograd` would do, but its own work takes as long as a small loss.
+    """
+
+    def call(*arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*arguments)
+
+    LIBRARY.impl(op, functools.partial(function.apply, call), "Autograd")
 
 
 def as_scalar(name: str, value: float | Tensor) -> Tensor:

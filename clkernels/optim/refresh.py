@@ -67,9 +67,9 @@ class Refresh(Optimizer):
         super().__setstate__({})
 
     # Properties, because the inner optimizer replaces these objects when it loads a state.
-    param_groups = property(lambda self: self.optimizer.param_groups)  # type: ignore[assignment]
-    state = property(lambda self: self.optimizer.state)  # type: ignore[assignment]
-    defaults = property(lambda self: self.optimizer.defaults)  # type: ignore[assignment]
+    param_groups = property(lambda self: self.optimizer.param_groups)
+    state = property(lambda self: self.optimizer.state)
+    defaults = property(lambda self: self.optimizer.defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
@@ -81,9 +81,7 @@ class Refresh(Optimizer):
         """Adds a finished task to the Fisher. `batches` yields (inputs, labels)."""
         self._curvature.update(batches, self._generator)
 
-    def step(  # type: ignore[override]
-        self, closure: Closure | None = None, ascent_closure: Closure | None = None
-    ) -> Any:
+    def step(self, closure: Closure | None = None, ascent_closure: Closure | None = None) -> Any:
         """One step. Returns what the first pass returned, which is at the original weights.
 
         Args:

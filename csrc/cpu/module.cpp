@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include <array>
+#include <numeric>
 #include <string>
 
 #include "../common/lists.h"
@@ -94,6 +95,52 @@ void accumulate_squares(const Lists& lists, int64_t rows, int threads) {
   });
 }
 
+// A matrix as Python passes it: address, dtype code, row stride.
+using MatrixArgument = std::tuple<uintptr_t, uint8_t, int64_t>;
+
+Matrix matrix(const MatrixArgument& argument) {
+  const auto [address, dtype, row_stride] = argument;
+  return {reinterpret_cast<const char*>(address), Dtype(dtype), row_stride};
+}
+
+template <class Task>
+void for_each_row(RowKernel<Task> kernel, const Task& task, int64_t rows, int64_t width,
+                  [[maybe_unused]] int threads) {
+  const int64_t height = kChunkSize / (width + 1) + 1;
+  // Waking the other threads costs more than they save on a training batch.
+#pragma omp parallel for schedule(static) num_threads(threads) if (rows > 2 * height)
+  for (int64_t begin = 0; begin < rows; begin += height)
+    kernel(task, begin, lesser(begin + height, rows));
+}
+
+// Writes each sample's loss to `losses`, or with `reduces`, their sum times `scale`.
+void etf_loss(MatrixArgument features, MatrixArgument vertices, MatrixArgument teacher,
+              uintptr_t labels, int64_t rows, int64_t width, float align, float distill,
+              double scale, bool reduces, uintptr_t losses, uintptr_t gradient, int threads) {
+  float* out = reinterpret_cast<float*>(losses);
+  std::vector<float> each(reduces ? rows : 0);
+  const EtfLoss task = {matrix(features), matrix(vertices), matrix(teacher),
+                        reinterpret_cast<const int64_t*>(labels), width, align, distill, float(scale),
+                        reduces ? each.data() : out, reinterpret_cast<float*>(gradient)};
+  for_each_row(active->etf_loss, task, rows, width, threads);
+  if (reduces) *out = float(scale * std::accumulate(each.begin(), each.end(), 0.0));
+}
+
+void best_allowed(uintptr_t scores, int64_t rows, int64_t classes, uintptr_t mask,
+                  int64_t mask_stride, uintptr_t winners, int threads) {
+  const BestAllowed task = {reinterpret_cast<const float*>(scores), classes,
+                            reinterpret_cast<const uint8_t*>(mask), mask_stride,
+                            reinterpret_cast<int64_t*>(winners)};
+  for_each_row(active->best_allowed, task, rows, classes, threads);
+}
+
+template <RowKernel<RowUpdate> CpuKernels::*Kernel>
+void update_rows(MatrixArgument features, int64_t rows, int64_t width, uintptr_t values,
+                 int64_t columns, int threads) {
+  const RowUpdate task = {matrix(features), width, reinterpret_cast<float*>(values), columns};
+  for_each_row(active->*Kernel, task, rows, width + columns, threads);
+}
+
 }  // namespace
 }  // namespace clk
 
@@ -101,6 +148,11 @@ PYBIND11_MODULE(_cpu, module) {
   const pybind11::call_guard<pybind11::gil_scoped_release> without_gil;
   module.def("fisher_ascent", clk::fisher_ascent, without_gil);
   module.def("accumulate_squares", clk::accumulate_squares, without_gil);
+  module.def("etf_loss", clk::etf_loss, without_gil);
+  module.def("best_allowed", clk::best_allowed, without_gil);
+  module.def("divide_by_norm", clk::update_rows<&clk::CpuKernels::divide_by_norm>, without_gil);
+  module.def("normalize_backward", clk::update_rows<&clk::CpuKernels::normalize_backward>,
+             without_gil);
   module.def("instruction_sets", clk::instruction_sets);
   module.def("use_instruction_set", clk::use_instruction_set);
 #ifdef _OPENMP

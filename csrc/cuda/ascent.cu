@@ -69,7 +69,7 @@ __device__ inline void ascend_chunk(const Entry<kAscentOperands>& entry, const C
 
 // Lists of fp32 alone get their own kernel, whose few registers leave room for more blocks.
 template <int Width>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMostThreads, 1)
     ascent_kernel(const __grid_constant__ Table<kAscentOperands> table,
                   const AscentArguments arguments) {
   const Chunk chunk = table.chunk(blockIdx.x);

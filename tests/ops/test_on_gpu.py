@@ -70,3 +70,29 @@ def test_a_bad_damping_on_the_device_gives_nan():
     operands = lists()
     ck.fisher_ascent_(*operands, lr=1.0, damping=torch.zeros((), device="cuda"))
     assert operands[0][0].isnan().all()
+
+
+def test_the_etf_ops_replay_in_a_graph_with_at_most_two_launches_each_way():
+    features = torch.randn(64, 512, device="cuda", requires_grad=True)
+    vertices, labels = torch.eye(100, 512, device="cuda"), torch.arange(64, device="cuda")
+    one = torch.ones((), device="cuda")
+
+    def step():
+        loss = ck.etf_loss(features, vertices, labels, vertices[:64])
+        grad = torch.autograd.grad(loss, features, one)[0]
+        return loss.detach(), grad, ck.etf_classify(features, vertices)
+
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with ck.use_backend("triton"):
+        with torch.cuda.stream(stream):
+            step()
+        with torch.cuda.graph(graph, stream=stream):
+            replayed = step()
+        features.data.normal_()
+        graph.replay()
+        with torch.profiler.profile() as profile:
+            eager = step()
+    torch.testing.assert_close(replayed, eager)
+    launches = [event.name for event in profile.events() if "LaunchKernel" in event.name]
+    assert 0 < len(launches) <= 2 + 1 + 2

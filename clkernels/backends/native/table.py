@@ -29,3 +29,14 @@ def launch(device: torch.device, tile: Tile) -> tuple[int, int, int, int]:
     """`Launch` of csrc/cuda/kernels.h. Host emulation has no stream."""
     stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
     return device.index or 0, stream, *tile
+
+
+def with_dense_rows(matrix: Tensor) -> Tensor:
+    return matrix if matrix.stride(-1) == 1 else matrix.contiguous()
+
+
+def matrix(tensor: Tensor | None) -> tuple[int, int, int]:
+    """`Matrix` of csrc/cpu/kernels.h, for a tensor with dense rows that the caller keeps alive."""
+    if tensor is None:
+        return 0, 0, 0
+    return tensor.data_ptr(), DTYPE_CODES[tensor.dtype], tensor.stride(0)

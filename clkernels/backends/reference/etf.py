@@ -1,0 +1,79 @@
+import functools
+
+import torch
+from torch import Tensor
+
+
+def result_dtype(*tensors: Tensor | None) -> torch.dtype:
+    dtypes = (tensor.dtype for tensor in tensors if tensor is not None)
+    return functools.reduce(torch.promote_types, dtypes, torch.float32)
+
+
+def directions(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Unit rows, and 1/‖row‖ as a column. Both are 0 for a row of zeros, as are their gradients."""
+    squares = rows.square().sum(1, keepdim=True)
+    inverse = torch.where(squares == 0, 0, torch.where(squares == 0, 1, squares).rsqrt())
+    return rows * inverse, inverse
+
+
+def loss(
+    features: Tensor,
+    vertices: Tensor,
+    labels: Tensor,
+    teacher: Tensor | None,
+    weights: tuple[Tensor, Tensor],
+    scale: float | None,
+    with_gradient: bool,
+) -> tuple[Tensor, Tensor]:
+    """The losses (with `scale`, their sum times it), and their gradient in the features."""
+    dtype = result_dtype(features, vertices, teacher)
+    unit, inverse = directions(features.to(dtype))
+    targets = [own_vertices(vertices, labels).to(dtype)]
+    if teacher is not None:
+        targets.append(directions(teacher.detach().to(dtype))[0])
+    losses, gradient = unit.new_zeros(len(unit)), unit.new_zeros(unit.shape)
+    for weight, target in zip(weights, targets, strict=False):
+        cosine = (unit * target).sum(1, keepdim=True)
+        slope = weight.reshape(()).to(dtype) * (cosine - 1)
+        losses = losses + 0.5 * (slope * (cosine - 1))[:, 0]
+        if with_gradient:
+            gradient = gradient + slope * inverse * (target - cosine * unit)
+    if scale is not None:
+        losses, gradient = scale * losses.sum(), scale * gradient
+    return losses, gradient.contiguous() if with_gradient else unit.new_empty(0, unit.shape[1])
+
+
+def own_vertices(vertices: Tensor, labels: Tensor) -> Tensor:
+    """Each sample's vertex; NaN for a label out of range, which on a GPU cannot raise."""
+    if not len(vertices):
+        return vertices.new_full((len(labels), vertices.shape[1]), torch.nan)
+    safe = labels.long().clamp(0, len(vertices) - 1)
+    return torch.where((safe == labels)[:, None], vertices[safe], torch.nan)
+
+
+def classify(features: Tensor, vertices: Tensor, mask: Tensor | None) -> Tensor:
+    if not len(vertices):
+        return features.new_full((len(features),), -1, dtype=torch.int64)
+    dtype = result_dtype(features, vertices)
+    # Dividing a row by its norm would not change its winner. As in `argmax`, NaN wins.
+    scores = product(features.to(dtype), vertices.T.to(dtype))
+    scores = scores.nan_to_num(nan=torch.inf, posinf=torch.inf)
+    if mask is None:
+        return scores.argmax(1)
+    return torch.where(mask.any(-1), torch.where(mask, scores, -torch.inf).argmax(1), -1)
+
+
+def logits(features: Tensor, vertices: Tensor) -> Tensor:
+    dtype = result_dtype(features, vertices)
+    return product(directions(features.to(dtype))[0], vertices.T.to(dtype))
+
+
+def logits_backward(grad: Tensor, cosines: Tensor, features: Tensor, vertices: Tensor) -> Tensor:
+    unit, inverse = directions(features.to(cosines.dtype))
+    along = (grad * cosines).sum(1, keepdim=True)
+    return (inverse * (product(grad, vertices.to(grad.dtype)) - along * unit)).contiguous()
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    with torch.autocast(left.device.type, enabled=False):
+        return left @ right

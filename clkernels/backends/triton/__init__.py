@@ -1,0 +1,31 @@
+"""The Triton kernels. Triton itself is imported at the first call, because that takes time."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def on_demand(family: str, function: str) -> Callable[..., Any]:
+    @functools.cache
+    def load() -> Callable[..., Any]:
+        return getattr(importlib.import_module(f"{__name__}.{family}"), function)
+
+    return lambda *arguments: load()(*arguments)
+
+
+@functools.cache
+def missing(device: torch.device) -> str | None:
+    """What keeps Triton from running on the device, with the remedy; None if nothing does."""
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed: install the version that your torch asks for"
+    if device.type == "cuda" and not (
+        torch.version.cuda
+        and torch.cuda.is_available()
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+    ):
+        return f"the Triton kernels need an NVIDIA GPU of sm_80 or later, which {device} is not"
+    return None

@@ -1,0 +1,232 @@
+"""The ETF kernels. All arithmetic is in fp32, and all offsets in 64 bits.
+
+The feature width is a constant, since a model has one. The numbers of samples and classes are not,
+since they change during a run.
+"""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+LARGEST = tl.constexpr(3.4028234663852886e38)
+
+
+@triton.jit
+def _indices(block: tensor, SIZE: constexpr) -> tensor:
+    return block.to(tl.int64) * SIZE + tl.arange(0, SIZE)
+
+
+@triton.jit
+def _tile(
+    matrix: tensor, rows: tensor, columns: tensor, strides: tuple, height: tensor, width: tensor
+) -> tensor:
+    """In fp32, with zeros past the edges."""
+    inside = (rows[:, None] < height) & (columns[None, :] < width)
+    offsets = rows[:, None].to(tl.int64) * strides[0] + columns[None, :].to(tl.int64) * strides[1]
+    return tl.load(matrix + offsets, mask=inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _part(row: tensor, columns: tensor, stride: tensor, inside: tensor) -> tensor:
+    return tl.load(row + columns.to(tl.int64) * stride, mask=inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _inverse_norm(squares: tensor) -> tensor:
+    """A row of zeros has cosine 0 and gradient 0."""
+    return tl.where(squares == 0, 0.0, tl.rsqrt(tl.where(squares == 0, 1.0, squares)))
+
+
+@triton.jit
+def _scalar(value: tensor, ON_DEVICE: constexpr) -> tensor:
+    if ON_DEVICE:
+        value = tl.load(value).to(tl.float32)
+    return value
+
+
+@triton.jit(do_not_specialize=["classes"])
+def loss_kernel(
+    features: tensor,
+    feature_strides: tuple,
+    vertices: tensor,
+    vertex_strides: tuple,
+    teacher: tensor,
+    teacher_strides: tuple,
+    labels: tensor,
+    label_stride: tensor,
+    classes: tensor,
+    align: tensor,
+    distill: tensor,
+    scale: tensor,
+    losses: tensor,
+    gradient: tensor,
+    WIDTH: constexpr,
+    BLOCK: constexpr,
+    DISTILLS: constexpr,
+    WITH_GRADIENT: constexpr,
+    ALIGN_ON_DEVICE: constexpr,
+    DISTILL_ON_DEVICE: constexpr,
+) -> None:
+    """One program a sample: its scaled loss and, in a second sweep from the cache, its gradient."""
+    row = tl.program_id(0).to(tl.int64)
+    label = tl.load(labels + row * label_stride).to(tl.int64)
+    known = (label >= 0) & (label < classes)
+    features += row * feature_strides[0]
+    vertices += tl.where(known, label, 0) * vertex_strides[0]
+    teacher += row * teacher_strides[0]
+
+    xx = tl.zeros([BLOCK], tl.float32)
+    xe = tl.zeros([BLOCK], tl.float32)
+    xt = tl.zeros([BLOCK], tl.float32)
+    tt = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, WIDTH, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        x = _part(features, columns, feature_strides[1], columns < WIDTH)
+        xx += x * x
+        xe += x * _part(vertices, columns, vertex_strides[1], (columns < WIDTH) & known)
+        if DISTILLS:
+            t = _part(teacher, columns, teacher_strides[1], columns < WIDTH)
+            xt += x * t
+            tt += t * t
+
+    inverse = _inverse_norm(tl.sum(xx))
+    aligned = tl.where(known, tl.sum(xe) * inverse, float("nan"))
+    pull = scale * _scalar(align, ALIGN_ON_DEVICE) * (aligned - 1)
+    loss, along = pull * (aligned - 1), pull * aligned
+    if DISTILLS:
+        teacher_inverse = _inverse_norm(tl.sum(tt))
+        kept = tl.sum(xt) * inverse * teacher_inverse
+        hold = scale * _scalar(distill, DISTILL_ON_DEVICE) * (kept - 1)
+        loss, along = loss + hold * (kept - 1), along + hold * kept
+    tl.store(losses + row, 0.5 * loss)
+
+    if WITH_GRADIENT:
+        for start in range(0, WIDTH, BLOCK):
+            columns = start + tl.arange(0, BLOCK)
+            inside = columns < WIDTH
+            total = pull * _part(vertices, columns, vertex_strides[1], inside & known)
+            total -= along * inverse * _part(features, columns, feature_strides[1], inside)
+            if DISTILLS:
+                total += (
+                    hold * teacher_inverse * _part(teacher, columns, teacher_strides[1], inside)
+                )
+            tl.store(gradient + row * WIDTH + columns, inverse * total, mask=inside)
+
+
+@triton.jit(do_not_specialize=["count", "classes"])
+def scores_kernel(
+    features: tensor,
+    feature_strides: tuple,
+    vertices: tensor,
+    vertex_strides: tuple,
+    mask: tensor,
+    mask_strides: tuple,
+    count: tensor,
+    classes: tensor,
+    scores: tensor,
+    winners: tensor,
+    WIDTH: constexpr,
+    ROWS: constexpr,
+    CLASSES: constexpr,
+    DEPTH: constexpr,
+    PRECISION: constexpr,
+    COSINES: constexpr,
+    MASKED: constexpr,
+) -> None:
+    """A tile of features × vertices. Stores its cosines, or only each row's best."""
+    # Neighbouring programs share their features, which then come from the cache.
+    tiles = tl.cdiv(classes, CLASSES)
+    tile = tl.program_id(0) % tiles
+    rows, own = _indices(tl.program_id(0) // tiles, ROWS), _indices(tile, CLASSES)
+    products = tl.zeros([ROWS, CLASSES], tl.float32)
+    squares = tl.zeros([ROWS], tl.float32)
+    for start in range(0, WIDTH, DEPTH):
+        columns = start + tl.arange(0, DEPTH)
+        x = _tile(features, rows, columns, feature_strides, count, WIDTH)
+        e = _tile(vertices, own, columns, vertex_strides, classes, WIDTH)
+        products = tl.dot(x, tl.trans(e), products, input_precision=PRECISION)
+        if COSINES:
+            squares += tl.sum(x * x, 1)
+
+    inside = (rows[:, None] < count) & (own[None, :] < classes)
+    if COSINES:
+        cosines = products * _inverse_norm(squares)[:, None]
+        tl.store(scores + rows[:, None] * classes + own[None, :], cosines, mask=inside)
+    else:
+        if MASKED:
+            inside &= _tile(mask, rows, own, mask_strides, count, classes) != 0
+        # As in `argmax`, NaN wins. Only what is not allowed may be minus infinity.
+        products = tl.where(products != products, float("inf"), tl.maximum(products, -LARGEST))
+        products = tl.where(inside, products, -float("inf"))
+        best, place = tl.max(products, 1, return_indices=True, return_indices_tie_break_left=True)
+        winner = tl.where(best == -float("inf"), -1, tile.to(tl.int64) * CLASSES + place)
+        tl.store(scores + rows * tiles + tile, best, mask=rows < count)
+        tl.store(winners + rows * tiles + tile, winner, mask=rows < count)
+
+
+@triton.jit(do_not_specialize=["count", "tiles"])
+def best_tile_kernel(
+    scores: tensor,
+    candidates: tensor,
+    count: tensor,
+    tiles: tensor,
+    winners: tensor,
+    ROWS: constexpr,
+) -> None:
+    """From each tile's best class to each row's. The earlier tile wins a tie."""
+    rows = _indices(tl.program_id(0), ROWS)
+    best = tl.full([ROWS], -float("inf"), tl.float32)
+    winner = tl.full([ROWS], -1, tl.int64)
+    tile = 0
+    while tile < tiles:
+        score = tl.load(scores + rows * tiles + tile, mask=rows < count, other=0.0)
+        candidate = tl.load(candidates + rows * tiles + tile, mask=rows < count, other=0)
+        winner = tl.where(score > best, candidate, winner)
+        best = tl.maximum(best, score)
+        tile += 1
+    tl.store(winners + rows, winner, mask=rows < count)
+
+
+@triton.jit(do_not_specialize=["count", "classes"])
+def logits_backward_kernel(
+    grad: tensor,
+    grad_strides: tuple,
+    cosines: tensor,
+    cosine_strides: tuple,
+    features: tensor,
+    feature_strides: tuple,
+    vertices: tensor,
+    vertex_strides: tuple,
+    count: tensor,
+    classes: tensor,
+    gradient: tensor,
+    WIDTH: constexpr,
+    ROWS: constexpr,
+    COLUMNS: constexpr,
+    DEPTH: constexpr,
+    PRECISION: constexpr,
+) -> None:
+    """A tile of (grad @ vertices − ⟨grad, cosines⟩·x/‖x‖) / ‖x‖."""
+    tiles = tl.cdiv(WIDTH, COLUMNS)
+    rows = _indices(tl.program_id(0) // tiles, ROWS)
+    columns = _indices(tl.program_id(0) % tiles, COLUMNS)
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    along = tl.zeros([ROWS], tl.float32)
+    first = 0
+    while first < classes:
+        own = first + tl.arange(0, DEPTH)
+        g = _tile(grad, rows, own, grad_strides, count, classes)
+        e = _tile(vertices, own, columns, vertex_strides, classes, WIDTH)
+        total = tl.dot(g, e, total, input_precision=PRECISION)
+        along += tl.sum(g * _tile(cosines, rows, own, cosine_strides, count, classes), 1)
+        first += DEPTH
+
+    squares = tl.zeros([ROWS], tl.float32)
+    for start in range(0, WIDTH, COLUMNS):
+        part = _tile(features, rows, start + tl.arange(0, COLUMNS), feature_strides, count, WIDTH)
+        squares += tl.sum(part * part, 1)
+    inverse = _inverse_norm(squares)[:, None]
+    unit = inverse * _tile(features, rows, columns, feature_strides, count, WIDTH)
+    inside = (rows[:, None] < count) & (columns[None, :] < WIDTH)
+    offsets = rows[:, None] * WIDTH + columns[None, :]
+    tl.store(gradient + offsets, inverse * (total - along[:, None] * unit), mask=inside)

@@ -1,0 +1,90 @@
+"""The head of ProNC (Progressive Neural Collapse, arXiv 2505.24254)."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from clkernels.nn.geometry import etf_basis, etf_vertices, grow_etf_basis
+from clkernels.ops.checks import check_labels, check_matrices
+from clkernels.ops.etf import etf_classify, etf_logits, etf_loss
+
+
+class ProgressiveETF(nn.Module):
+    """A classifier without parameters, whose classes are the vertices of a growing simplex ETF.
+
+    `fit` it to the first task's features, then `grow` it before each later task. Growing it
+    without a fit starts from a random ETF. It loads a state dict of any number of classes.
+    """
+
+    basis: Tensor
+    vertices: Tensor
+
+    def __init__(self, in_features: int) -> None:
+        super().__init__()
+        self.in_features = in_features
+        self.register_buffer("basis", torch.empty(0, in_features))
+        self.register_buffer("vertices", torch.empty(0, in_features))
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.basis)
+
+    @torch.no_grad()
+    def fit(self, features: Tensor, labels: Tensor, num_classes: int | None = None) -> None:
+        """Becomes the ETF nearest to the class means of the normalised features [N, d].
+
+        The classes are 0 to `num_classes` − 1, by default up to the highest label.
+        """
+        check_matrices(features=features, head=self.basis.to(features.device))
+        if num_classes is None:
+            num_classes = int(labels.max()) + 1 if labels.numel() else 0
+        features, labels = features.cpu().double(), labels.cpu()
+        check_labels(labels, len(features), num_classes, features.device)
+        counts = labels.bincount(minlength=num_classes)
+        if empty := (counts == 0).nonzero().flatten().tolist():
+            raise ValueError(
+                f"classes {empty[:10]} have no samples, so no mean to fit: give each class at "
+                "least one, and count labels from 0"
+            )
+        sums = features.new_zeros(num_classes, self.in_features)
+        self._adopt(
+            etf_basis(sums.index_add_(0, labels.long(), F.normalize(features)) / counts[:, None])
+        )
+
+    def grow(self, new_classes: int, *, generator: torch.Generator | None = None) -> None:
+        self._adopt(grow_etf_basis(self.basis, new_classes, generator=generator))
+
+    def forward(self, features: Tensor) -> Tensor:
+        """The cosines [B, K]."""
+        return etf_logits(features, self._vertices())
+
+    def loss(
+        self, features: Tensor, labels: Tensor, teacher: Tensor | None = None, **options: Any
+    ) -> Tensor:
+        """`etf_loss` on this head's vertices, with its options: align, distill and reduction."""
+        return etf_loss(features, self._vertices(), labels, teacher, **options)
+
+    def predict(self, features: Tensor, *, mask: Tensor | None = None) -> Tensor:
+        """`etf_classify` on this head's vertices."""
+        return etf_classify(features, self._vertices(), mask=mask)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, num_classes={self.num_classes}"
+
+    def _vertices(self) -> Tensor:
+        if self.num_classes == 0:
+            raise RuntimeError("this ProgressiveETF has no classes yet: call fit or grow first")
+        return self.vertices
+
+    def _adopt(self, basis: Tensor) -> None:
+        self.basis, self.vertices = basis.to(self.basis), etf_vertices(basis).to(self.vertices)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for name in ("basis", "vertices"):
+            stored = state_dict.get(prefix + name)
+            # Another width is left for torch to report.
+            if isinstance(stored, Tensor) and stored.shape[1:] == (self.in_features,):
+                setattr(self, name, getattr(self, name).new_empty(stored.shape))
+        super()._load_from_state_dict(state_dict, prefix, *rest)

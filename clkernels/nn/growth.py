@@ -1,0 +1,27 @@
+"""Adding classes to a linear head."""
+
+import torch
+from torch import nn
+
+from clkernels.optim.growth import pad_state, padded
+
+
+@torch.no_grad()
+def grow_linear(
+    layer: nn.Linear, out_features: int, optimizer: torch.optim.Optimizer | None = None
+) -> None:
+    """Widens the layer in place, with new rows of zeros. Call it between steps.
+
+    The parameters stay the same objects, so optimizers and schedulers go on working. Old rows keep
+    their momentum in `optimizer`, and their curvature in `Refresh`.
+    """
+    if out_features < layer.out_features:
+        raise ValueError(f"a layer of {layer.out_features} outputs cannot grow to {out_features}")
+    for param in layer.parameters():
+        old = param.detach()
+        param.grad = None
+        # Unlike assigning to `.data`, this also works while an old loss keeps its graph alive.
+        param.set_(padded(old, old.new_empty(out_features, *old.shape[1:])))
+        if optimizer is not None:
+            pad_state(optimizer, param, old.shape)
+    layer.out_features = out_features
