@@ -8,9 +8,8 @@ BASES = {
     "mnist": {"ER": {"preset": "mnist-er-500"}, "DER++": {"preset": "mnist-derpp-500"}},
     "cifar100": {"DER++": _CIFAR | {"method": "derpp", "method_options": {"alpha": 0.3}}},
 }
+# The default, in the middle, was the best of these on both data sets, so `test` keeps it.
 CANDIDATES = [{"lr": 0.003}, {"lr": 0.03}, {"lr": 0.03, "temperature": 0}]
-# The best of CANDIDATES for DER++, by validation Class-IL.
-TUNED = {"mnist": {}, "cifar100": {}}
 
 
 def with_refresh(base, options):
@@ -32,8 +31,6 @@ def test(study, data):
         plain = study.run(base, range(5))
         print_row(method, "none", *scores(plain), "", "")
         variants = {"`paper`": {}, "`official`": {"preset": "official"}}
-        if method == "DER++" and TUNED[data]:
-            variants[f"tuned: {TUNED[data]}"] = TUNED[data]
         for name, options in variants.items():
             runs = study.run(with_refresh(base, options), range(5))
             differences = (paired_difference(runs, plain, key) for key in ("class_il", "task_il"))

@@ -9,7 +9,7 @@ from typing import Any
 from cltrain import fields
 from cltrain.config import Config
 from cltrain.errors import DivergedError, InputError, check_known
-from cltrain.options import METHODS, RefreshOptions
+from cltrain.options import METHODS, PLUGINS, RefreshOptions
 from cltrain.presets import PRESETS
 
 
@@ -51,6 +51,7 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     sections: list[tuple[str, str, dict[str, type]]] = [
         ("the run", "", {"": Config}),
         ("the method", "method.", {name: method.options for name, method in METHODS.items()}),
+        *((f"--add {name}", f"{name}.", {"": plugin.options}) for name, plugin in PLUGINS.items()),
         ("refresh learning", "refresh.", {"": RefreshOptions}),
     ]
     for title, prefix, owners in sections:

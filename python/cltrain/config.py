@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from cltrain import fields
 from cltrain.errors import InputError, check_known
 from cltrain.fields import Count, Fraction, Positive, Size, Weight
-from cltrain.options import METHODS, RefreshOptions
+from cltrain.options import METHODS, NO_PLUGINS, PLUGINS, RefreshOptions
 from cltrain.presets import PRESETS
 
 Seed = Annotated[int, "between 0 and 2^63", lambda value: 0 <= value < 1 << 63]
@@ -18,6 +18,8 @@ Seed = Annotated[int, "between 0 and 2^63", lambda value: 0 <= value < 1 << 63]
 class Config:
     method: str = "derpp"
     """The continual-learning method."""
+    add: tuple[Literal["pronc"], ...] = ()
+    """Plug-ins for the method: pronc."""
     refresh: Literal["none", "diagonal"] = "none"
     """diagonal adds refresh learning. It is the default where no method or preset is named."""
     preset: str | None = None
@@ -70,12 +72,15 @@ class Config:
 class Settings:
     config: Config
     method: Any
+    added: dict[str, Any]
+    """Each plug-in's options."""
     refresh: RefreshOptions | None
 
     def as_dict(self) -> dict[str, Any]:
         """As keywords of `cltrain.run`."""
         return dataclasses.asdict(self.config) | {
             "method_options": dataclasses.asdict(self.method),
+            "add_options": {name: dataclasses.asdict(own) for name, own in self.added.items()},
             "refresh_options": dataclasses.asdict(self.refresh) if self.refresh else {},
         }
 
@@ -86,7 +91,7 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     values = preset | dict(given)
     if "method" not in values:
         values.setdefault("refresh", "diagonal")
-    groups: dict[str, dict[str, Any]] = {"": {}, "method": {}, "refresh": {}}
+    groups: dict[str, dict[str, Any]] = {g: {} for g in ("", "method", "refresh", *PLUGINS)}
     for key, value in values.items():
         group, _, name = key.rpartition(".")
         check_known("group of options", group, groups)
@@ -103,13 +108,20 @@ def resolve(given: Mapping[str, Any]) -> Settings:
         raise InputError("--momentum is an option of --optimizer sgd only")
     if config.method != preset.get("method"):  # the preset's options are those of its own method
         groups["method"] = {n: v for n, v in groups["method"].items() if f"method.{n}" in given}
-    method = fields.build(METHODS[config.method].options, groups["method"], "method.")
-    if config.refresh != "none":
-        return Settings(config, method, fields.build(RefreshOptions, groups["refresh"], "refresh."))
-    if groups["refresh"]:
-        unused = fields.flag(f"refresh.{next(iter(groups['refresh']))}")
-        raise InputError(f"{unused} has no effect without --refresh diagonal")
-    return Settings(config, method, None)
+    method: Any = fields.build(METHODS[config.method].options, groups["method"], "method.")
+    if config.add and config.method in NO_PLUGINS:
+        hosts = ", ".join(name for name in METHODS if name not in NO_PLUGINS)
+        raise InputError(f"--add does not go with {config.method}: choose a --method of {hosts}")
+
+    def part(name: str, options: type, used: bool, switch: str) -> Any:
+        if groups[name] and not used:
+            unused = fields.flag(f"{name}.{next(iter(groups[name]))}")
+            raise InputError(f"{unused} has no effect without {switch}")
+        return fields.build(options, groups[name], f"{name}.") if used else None
+
+    plugins = {n: part(n, p.options, n in config.add, f"--add {n}") for n, p in PLUGINS.items()}
+    refresh = part("refresh", RefreshOptions, config.refresh != "none", "--refresh diagonal")
+    return Settings(config, method, {name: plugins[name] for name in config.add}, refresh)
 
 
 def _preset(given: Mapping[str, Any]) -> dict[str, Any]:

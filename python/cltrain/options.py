@@ -57,10 +57,36 @@ class RefreshOptions:
     """Factor on the old Fisher when a task's is added."""
 
 
+@dataclass(frozen=True)
+class ETFOptions:
+    align: Weight = 5.0
+    """Weight of the pull to each class's vertex. 0 leaves it out."""
+    distill: Weight = 5.0
+    """Weight of the pull to the last task's features. 0 leaves it out."""
+    features: Literal["head-input", "before-relu"] = "head-input"
+    """head-input, or before-relu for what enters the last ReLU, which can reach any vertex."""
+
+
+@dataclass(frozen=True)
+class ProNCOptions(ETFOptions):
+    etf: Literal["progressive", "fixed"] = "progressive"
+    """progressive, or fixed for one random ETF of all classes."""
+    classifier: Literal["etf", "linear"] = "etf"
+    """etf, or linear to predict as the method would without the ETF."""
+
+
+@dataclass(frozen=True)
+class NCMOptions:
+    train_first: bool = True
+    """Train on the first task before freezing. Turn it off for a pretrained model."""
+
+
 class Method(NamedTuple):
     strategy: str
     """module:class, within cltrain.strategies."""
     options: type
+    grows_head: bool = False
+    """Whether the model starts with outputs for the first task alone."""
 
 
 METHODS = {
@@ -69,4 +95,12 @@ METHODS = {
     "er": Method("er:ExperienceReplay", NoOptions),
     "der": Method("der:DER", DEROptions),
     "derpp": Method("der:DERPlusPlus", DERPlusPlusOptions),
+    "icarl": Method("icarl:ICaRL", NoOptions),
+    "ncm": Method("ncm:NearestClassMean", NCMOptions),
+    "nct": Method("nct:NCT", ETFOptions),
+    "pronc": Method("pronc:ProNC", ProNCOptions, grows_head=True),
 }
+
+PLUGINS = {"pronc": Method("pronc:ProNCPlugin", ProNCOptions)}
+# Their own way of classifying is what the method is, or they start afresh at each task.
+NO_PLUGINS = ("joint", "ncm", "nct", "pronc")

@@ -7,6 +7,13 @@ _SPLIT_MNIST = {"dataset": "mnist", "model": "mlp", "tasks": 5, "epochs": 1, "ba
 _RESNET = {"model": "resnet18", "lr": 0.03, "batch_size": 32, "replay_size": 32, "epochs": 50}
 _CIFAR10 = _RESNET | {"dataset": "cifar10", "tasks": 5}
 _CIFAR100 = _RESNET | {"dataset": "cifar100", "tasks": 10, "milestones": (35, 45)}
+# ProNC's paper. Tiny-ImageNet has no loader, so it comes as an npz file of this name.
+_TINY_IMAGENET = _RESNET | {
+    "dataset": "tiny-imagenet.npz",
+    "tasks": 10,
+    "epochs": 100,
+    "milestones": (45, 75, 95),
+}
 
 
 def _method(name: str, buffer_size: int, **options: float) -> dict[str, Any]:
@@ -26,6 +33,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "mnist-der-500": _mnist(0.03, 128) | _method("der", 500, alpha=1.0),
     "mnist-derpp-200": _mnist(0.03, 128) | _method("derpp", 200, alpha=0.2, beta=1.0),
     "mnist-derpp-500": _mnist(0.03, 10) | _method("derpp", 500, alpha=1.0, beta=0.5),
+    "mnist-icarl-500": _mnist(0.1, 10) | _method("icarl", 500),
+    "cifar100-pronc-200": _CIFAR100 | _method("pronc", 200, align=18, distill=170),
+    "tiny-imagenet-pronc-200": _TINY_IMAGENET | _method("pronc", 200, align=20, distill=165),
     "cifar10-derpp-500": _CIFAR10 | _method("derpp", 500, alpha=0.2, beta=0.5),
     "cifar100-derpp-500": _CIFAR100 | _method("derpp", 500, alpha=0.3, beta=0.5),
 }

@@ -21,7 +21,11 @@ from cltrain.data.tasks import Task, split
 from cltrain.data.transform import Transform
 from cltrain.errors import DivergedError, InputError
 from cltrain.evaluation import evaluate
+from cltrain.models.network import Network
+from cltrain.options import METHODS
+from cltrain.strategies.base import Setting
 from cltrain.strategies.descent import Descent
+from cltrain.strategies.memory import Memory
 from cltrain.strategies.refresh import RefreshDescent
 from cltrain.training import train_task
 
@@ -31,6 +35,7 @@ def run(
     model: nn.Module | str | None = None,
     dataset: Arrays | str | os.PathLike[str] | None = None,
     method_options: Mapping[str, Any] | None = None,
+    add_options: Mapping[str, Mapping[str, Any]] | None = None,
     refresh_options: Mapping[str, Any] | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
@@ -46,6 +51,7 @@ def run(
             a dict with those keys. uint8 images reach the model as NCHW in [0, 1] (standardized,
             if in colour); other tensors reach it in the shape that they have.
         method_options: as the `--method.*` flags, such as {"alpha": 0.1}.
+        add_options: for each plug-in of `add`, as its flags, such as {"pronc": {"align": 1}}.
         refresh_options: as the `--refresh.*` flags.
         out: the folder for `results.json`. Without it nothing is written.
         overwrite: whether results already in `out` may be replaced.
@@ -62,7 +68,8 @@ def run(
         options["model"] = model if own_model is None else f"<{type(model).__name__}>"
     if dataset is not None:
         options["dataset"] = dataset if arrays is None else "<tensors>"
-    for group, given in (("method", method_options), ("refresh", refresh_options)):
+    groups = {"method": method_options, "refresh": refresh_options, **(add_options or {})}
+    for group, given in groups.items():
         options |= {f"{group}.{name}": value for name, value in (given or {}).items()}
     return execute(
         resolve(options),
@@ -106,15 +113,23 @@ class Experiment:
         self.tasks = tasks
         self.class_names = class_names
         # A stream for each purpose: with or without refresh, a seed gives the same batches.
-        order, crops, replay, noise = np.random.SeedSequence(config.seed).generate_state(4).tolist()
+        streams = np.random.SeedSequence(config.seed).generate_state(5).tolist()
+        order, crops, replay, noise, own = streams
         self.order = torch.Generator().manual_seed(order)
         transform = Transform(tasks[0].train.inputs, config, crops)
         example = transform.plain(tasks[0].train.inputs[:2])
+        sizes = tuple(len(task.classes) for task in tasks)
+        outputs = sizes[0] if METHODS[config.method].grows_head else sum(sizes)
         if model is None:
-            model = models.build(config.model, example.shape[1:], len(class_names))
+            model = models.build(config.model, example.shape[1:], outputs)
         model.to(example.device)
-        models.check_fit(model, example, len(class_names))
-        strategy = strategies.build(settings, model, transform, replay)
+        models.check_fit(model, example, outputs)
+        memory = Memory(
+            config.buffer_size, config.replay_size or config.batch_size, transform, replay
+        )
+        generator = torch.Generator().manual_seed(own)
+        setting = Setting(Network(model, example), transform, memory, generator, sizes)
+        strategy = strategies.build(settings, setting)
         self.descent = Descent(strategy, config)
         if settings.refresh is not None:
             self.descent = RefreshDescent(strategy, config, settings.refresh, noise)
@@ -127,6 +142,7 @@ class Experiment:
         )
         self.settings = dataclasses.replace(settings, config=config)
         self.accuracy: dict[str, list[list[float]]] = {"class_il": [], "task_il": []}
+        self.collapse: list[dict[str, float | None]] = []
         self.train_seconds = 0.0
 
     def train(self, out: Path | None, progress: bool) -> dict[str, Any]:
@@ -154,11 +170,15 @@ class Experiment:
         def report(done: int, total: int, loss: float) -> None:
             bar.update(row, completed=done, total=total, description=f"{title}  loss {loss:.3f}")
 
+        strategy = self.descent.strategy
+        earlier_etf = strategy.etf() if task.index else None
         start = time.perf_counter()
         train_task(self.descent, task, config, self.order, report)
         self.train_seconds += time.perf_counter() - start
         seen = self.tasks[: task.index + 1]
-        for key, values in evaluate(self.descent.strategy, seen, config.eval_batch_size).items():
+        accuracy, collapse = evaluate(strategy, seen, config.eval_batch_size)
+        self.collapse.append(collapse.measures(strategy.etf(), earlier_etf))
+        for key, values in accuracy.items():
             self.accuracy[key].append(values)
         summary = results.summarize(self.accuracy)
         bar.remove_task(row)
@@ -175,6 +195,7 @@ class Experiment:
             "scored_on": "validation" if self.settings.config.validation else "test",
             "accuracy": self.accuracy,
             "summary": results.summarize(self.accuracy),
+            "collapse": self.collapse,
             "train_seconds": self.train_seconds,
             "backends": backends,
             "environment": {

@@ -28,7 +28,8 @@ def train_task(
     done = 0
     losses: list[Tensor] = []
     strategy.model.train()
-    for epoch in range(config.epochs):
+    for epoch in range(config.epochs if total else 0):
+        strategy.begin_epoch(epoch, config.epochs)
         for group in descent.optimizer.param_groups:
             group["lr"] = config.lr * 0.1 ** sum(epoch >= after for after in config.milestones)
         for inputs, labels in samples.batches(config.batch_size, shuffle=generator):

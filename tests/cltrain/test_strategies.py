@@ -6,27 +6,13 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cltrain.config import Config, resolve
+from cltrain.config import Config
 from cltrain.data.dataset import Dataset
-from cltrain.data.tasks import split
 from cltrain.data.transform import Transform
 from cltrain.options import METHODS
-from cltrain.runner import Experiment
 from cltrain.strategies.memory import Memory
+from tests.cltrain.experiments import experiment, trained
 from tests.helpers import flat, relative_error
-
-
-def experiment(arrays, **options):
-    settings = resolve({"tasks": 3, "epochs": 1, "batch_size": 8, "replay_size": 5} | options)
-    dataset = Dataset.from_arrays(arrays)
-    tasks = split(dataset, settings.config, torch.device("cpu"))
-    return Experiment(settings, dataset.class_names, tasks, None)
-
-
-def trained(arrays, **options):
-    run = experiment(arrays, **options)
-    run.train(None, progress=False)
-    return run.descent.strategy, run.tasks[-1].train[:8]
 
 
 def memory(capacity, seed=0):
@@ -52,7 +38,7 @@ def test_derpp_is_its_formula_with_separate_passes(arrays, model):
 def test_er_is_one_cross_entropy_over_both_batches(arrays):
     strategy, samples = trained(arrays, method="er")
     step = strategy.draw(samples.inputs, samples.labels)
-    ((inputs, labels),) = step.batches.values()
+    ((inputs, labels, *_),) = step.batches.values()
     assert len(inputs) == 13
     assert torch.equal(strategy.loss(step).total, F.cross_entropy(strategy.model(inputs), labels))
 
@@ -86,7 +72,8 @@ def test_a_prediction_depends_on_its_own_sample_alone(arrays, method):
     inputs = strategy.transform.plain(Dataset.from_arrays(arrays).test.inputs)
 
     def predictions(inputs, size):
-        return flat([strategy.predict(batch, [range(6)])[0] for batch in inputs.split(size)])
+        outputs = map(strategy.network, inputs.split(size))
+        return flat([strategy.predict(part, [range(6)])[0] for part in outputs])
 
     order = torch.randperm(len(inputs))
     assert torch.equal(predictions(inputs, 1), predictions(inputs, 64))

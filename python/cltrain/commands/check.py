@@ -45,9 +45,42 @@ def _squares(draw: Draw) -> list[Tensor]:
     return totals
 
 
+def _features(draw: Draw) -> list[tuple[Tensor, Tensor]]:
+    """Features and vertices, for a training batch and for a large one."""
+    return [(draw(rows, 200).requires_grad_(), draw(70, 200) / 200**0.5) for rows in (33, 300)]
+
+
+def _etf_loss(draw: Draw) -> list[Tensor]:
+    outputs = []
+    for features, vertices in _features(draw):
+        labels = torch.arange(len(features), device=features.device) % len(vertices)
+        loss = ck.etf_loss(features, vertices, labels, draw(*features.shape), align=2, distill=3)
+        outputs += [loss, *torch.autograd.grad(100 * loss, features)]
+    return outputs
+
+
+def _etf_classify(draw: Draw) -> list[Tensor]:
+    # Whole numbers have exact products, so the winners must agree exactly, ties included.
+    pairs = [(x.detach().round(), (20 * e).round()) for x, e in _features(draw)]
+    return [ck.etf_classify(x, e, mask=draw(len(x), len(e)) > 0) for x, e in pairs]
+
+
+def _etf_logits(draw: Draw) -> list[Tensor]:
+    return [ck.etf_logits(*pair) for pair in _features(draw)]
+
+
+def _etf_logits_backward(draw: Draw) -> list[Tensor]:
+    pairs = [(ck.etf_logits(x, e), x) for x, e in _features(draw)]
+    return [torch.autograd.grad(out, x, draw(*out.shape).float())[0] for out, x in pairs]
+
+
 CASES: dict[str, Callable[[Draw], list[Tensor]]] = {
     "fisher_ascent_": _ascent,
     "accumulate_squares_": _squares,
+    "etf_loss": _etf_loss,
+    "etf_classify": _etf_classify,
+    "etf_logits": _etf_logits,
+    "etf_logits_backward": _etf_logits_backward,
 }
 
 
@@ -57,7 +90,7 @@ def _outputs(op: str, backend: str, device: torch.device, dtype: torch.dtype) ->
         outputs = CASES[op](
             lambda *shape: torch.randn(shape, generator=generator).to(device, dtype)
         )
-    return [output.cpu().double() for output in outputs]
+    return [output.detach().cpu().double() for output in outputs]
 
 
 def _error(op: str, backend: str, device: torch.device, dtype: torch.dtype) -> float:

@@ -29,7 +29,7 @@ def build(name: str, sample_shape: Sequence[int], classes: int) -> nn.Module:
             f"{name} needs images, not samples of {tuple(sample_shape)}: use --model mlp"
         )
     # oneDNN and cuDNN are both quicker in this format.
-    return _CONVOLUTIONAL[name](sample_shape, classes).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return _CONVOLUTIONAL[name](sample_shape, classes).to(memory_format=torch.channels_last)
 
 
 def check_fit(model: nn.Module, example: Tensor, classes: int) -> None:

@@ -15,9 +15,11 @@ class Block(nn.Module):
         self.first = _convolution(before, after, 3, stride)
         self.second = _convolution(after, after, 3)
         self.shortcut = nn.Identity() if stride == 1 else _convolution(before, after, 1, stride)
+        # A module, so that the features before it can be read.
+        self.relu = nn.ReLU(inplace=True)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return (self.second(self.first(inputs).relu_()) + self.shortcut(inputs)).relu_()
+        return self.relu(self.second(self.first(inputs).relu_()) + self.shortcut(inputs))
 
 
 def resnet18(channels: int, classes: int, width: int) -> nn.Module:

@@ -2,17 +2,16 @@
 
 import pkgutil
 
-from torch import nn
-
 from cltrain.config import Settings
-from cltrain.data.transform import Transform
-from cltrain.options import METHODS
-from cltrain.strategies.base import Strategy
-from cltrain.strategies.memory import Memory
+from cltrain.options import METHODS, PLUGINS
+from cltrain.strategies.base import Setting, Strategy
 
 
-def build(settings: Settings, model: nn.Module, transform: Transform, seed: int) -> Strategy:
-    config = settings.config
-    memory = Memory(config.buffer_size, config.replay_size or config.batch_size, transform, seed)
-    strategy = pkgutil.resolve_name(f"{__name__}.{METHODS[config.method].strategy}")
-    return strategy(model, settings.method, transform, memory)
+def build(settings: Settings, setting: Setting) -> Strategy:
+    def named(path: str) -> type:
+        return pkgutil.resolve_name(f"{__name__}.{path}")
+
+    strategy = named(METHODS[settings.config.method].strategy)(setting, settings.method)
+    for name, options in settings.added.items():
+        strategy.plugins.append(named(PLUGINS[name].strategy)(strategy, options))
+    return strategy

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+import clkernels as ck
 from cltrain.data.dataset import Samples
 from cltrain.data.tasks import Task
 from cltrain.data.transform import Transform
+from cltrain.models.network import Network, Outputs
 from cltrain.strategies.memory import Memory
 from cltrain.strategies.objective import (
     Batch,
@@ -18,8 +20,11 @@ from cltrain.strategies.objective import (
     OutputTerm,
     Source,
     Term,
+    all_samples,
     new_samples,
 )
+
+_FEATURE_BATCH = 256
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,8 @@ class Step:
     """The new samples, without augmentation."""
     batches: dict[Source, Batch]
     """By source. The first one starts with the new samples."""
+    together: Batch | None
+    """All of them as one, where a term's source is `all_samples`."""
 
 
 class Loss(NamedTuple):
@@ -38,71 +45,176 @@ class Loss(NamedTuple):
     """Of the new samples."""
 
 
-class Strategy:
-    def __init__(
-        self, model: nn.Module, options: Any, transform: Transform, memory: Memory
-    ) -> None:
-        self.model = model
+@dataclass(frozen=True)
+class Setting:
+    """What a method is given besides its options."""
+
+    network: Network
+    transform: Transform
+    memory: Memory
+    generator: torch.Generator
+    task_sizes: tuple[int, ...]
+    """Known in advance only to refuse a hopeless run early, and to methods defined by it."""
+
+
+class Plugin:
+    """Adds terms to any strategy, and may take over its predictions."""
+
+    def __init__(self, strategy: "Strategy", options: Any) -> None:
+        self.strategy = strategy
         self.options = options
-        self.transform = transform
-        self.memory = memory
+
+    def terms(self) -> list[Term]:
+        return []
+
+    def begin_task(self, task: Task) -> None:
+        pass
+
+    def end_task(self, task: Task) -> None:
+        pass
+
+    def vertices(self) -> Tensor | None:
+        """Unit vectors to classify by, in place of the strategy's own way."""
+        return None
+
+    def etf(self) -> Tensor | None:
+        """The vertices that training pulls the features to."""
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+class Strategy:
+    def __init__(self, setting: Setting, options: Any) -> None:
+        self.setting = setting
+        self.options = options
+        self.network = setting.network
+        self.model = setting.network.model
+        self.transform = setting.transform
+        self.memory = setting.memory
+        self.plugins: list[Plugin] = []
+        self.classes = range(0)
+        """The current task's."""
+        self.distills = False
+        """Whether the network as the last task left it is kept, as `teacher`."""
+        self.teacher: Network | None = None
         # One pass over all batches is quicker, but it would change BatchNorm's statistics.
-        self._joins_passes = not any(hasattr(module, "running_mean") for module in model.modules())
+        self._joins_passes = not any(hasattr(m, "running_mean") for m in self.model.modules())
 
     def main_term(self) -> Term:
         """The term on the new samples."""
         return OutputTerm(NegativeEntropy(), new_samples)
 
     def terms(self) -> list[Term]:
-        """What the method adds to it."""
+        """What the method adds to it in the current task."""
         return []
 
     @functools.cached_property
     def objective(self) -> list[Term]:
-        return [self.main_term(), *self.terms()]
+        added = (term for plugin in self.plugins for term in plugin.terms())
+        return [self.main_term(), *self.terms(), *added]
 
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
-        pass
+        self.classes = task.classes
+        for plugin in self.plugins:
+            plugin.begin_task(task)
+        vars(self).pop("objective", None)
 
     def training_samples(self, task: Task) -> Samples:
         return task.train
 
+    def begin_epoch(self, epoch: int, epochs: int) -> None:
+        pass
+
     def draw(self, inputs: Tensor, labels: Tensor) -> Step:
-        new = Batch(self.transform.augmented(inputs), labels)
+        new = Batch(self.transform.augmented(inputs), labels, labels)
         sources = dict.fromkeys(term.source for term in self.objective)
-        batches = {source: batch for source in sources if (batch := source(new)) is not None}
-        return Step(Samples(inputs, labels), batches)
+        drawn = [source for source in sources if source is not all_samples] or [new_samples]
+        batches = {source: batch for source in drawn if (batch := source(new)) is not None}
+        together = None
+        if all_samples in sources:
+            together = Batch.joined(list(batches.values()))
+            if self.teacher is not None:
+                together = together._replace(teacher=self.teacher(together.inputs))
+        return Step(Samples(inputs, labels), batches, together)
 
     def loss(self, step: Step) -> Loss:
         """Changes nothing of the strategy, so it may be called again at other weights."""
         inputs = [batch.inputs for batch in step.batches.values()]
         if self._joins_passes and len(inputs) > 1:
-            outputs = self.model(torch.cat(inputs)).split([len(part) for part in inputs])
+            outputs = self.network(torch.cat(inputs)).split([len(part) for part in inputs])
         else:
-            outputs = [self.model(part) for part in inputs]
-        by_source = dict(zip(step.batches, outputs, strict=True))
-        first, *others = (
-            term(step.batches[term.source], by_source[term.source])
-            for term in self.objective
-            if term.source in step.batches
+            outputs = [self.network(part) for part in inputs]
+        views = dict(
+            zip(step.batches, zip(step.batches.values(), outputs, strict=True), strict=True)
         )
-        return Loss(sum(others, first), outputs[0][: len(step.stored)])
+        if step.together is not None:
+            views[all_samples] = step.together, Outputs(*map(torch.cat, zip(*outputs, strict=True)))
+        first, *others = (
+            term(*views[term.source]) for term in self.objective if term.source in views
+        )
+        return Loss(sum(others, first), outputs[0].logits[: len(step.stored)])
 
     def record(self, step: Step, logits: Tensor) -> None:
         """`logits` are the new samples', from before the step changed the weights."""
 
     def end_task(self, task: Task) -> None:
-        pass
+        for plugin in self.plugins:
+            plugin.end_task(task)
+        if self.distills:
+            self.teacher = self.network.frozen_copy()
 
-    def predict(self, inputs: Tensor, choices: Sequence[range]) -> list[Tensor]:
+    @torch.no_grad()
+    def features(self, samples: Samples) -> Tensor:
+        """In eval mode, without augmentation."""
+        self.model.eval()
+        batches = samples.inputs.split(_FEATURE_BATCH)
+        return torch.cat([self.network(self.transform.plain(part)).features for part in batches])
+
+    def vertices(self) -> Tensor | None:
+        """Unit vectors, one a class, where the method classifies by the nearest one."""
+        return None
+
+    def etf(self) -> Tensor | None:
+        """The vertices that training pulls the features to, if there are any."""
+        return next((etf for plugin in self.plugins if (etf := plugin.etf()) is not None), None)
+
+    def predict(self, outputs: Outputs, allowed: Sequence[range]) -> list[Tensor]:
         """For each range of classes, each sample's best class within it."""
-        logits = self.model(inputs)
-        return [logits[:, c.start : c.stop].argmax(1) + c.start for c in choices]
+        for part in (*self.plugins, self):
+            if (vertices := part.vertices()) is not None:
+                classes = torch.arange(len(vertices), device=vertices.device)
+                masks = ((classes >= some.start) & (classes < some.stop) for some in allowed)
+                return [ck.etf_classify(outputs.features, vertices, mask=mask) for mask in masks]
+        return [
+            outputs.logits[:, some.start : some.stop].argmax(1) + some.start for some in allowed
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         """The method's own state, the model's aside."""
-        return {"memory": self.memory.state_dict(), "crops": self.transform.generator.get_state()}
+        return {
+            "classes": (self.classes.start, self.classes.stop),
+            "memory": self.memory.state_dict(),
+            "crops": self.transform.generator.get_state(),
+            "generator": self.setting.generator.get_state(),
+            "teacher": None if self.teacher is None else self.teacher.model.state_dict(),
+            "plugins": [plugin.state_dict() for plugin in self.plugins],
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.classes = range(*state["classes"])
         self.memory.load_state_dict(state["memory"])
         self.transform.generator.set_state(state["crops"])
+        self.setting.generator.set_state(state["generator"])
+        self.teacher = None
+        if state["teacher"] is not None:
+            self.teacher = self.network.frozen_copy()
+            # Assigned, because the teacher's head may be narrower than the model's.
+            self.teacher.model.load_state_dict(state["teacher"], assign=True)
+        for plugin, stored in zip(self.plugins, state["plugins"], strict=True):
+            plugin.load_state_dict(stored)
+        vars(self).pop("objective", None)

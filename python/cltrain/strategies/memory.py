@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cltrain.data.dataset import Samples
 from cltrain.data.transform import Transform
 from cltrain.strategies.objective import Batch
 
@@ -41,6 +42,13 @@ class Memory:
         for name, values in columns.items():
             self._room_for(name, values).index_copy_(0, places, values.index_select(0, rows))
 
+    def samples(self) -> Samples:
+        return Samples(self.columns["inputs"], self.columns["labels"])[: len(self)]
+
+    def replace(self, samples: Samples) -> None:
+        """For a method that chooses what to keep by itself."""
+        self.seen, self.columns = len(samples), dict(vars(samples))
+
     def labels(self, _new: Batch) -> Batch | None:
         return self._draw("labels")
 
@@ -50,7 +58,7 @@ class Memory:
     def joined(self, new: Batch) -> Batch:
         """The new samples, then replayed ones, as one batch."""
         old = self._draw("labels")
-        return new if old is None else Batch(*map(torch.cat, zip(new, old, strict=True)))
+        return new if old is None else Batch.joined([new, old])
 
     def state_dict(self) -> dict[str, Any]:
         columns = {name: values[: len(self)].clone() for name, values in self.columns.items()}
@@ -76,4 +84,6 @@ class Memory:
         chosen = self._random.choice(len(self), min(self.replay_size, len(self)), replace=False)
         rows = torch.from_numpy(chosen).to(self.columns["inputs"].device)
         inputs = self.transform.augmented(self.columns["inputs"].index_select(0, rows))
-        return Batch(inputs, self.columns[target].index_select(0, rows))
+        return Batch(
+            inputs, *(self.columns[name].index_select(0, rows) for name in ("labels", target))
+        )

@@ -4,13 +4,26 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from cltrain.models.network import Outputs
 
 
 class Batch(NamedTuple):
     inputs: Tensor
+    labels: Tensor
     targets: Tensor
+    """What an `OutputTerm` compares with: the labels again, or stored logits."""
+    teacher: Outputs | None = None
+    """What the last task's network makes of these inputs."""
+
+    @staticmethod
+    def joined(batches: list["Batch"]) -> "Batch":
+        """As one batch, whose targets are its labels."""
+        labels = torch.cat([batch.labels for batch in batches])
+        return Batch(torch.cat([batch.inputs for batch in batches]), labels, labels)
 
 
 Source = Callable[[Batch], Batch | None]
@@ -21,12 +34,17 @@ def new_samples(batch: Batch) -> Batch:
     return batch
 
 
+def all_samples(batch: Batch) -> Batch:
+    """Stands for everything that the other terms draw, new and replayed, with no further pass."""
+    return batch
+
+
 class Term(Protocol):
     @property
     def source(self) -> Source:
         """Terms with the same source share one draw and one forward pass."""
 
-    def __call__(self, batch: Batch, logits: Tensor) -> Tensor: ...
+    def __call__(self, batch: Batch, outputs: Outputs) -> Tensor: ...
 
 
 class Potential(Protocol):
@@ -54,6 +72,6 @@ class OutputTerm:
     source: Source
     weight: float = 1.0
 
-    def __call__(self, batch: Batch, logits: Tensor) -> Tensor:
-        divergence = self.potential.divergence(batch.targets, logits)
+    def __call__(self, batch: Batch, outputs: Outputs) -> Tensor:
+        divergence = self.potential.divergence(batch.targets, outputs.logits)
         return divergence if self.weight == 1 else self.weight * divergence

@@ -1,0 +1,62 @@
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cltrain.data.tasks import Task
+from cltrain.errors import InputError
+from cltrain.models.network import Outputs
+from cltrain.strategies.base import Setting
+from cltrain.strategies.exemplars import HerdingStrategy, mean_directions
+from cltrain.strategies.objective import Batch, Source, Term, all_samples
+
+
+@dataclass(frozen=True)
+class BinaryDistillation:
+    """Binary cross-entropy: to the teacher's sigmoids on old classes, to the labels on new ones."""
+
+    classes: range
+    source: Source = all_samples
+
+    def __call__(self, batch: Batch, outputs: Outputs) -> Tensor:
+        old, seen = self.classes.start, self.classes.stop
+        logits = outputs.logits[:, :seen]
+        targets = torch.zeros_like(logits).scatter_(1, batch.labels[:, None], 1)
+        if batch.teacher is not None:
+            targets[:, :old] = batch.teacher.logits[:, :old].sigmoid()
+        return F.binary_cross_entropy_with_logits(logits, targets)
+
+
+class ICaRL(HerdingStrategy):
+    """iCaRL (Rebuffi et al., 2017): distillation, herded exemplars, and their nearest mean."""
+
+    def __init__(self, setting: Setting, options: Any) -> None:
+        super().__init__(setting, options)
+        self.network.use_features()
+        self.distills = True
+        self.means: Tensor | None = None
+        if self.memory.capacity < (classes := sum(setting.task_sizes)):
+            raise InputError(
+                f"icarl classifies by stored samples, and {self.memory.capacity} would leave a "
+                f"class with none: raise --buffer-size to at least {classes}"
+            )
+
+    def main_term(self) -> Term:
+        return BinaryDistillation(self.classes)
+
+    def end_task(self, task: Task) -> None:
+        super().end_task(task)
+        held = self.memory.samples()
+        self.means = mean_directions(self.features(held), held.labels, range(task.classes.stop))
+
+    def vertices(self) -> Tensor | None:
+        return self.means
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"means": self.means}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.means = state["means"]

@@ -1,0 +1,48 @@
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cltrain.data.tasks import Task
+from cltrain.options import ETFOptions
+from cltrain.strategies.base import Setting
+from cltrain.strategies.etf import ETFTerm, make_head
+from cltrain.strategies.exemplars import HerdingStrategy, mean_directions
+from cltrain.strategies.objective import Term
+
+
+class NCT(HerdingStrategy):
+    """Neural Collapse Terminus (Yang et al., 2023): one random ETF, and no cross-entropy."""
+
+    def __init__(self, setting: Setting, options: ETFOptions) -> None:
+        super().__init__(setting, options)
+        self.terminus = make_head(self, options, fixed=True).vertices
+        self.start = self.targets = self.terminus
+
+    def main_term(self) -> Term:
+        return ETFTerm(lambda: self.targets, self.options)
+
+    def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
+        self.start = self.terminus.clone()
+        if task.index > 0:  # before the first task the means say nothing of the classes
+            means = mean_directions(self.features(task.train), task.train.labels, task.classes)
+            self.start[task.classes.start : task.classes.stop] = means
+        super().begin_task(task, optimizer)
+
+    def begin_epoch(self, epoch: int, epochs: int) -> None:
+        """A new class's target moves from its mean, and is at its vertex in the last epoch."""
+        self.targets = F.normalize(self.start.lerp(self.terminus, (epoch + 1) / epochs))
+
+    def vertices(self) -> Tensor:
+        return self.terminus
+
+    def etf(self) -> Tensor:
+        return self.terminus
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"etf": (self.terminus, self.start, self.targets)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.terminus, self.start, self.targets = state["etf"]
