@@ -1,7 +1,8 @@
-"""Times the CUDA kernels' tile sizes. The best belong in `TILE` of clkernels/backends/native/."""
+"""Times the GPU kernels' tile sizes. The best belong in the `TILE` constants of the backends."""
 
 import itertools
 import statistics
+from unittest import mock
 
 import torch
 
@@ -9,36 +10,52 @@ import clkernels as ck
 from bench import timing, workloads
 from clkernels.backends.native import ascent, squares
 from clkernels.backends.native.table import Tile
+from clkernels.backends.triton import etf
+
+DEVICE = torch.device("cuda")
+LIST_TILES = [
+    *itertools.starmap(Tile, itertools.product((128, 256, 512), (1024, 4096, 8192, 32768)))
+]
+PRODUCT_TILES = {
+    "small": [etf.Tile(16, 16, 64, 2, 3), etf.Tile(16, 64, 64, 4, 3), etf.Tile(64, 32, 32, 4, 3)],
+    "large": [
+        etf.Tile(128, 64, 32, 8, 3),
+        etf.Tile(128, 128, 32, 8, 3),
+        etf.Tile(64, 128, 32, 4, 2),
+    ],
+}
 
 
-def sweep(title, module, run, bytes_moved):
-    chosen, device = module.TILE, torch.device("cuda")
-    print(f"\n{title}\n\n| Threads | Chunk | µs | GB/s |\n|--:|--:|--:|--:|")
-    for tile in itertools.product((128, 256, 512), (1024, 2048, 4096, 8192, 16384, 65536)):
-        module.TILE = Tile(*tile)
-        replay = timing.replayed(run)
-        seconds = statistics.median(timing.time_once(replay, device, 20) for _ in range(5))
-        mark = " (current)" if tile == chosen else ""
-        speed = bytes_moved / seconds / 1e9
-        print(f"| {tile[0]} | {tile[1]}{mark} | {1e6 * seconds:.1f} | {speed:.0f} |")
-    module.TILE = chosen
+def sweep(title, holder, key, tiles, run):
+    print(f"\n{title}, now {holder[key]}\n\n| Tile | µs |\n|---|--:|")
+    for tile in dict.fromkeys([holder[key], *tiles]):
+        with mock.patch.dict(holder, {key: tile}):
+            replay = timing.replayed(run)
+        seconds = statistics.median(timing.time_once(replay, DEVICE, 20) for _ in range(5))
+        print(f"| {tile} | {1e6 * seconds:.1f} |", flush=True)
+
+
+def sweep_lists():
+    name, shapes = workloads.parameter_shapes(DEVICE)
+    operands = workloads.ascent_operands(shapes, DEVICE)
+    values = [torch.randn(4, *shape, device=DEVICE) for shape in shapes]
+    runs = {
+        ascent: lambda: ck.fisher_ascent_(*operands, lr=1e-3, damping=1.0),
+        squares: lambda: ck.accumulate_squares_(operands[2], values),
+    }
+    for module, run in runs.items():
+        sweep(f"{module.__name__}, {name}", vars(module), "TILE", LIST_TILES, run)
+
+
+def sweep_products(size, rows):
+    features, vertices = (torch.randn(count, 768, device=DEVICE) for count in (rows, 1000))
+    title = f"etf_classify, {rows} × 768, 1,000 classes"
+    sweep(title, etf.TILES, size, PRODUCT_TILES[size], lambda: ck.etf_classify(features, vertices))
 
 
 if __name__ == "__main__":
-    name, shapes = workloads.parameter_shapes(torch.device("cuda"))
-    operands = workloads.ascent_operands(shapes, torch.device("cuda"))
-    values = [torch.randn(4, *shape, device="cuda") for shape in shapes]
-    size = sum(param.nbytes for param in operands[0])
     with ck.use_backend("cuda"):
-        sweep(
-            f"fisher_ascent_, {name}",
-            ascent,
-            lambda: ck.fisher_ascent_(*operands, lr=1e-3, damping=1.0),
-            4 * size,
-        )
-        sweep(
-            f"accumulate_squares_, {name}",
-            squares,
-            lambda: ck.accumulate_squares_(operands[2], values),
-            6 * size,
-        )
+        sweep_lists()
+    with ck.use_backend("triton"):
+        sweep_products("small", 64)
+        sweep_products("large", 4096)

@@ -43,7 +43,9 @@ def launches() -> list[Any]:
             etf.loss(features, vertices, labels, features, (weight, weight), 1.0, True)
             etf.classify(features, vertices.to(dtype), scores > 0)
             etf.logits(features, vertices)
-            etf.logits_backward(scores, scores, features, vertices)
+            etf.logits_backward(scores, features, vertices)
+        with mock.patch.object(etf, "_precision", return_value="tf32"):
+            etf.logits(features.float(), vertices)
         # The other side of each switch. Beside meta tensors, the weights count as the host's.
         features, vertices = (
             tensor.to("meta") for tensor in (features[:, :100], vertices[:, :100])
@@ -76,7 +78,7 @@ def source_of(kernel: Any, arguments: dict[str, Any]) -> ASTSource:
 
 
 def compile_for_gpus(kernel: Any, _programs: int, *positional: Any, **named: Any) -> bool:
-    options = {key: named.pop(key) for key in ("num_warps", "num_stages") if key in named}
+    options = etf.OPTIONS | {k: named.pop(k) for k in ("num_warps", "num_stages") if k in named}
     source = source_of(kernel, dict(zip(kernel.arg_names, positional, strict=False)) | named)
     passed = True
     for capability in (80, 90):

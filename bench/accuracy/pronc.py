@@ -16,19 +16,28 @@ def plugged(base, **options):
     return base | {"add": "pronc", "add_options": {"pronc": options}}
 
 
-CANDIDATES = {
-    "ER, lr 0.03": method("er"),
-    "ProNC 5 / 5": method("pronc", align=5, distill=5),
-    "ProNC 18 / 170": method("pronc", align=18, distill=170),
-    "ProNC 5 / 50": method("pronc", align=5, distill=50),
-    "ProNC 5 / 50, before the ReLU": method("pronc", align=5, distill=50, features="before-relu"),
-    "ER, lr 0.01": method("er", 0.01),
-    "iCaRL, lr 0.3": method("icarl", 0.3),
-    "iCaRL, lr 1": method("icarl", 1.0),
-    "NCT 5 / 5": method("nct", align=5, distill=5),
-    "NCT 5 / 50": method("nct", align=5, distill=50),
-}
+EARLY = {"features": "before-relu"}
+CANDIDATES = [
+    *(method("er", lr) for lr in (0.01, 0.03, 0.1)),
+    *(method("pronc", align=a, distill=d) for a, d in ((5, 5), (5, 50), (18, 170))),
+    *(
+        method("pronc", align=a, distill=d, **EARLY)
+        for a, d in ((5, 50), (18, 170), (60, 170), (60, 600))
+    ),
+    *(method("icarl", lr) for lr in (0.3, 1.0, 3.0)),
+    *(method("nct", align=a, distill=d, **EARLY) for a, d in ((18, 170), (60, 170), (60, 600))),
+    *(method("derpp", lr, alpha=0.3) for lr in (0.03, 0.1)),
+    *(plugged(method("er"), align=a, distill=d, **EARLY) for a, d in ((18, 170), (60, 600))),
+    # The same steps as 60 and 600 take at a learning rate of 0.03.
+    plugged(method("icarl", 1.0), align=1.8, distill=18, **EARLY),
+]
 ROWS = {}
+
+
+def label(options):
+    own = options["method_options"] | options.get("add_options", {}).get("pronc", {})
+    values = ", ".join(f"{name} {value}" for name, value in ({"lr": options["lr"]} | own).items())
+    return f"{options['method']}{' + pronc' * ('add' in options)}: {values}"
 
 
 def final_collapse(runs, measure):
@@ -40,7 +49,9 @@ if __name__ == "__main__":
     study = Study(__doc__, ["tune", "test"])
     measures = {"Spread": "within_class_spread", "From the ETF": "etf_distance"}
     print_head("Method", "Class-IL", "Task-IL", *measures)
-    for name, options in (CANDIDATES if study.part == "tune" else ROWS).items():
+    for name, options in (
+        {label(c): c for c in CANDIDATES} if study.part == "tune" else ROWS
+    ).items():
         if study.part == "tune":
             runs = study.run(options | {"validation": 0.1}, [100])
         else:

@@ -78,8 +78,12 @@ class ProgressiveETF(nn.Module):
             raise RuntimeError("this ProgressiveETF has no classes yet: call fit or grow first")
         return self.vertices
 
+    @torch.inference_mode(False)  # or the buffers could not be loaded into later
     def _adopt(self, basis: Tensor) -> None:
-        self.basis, self.vertices = basis.to(self.basis), etf_vertices(basis).to(self.vertices)
+        self.basis, self.vertices = (
+            basis.to(self.basis, copy=True),
+            etf_vertices(basis).to(self.vertices),
+        )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         for name in ("basis", "vertices"):

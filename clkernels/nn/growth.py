@@ -17,11 +17,13 @@ def grow_linear(
     """
     if out_features < layer.out_features:
         raise ValueError(f"a layer of {layer.out_features} outputs cannot grow to {out_features}")
+    if not isinstance(layer.weight, nn.Parameter):
+        raise ValueError("a layer whose weight is computed, as under weight_norm, cannot grow")
     for param in layer.parameters():
         old = param.detach()
         param.grad = None
         # Unlike assigning to `.data`, this also works while an old loss keeps its graph alive.
-        param.set_(padded(old, old.new_empty(out_features, *old.shape[1:])))
+        param.set_(padded(old, old.new_empty(out_features, *old.shape[1:])))  # type: ignore[call-overload]
         if optimizer is not None:
             pad_state(optimizer, param, old.shape)
     layer.out_features = out_features

@@ -131,12 +131,17 @@ def _fake_loss(
     )
 
 
+def _savable(*tensors: Tensor | None) -> list[Tensor | None]:
+    """A teacher often runs in inference mode, whose tensors autograd refuses to keep."""
+    return [t.clone() if t is not None and t.is_inference() else t for t in tensors]
+
+
 class _LossGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Callable[..., Any], *arguments: Any) -> tuple[Tensor, Tensor]:
         loss, gradient = call(*arguments)
         *tensors, ctx.reduction, ctx.with_gradient = arguments
-        ctx.save_for_backward(gradient, *tensors)
+        ctx.save_for_backward(gradient, *_savable(*tensors))
         ctx.mark_non_differentiable(gradient)
         ctx.set_materialize_grads(False)
         return loss, gradient
@@ -155,7 +160,7 @@ class _LossGradient(torch.autograd.Function):
                 gradient = reference.loss(
                     features, vertices, labels, teacher, weights, scale, True
                 )[1]
-            by_features = gradient if _is_one(grad) else gradient * grad
+            by_features = gradient if _can_pass_on(grad) else gradient * grad
         if ctx.needs_input_grad[2]:
             unit = reference.directions(features.to(grad.dtype))[0]
             cosine = (unit * reference.own_vertices(vertices, labels)).sum(1, keepdim=True)
@@ -165,10 +170,20 @@ class _LossGradient(torch.autograd.Function):
         return None, by_features, by_vertices, *[None] * 6
 
 
-def _is_one(grad: Tensor) -> bool:
-    """A term that is just added to the loss needs no second pass. On the CPU, looking is free."""
-    plain = type(grad) is Tensor and grad.is_cpu and not grad.dim() and not grad.requires_grad
-    return plain and not torch._C._functorch.is_legacy_batchedtensor(grad) and grad.item() == 1
+def _can_pass_on(grad: Tensor) -> bool:
+    """Whether the saved gradient is the answer, and no later backward pass will need it again.
+
+    That is so for a term that is just added to the loss. Only on the CPU is looking free.
+    """
+    return (
+        type(grad) is Tensor
+        and grad.is_cpu
+        and not grad.dim()
+        and torch._C._has_storage(grad)  # not batched by vmap
+        and not torch._C._autograd._get_current_graph_task_keep_graph()
+        and not torch.is_grad_enabled()
+        and grad.item() == 1
+    )
 
 
 def _classify(features: Tensor, vertices: Tensor, mask: Tensor | None) -> Tensor:
@@ -197,29 +212,27 @@ def _fake_logits(features: Tensor, vertices: Tensor) -> Tensor:
     return features.new_empty((features.shape[0], vertices.shape[0]), dtype=dtype)
 
 
-def _logits_backward(grad: Tensor, cosines: Tensor, features: Tensor, vertices: Tensor) -> Tensor:
+def _logits_backward(grad: Tensor, features: Tensor, vertices: Tensor) -> Tensor:
     dtypes = checks.check_matrices(features=features, vertices=vertices)
     dtype = frozenset({reference.result_dtype(features, vertices)})
-    for name, tensor in (("grad", grad), ("cosines", cosines)):
-        checks.check_tensor(name, tensor, features.device, dtype)
-        checks.check_shape(name, tensor, (len(features), len(vertices)))
-    return _choose("logits_backward", features, vertices, dtypes)(grad, cosines, features, vertices)
+    checks.check_tensor("grad", grad, features.device, dtype)
+    checks.check_shape("grad", grad, (len(features), len(vertices)))
+    return _choose("logits_backward", features, vertices, dtypes)(grad, features, vertices)
 
 
 class _LogitsGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Callable[..., Any], features: Tensor, vertices: Tensor) -> Tensor:
-        cosines = call(features, vertices)
-        ctx.save_for_backward(cosines, features, vertices)
-        return cosines
+        ctx.save_for_backward(*_savable(features, vertices))
+        return call(features, vertices)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        cosines, features, vertices = ctx.saved_tensors
+        features, vertices = ctx.saved_tensors
         by_features = by_vertices = None
         if ctx.needs_input_grad[1]:
             backward = reference.logits_backward if torch.is_grad_enabled() else _LOGITS_BACKWARD
-            by_features = backward(grad, cosines, features, vertices)
+            by_features = backward(grad, features, vertices)
         if ctx.needs_input_grad[2]:
             by_vertices = reference.product(
                 grad.T, reference.directions(features.to(grad.dtype))[0]
@@ -240,9 +253,9 @@ _CLASSIFY = define(
 )
 _LOGITS = define("etf_logits(Tensor features, Tensor vertices) -> Tensor", _logits, _fake_logits)
 _LOGITS_BACKWARD = define(
-    "etf_logits_backward(Tensor grad, Tensor cosines, Tensor features, Tensor vertices) -> Tensor",
+    "etf_logits_backward(Tensor grad, Tensor features, Tensor vertices) -> Tensor",
     _logits_backward,
-    lambda grad, _cosines, features, _vertices: grad.new_empty(features.shape),
+    lambda grad, features, _vertices: grad.new_empty(features.shape),
 )
 define_gradient(_LOSS, _LossGradient)
 define_gradient(_LOGITS, _LogitsGradient)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cltrain.config import Config
 from cltrain.data.tasks import Task
-from cltrain.errors import DivergedError
+from cltrain.errors import DivergedError, InputError
 from cltrain.strategies.descent import Descent
 
 # Reading a loss waits for the device, so they are read only at each progress update.
@@ -24,7 +24,10 @@ def train_task(
     strategy = descent.strategy
     strategy.begin_task(task, descent.optimizer)
     samples = strategy.training_samples(task)
-    total = config.epochs * math.ceil(len(samples) / config.batch_size)
+    if len(samples) and not any(param.requires_grad for param in strategy.model.parameters()):
+        raise InputError("the model has no parameter that requires a gradient")
+    sizes = _batch_sizes(len(samples), config.batch_size)
+    total = config.epochs * len(sizes)
     done = 0
     losses: list[Tensor] = []
     strategy.model.train()
@@ -32,7 +35,7 @@ def train_task(
         strategy.begin_epoch(epoch, config.epochs)
         for group in descent.optimizer.param_groups:
             group["lr"] = config.lr * 0.1 ** sum(epoch >= after for after in config.milestones)
-        for inputs, labels in samples.batches(config.batch_size, shuffle=generator):
+        for inputs, labels in samples.batches(sizes, shuffle=generator):
             losses.append(descent.step(inputs, labels))
             if len(losses) == _STEPS_BETWEEN_UPDATES or done + len(losses) == total:
                 values = torch.stack(losses).tolist()
@@ -44,6 +47,13 @@ def train_task(
     if not all(param.isfinite().all() for param in strategy.model.parameters()):
         raise _diverged("the weights stopped being finite", total, task, config)
     descent.end_task(task)
+
+
+def _batch_sizes(samples: int, batch_size: int) -> list[int]:
+    sizes = [min(batch_size, samples - start) for start in range(0, samples, batch_size)]
+    if len(sizes) > 1 and sizes[-1] == 1 < batch_size:  # BatchNorm cannot train on one sample
+        sizes[-2:] = [batch_size + 1]
+    return sizes
 
 
 def _diverged(what: str, step: int, task: Task, config: Config) -> DivergedError:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
 
 import clkernels as ck
 import cltrain
@@ -13,6 +14,10 @@ from tests.cltrain.experiments import experiment, trained
 from tests.helpers import flat, relative_error
 
 QUICK = {"tasks": 3, "epochs": 5, "batch_size": 8, "buffer_size": 60, "device": "cpu"}
+
+
+def ending_in(*layers):
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 8), *layers)
 
 
 def features_of(model, inputs):
@@ -93,6 +98,22 @@ def test_the_users_own_head_grows_and_no_buffer_is_needed(arrays):
     assert drifts == pytest.approx([None, 1 - math.sqrt(4 / 6), 1 - math.sqrt(18 / 20)], abs=1e-6)
 
 
+def test_a_model_that_keeps_an_activation_and_a_last_batch_of_one(arrays):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = ending_in(nn.BatchNorm1d(8)), nn.Linear(8, 6)
+
+        def forward(self, inputs):
+            self.last = self.body(inputs)
+            return self.head(input=self.last)
+
+    outcome = cltrain.run(
+        model=Model(), dataset=arrays, method="icarl", **QUICK | {"buffer_size": 9}
+    )
+    assert outcome["summary"]["task_il"] > 80
+
+
 def test_the_ablations(arrays):
     def run(**options):
         return cltrain.run(dataset=arrays, method="pronc", method_options=options, **QUICK)
@@ -151,7 +172,7 @@ def test_herding_is_the_greedy_match_of_the_mean():
 
 
 def test_ncm_on_a_pretrained_model_changes_no_weight(arrays):
-    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 6))
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 6)).requires_grad_(False)
     before = flat(model.parameters())
     options = {"method": "ncm", "method_options": {"train_first": False}}
     assert cltrain.run(model=model, dataset=arrays, **QUICK | options)["summary"]["class_il"] == 100
@@ -187,6 +208,23 @@ def test_the_collapse_measures():
         ),
         ({"method": "icarl", "buffer_size": 5}, "class with none.*at least 6"),
         ({"method": "ncm", "model": nn.Sequential(nn.Conv2d(1, 6, 8), nn.Flatten())}, "nn.Linear"),
+        (
+            {"method": "ncm", "model": ending_in(nn.Linear(8, 3), nn.ConstantPad1d((0, 3), 0))},
+            "nn.Linear",
+        ),
+        (
+            {"method": "pronc", "model": ending_in(nn.Linear(8, 2), nn.BatchNorm1d(2))},
+            "cannot grow",
+        ),
+        ({"method": "pronc", "model": ending_in(weight_norm(nn.Linear(8, 2)))}, "cannot grow"),
+        (
+            {
+                "method": "nct",
+                "model": ending_in(nn.Linear(8, 6)),
+                "method_options": {"features": "before-relu"},
+            },
+            "nn.ReLU",
+        ),
         ({"method": "nct", "add": "pronc"}, "does not go with nct"),
         ({"method": "er", "add": "proncs"}, "Did you mean 'pronc'"),
         ({"method": "er", "add_options": {"pronc": {"align": 1}}}, "without --add pronc"),

@@ -70,8 +70,8 @@ def test_a_wide_batch_with_tensor_weights_and_two_backward_passes(etf_device, up
     found = ck.etf_loss(
         features, vertices, labels, teacher.requires_grad_(), align=align, distill=distill
     )
-    (upstream * found).backward(retain_graph=True)
-    features.grad *= 2
+    torch.autograd.grad(upstream * found, features, retain_graph=True)[0].zero_()
+    found.backward(retain_graph=True)
     assert teacher.grad is None
     exact = wide(features)
     expected = loss_by_formula(exact, wide(vertices), labels, wide(teacher), 2.0, 5.0)
@@ -167,6 +167,19 @@ def test_classify_in_blocks_and_with_scores_that_are_not_finite(etf_device, monk
     assert ck.etf_classify(features, vertices, mask=mask).tolist() == [39, 2, 2, -1, 2]
 
 
+def test_a_teacher_from_inference_mode_and_cosines_edited_in_place(etf_device):
+    features, vertices, labels, teacher = problem(etf_device)
+    exact = wide(features)
+    with torch.inference_mode():
+        inferred = teacher.clone()
+    found = ck.etf_logits(features, vertices).div_(0.1) + ck.etf_loss(
+        features, vertices, labels, inferred
+    )
+    expected = 10 * F.normalize(exact) @ wide(vertices).T
+    expected = expected + loss_by_formula(exact, wide(vertices), labels, wide(teacher))
+    assert_same_with_gradients(found, expected, features, exact)
+
+
 def test_empty_input(etf_device):
     features, vertices, labels, teacher = problem(etf_device, rows=0)
     assert ck.etf_loss(features, vertices, labels, teacher).isnan()
@@ -220,7 +233,7 @@ def test_opcheck(fused_etf_device):
         ),
         (ops.etf_classify, (features, vertices, grad > 0)),
         (ops.etf_logits, (features, vertices)),
-        (ops.etf_logits_backward, (grad, -grad, features.detach(), vertices)),
+        (ops.etf_logits_backward, (grad, features.detach(), vertices)),
     ]:
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
 

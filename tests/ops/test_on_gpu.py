@@ -96,3 +96,13 @@ def test_the_etf_ops_replay_in_a_graph_with_at_most_two_launches_each_way():
     torch.testing.assert_close(replayed, eager)
     launches = [event.name for event in profile.events() if "LaunchKernel" in event.name]
     assert 0 < len(launches) <= 2 + 1 + 2
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("ieee", 1e-5), ("tf32", 2e-3)])
+def test_the_pipelined_product_at_full_size(monkeypatch, precision, tolerance):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+    features, vertices = (torch.randn(rows, 768, device="cuda") for rows in (4096, 1000))
+    with ck.use_backend("triton"):
+        cosines = ck.etf_logits(features, vertices)
+    expected = torch.nn.functional.normalize(features.double()) @ vertices.double().T
+    assert relative_error(cosines, expected) < tolerance

@@ -67,7 +67,7 @@ def logits(features: Tensor, vertices: Tensor) -> Tensor:
     return _product_then("divide_by_norm", features, vertices.T, features)
 
 
-def logits_backward(grad: Tensor, _cosines: Tensor, features: Tensor, vertices: Tensor) -> Tensor:
+def logits_backward(grad: Tensor, features: Tensor, vertices: Tensor) -> Tensor:
     return _product_then("normalize_backward", grad, vertices, with_dense_rows(features.float()))
 
 

@@ -68,10 +68,10 @@ def logits(features: Tensor, vertices: Tensor) -> Tensor:
     return product(directions(features.to(dtype))[0], vertices.T.to(dtype))
 
 
-def logits_backward(grad: Tensor, cosines: Tensor, features: Tensor, vertices: Tensor) -> Tensor:
-    unit, inverse = directions(features.to(cosines.dtype))
-    along = (grad * cosines).sum(1, keepdim=True)
-    return (inverse * (product(grad, vertices.to(grad.dtype)) - along * unit)).contiguous()
+def logits_backward(grad: Tensor, features: Tensor, vertices: Tensor) -> Tensor:
+    unit, inverse = directions(features.to(grad.dtype))
+    by_unit = product(grad, vertices.to(grad.dtype))
+    return (inverse * (by_unit - (by_unit * unit).sum(1, keepdim=True) * unit)).contiguous()
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:

@@ -17,16 +17,19 @@ class Tile(NamedTuple):
     stages: int
 
 
-# The largest that spill no registers on sm_80 and sm_90, with a smaller tile so that a training
-# batch still makes several programs. bench/sweep_tiles.py measures the alternatives.
-TILES = {"small": Tile(16, 32, 32, 4, 2), "large": Tile(64, 64, 32, 4, 3)}
+# Chosen to spill no registers on sm_80 and sm_90; bench/sweep_tiles.py times the alternatives.
+TILES = {
+    "small": Tile(16, 32, 32, 4, 2),  # so that a training batch still makes several programs
+    "large": Tile(64, 64, 32, 4, 3),
+}
 _MOST_ROWS_OF_SMALL = 256
+OPTIONS = {"enable_fp_fusion": True}  # no longer the default from Triton 3.10 on
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
     """On the device of the first argument, and its current stream."""
     with torch.cuda.device_of(arguments[0]):
-        kernel[(programs,)](*arguments, **constants)
+        kernel[(programs,)](*arguments, **constants, **OPTIONS)
 
 
 def _strided(*matrices: Tensor) -> list[Any]:
@@ -35,6 +38,12 @@ def _strided(*matrices: Tensor) -> list[Any]:
 
 def _tile(features: Tensor) -> Tile:
     return TILES["small" if len(features) <= _MOST_ROWS_OF_SMALL else "large"]
+
+
+def _row_constants(width: int) -> dict[str, int]:
+    """For a kernel with one program a row: two 16-byte loads a thread."""
+    block = min(triton.next_power_of_2(width), 1024)
+    return {"WIDTH": width, "BLOCK": block, "num_warps": max(1, block // 256)}
 
 
 def _precision(left: Tensor, right: Tensor) -> str:
@@ -56,7 +65,6 @@ def loss(
     losses = features.new_empty(rows, dtype=torch.float32)
     gradient = features.new_empty((rows if with_gradient else 0, width), dtype=torch.float32)
     on_device = [weight.device == features.device for weight in weights]
-    block = min(triton.next_power_of_2(width), 1024)
     launch(
         kernels.loss_kernel,
         rows,
@@ -68,13 +76,11 @@ def loss(
         1.0 if scale is None else scale,
         losses,
         gradient if with_gradient else losses,
-        WIDTH=width,
-        BLOCK=block,
         DISTILLS=teacher is not None,
         WITH_GRADIENT=with_gradient,
         ALIGN_ON_DEVICE=on_device[0],
         DISTILL_ON_DEVICE=on_device[1],
-        num_warps=max(1, block // 256),  # two 16-byte loads a thread
+        **_row_constants(width),
     )
     # A second launch, because atomic adds would change the sum from run to run.
     return losses if scale is None else losses.sum(), gradient
@@ -124,22 +130,8 @@ def logits(features: Tensor, vertices: Tensor) -> Tensor:
     return cosines
 
 
-def logits_backward(grad: Tensor, cosines: Tensor, features: Tensor, vertices: Tensor) -> Tensor:
-    tile, (rows, width) = _tile(features), features.shape
-    gradient = features.new_empty(rows, width, dtype=torch.float32)
-    launch(
-        kernels.logits_backward_kernel,
-        triton.cdiv(rows, tile.rows) * triton.cdiv(width, tile.columns),
-        *_strided(grad, cosines, features, vertices),
-        rows,
-        len(vertices),
-        gradient,
-        WIDTH=width,
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        DEPTH=tile.depth,
-        PRECISION=_precision(grad, vertices),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-    )
+def logits_backward(grad: Tensor, features: Tensor, vertices: Tensor) -> Tensor:
+    gradient = torch.mm(grad, vertices.float(), out=grad.new_empty(features.shape))
+    kernel, row = kernels.normalize_backward_kernel, _row_constants(features.shape[1])
+    launch(kernel, len(features), *_strided(features), gradient, **row)
     return gradient

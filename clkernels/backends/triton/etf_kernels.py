@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+SMALLEST = tl.constexpr(1.1754943508222875e-38)
 LARGEST = tl.constexpr(3.4028234663852886e38)
 
 
@@ -18,7 +19,7 @@ def _indices(block: tensor, SIZE: constexpr) -> tensor:
 
 @triton.jit
 def _tile(
-    matrix: tensor, rows: tensor, columns: tensor, strides: tuple, height: tensor, width: tensor
+    matrix: tensor, rows: tensor, columns: tensor, strides: tl.tuple, height: tensor, width: tensor
 ) -> tensor:
     """In fp32, with zeros past the edges."""
     inside = (rows[:, None] < height) & (columns[None, :] < width)
@@ -34,7 +35,8 @@ def _part(row: tensor, columns: tensor, stride: tensor, inside: tensor) -> tenso
 @triton.jit
 def _inverse_norm(squares: tensor) -> tensor:
     """A row of zeros has cosine 0 and gradient 0."""
-    return tl.where(squares == 0, 0.0, tl.rsqrt(tl.where(squares == 0, 1.0, squares)))
+    zero = squares < SMALLEST  # the GPU's root takes a subnormal number for 0
+    return tl.where(zero, 0.0, tl.rsqrt(tl.where(zero, 1.0, squares)))
 
 
 @triton.jit
@@ -47,11 +49,11 @@ def _scalar(value: tensor, ON_DEVICE: constexpr) -> tensor:
 @triton.jit(do_not_specialize=["classes"])
 def loss_kernel(
     features: tensor,
-    feature_strides: tuple,
+    feature_strides: tl.tuple,
     vertices: tensor,
-    vertex_strides: tuple,
+    vertex_strides: tl.tuple,
     teacher: tensor,
-    teacher_strides: tuple,
+    teacher_strides: tl.tuple,
     labels: tensor,
     label_stride: tensor,
     classes: tensor,
@@ -116,11 +118,11 @@ def loss_kernel(
 @triton.jit(do_not_specialize=["count", "classes"])
 def scores_kernel(
     features: tensor,
-    feature_strides: tuple,
+    feature_strides: tl.tuple,
     vertices: tensor,
-    vertex_strides: tuple,
+    vertex_strides: tl.tuple,
     mask: tensor,
-    mask_strides: tuple,
+    mask_strides: tl.tuple,
     count: tensor,
     classes: tensor,
     scores: tensor,
@@ -139,18 +141,21 @@ def scores_kernel(
     tile = tl.program_id(0) % tiles
     rows, own = _indices(tl.program_id(0) // tiles, ROWS), _indices(tile, CLASSES)
     products = tl.zeros([ROWS, CLASSES], tl.float32)
-    squares = tl.zeros([ROWS], tl.float32)
     for start in range(0, WIDTH, DEPTH):
         columns = start + tl.arange(0, DEPTH)
         x = _tile(features, rows, columns, feature_strides, count, WIDTH)
         e = _tile(vertices, own, columns, vertex_strides, classes, WIDTH)
         products = tl.dot(x, tl.trans(e), products, input_precision=PRECISION)
-        if COSINES:
-            squares += tl.sum(x * x, 1)
 
     inside = (rows[:, None] < count) & (own[None, :] < classes)
     if COSINES:
-        cosines = products * _inverse_norm(squares)[:, None]
+        # A loop of its own: given a second reader of the product's operand, Triton 3.6 on sm_90
+        # refills its shared memory while the asynchronous product may still be reading it.
+        squares = tl.zeros([ROWS, DEPTH], tl.float32)
+        for start in range(0, WIDTH, DEPTH):
+            part = _tile(features, rows, start + tl.arange(0, DEPTH), feature_strides, count, WIDTH)
+            squares += part * part
+        cosines = products * _inverse_norm(tl.sum(squares, 1))[:, None]
         tl.store(scores + rows[:, None] * classes + own[None, :], cosines, mask=inside)
     else:
         if MASKED:
@@ -187,46 +192,30 @@ def best_tile_kernel(
     tl.store(winners + rows, winner, mask=rows < count)
 
 
-@triton.jit(do_not_specialize=["count", "classes"])
-def logits_backward_kernel(
-    grad: tensor,
-    grad_strides: tuple,
-    cosines: tensor,
-    cosine_strides: tuple,
+@triton.jit
+def normalize_backward_kernel(
     features: tensor,
-    feature_strides: tuple,
-    vertices: tensor,
-    vertex_strides: tuple,
-    count: tensor,
-    classes: tensor,
+    feature_strides: tl.tuple,
     gradient: tensor,
     WIDTH: constexpr,
-    ROWS: constexpr,
-    COLUMNS: constexpr,
-    DEPTH: constexpr,
-    PRECISION: constexpr,
+    BLOCK: constexpr,
 ) -> None:
-    """A tile of (grad @ vertices − ⟨grad, cosines⟩·x/‖x‖) / ‖x‖."""
-    tiles = tl.cdiv(WIDTH, COLUMNS)
-    rows = _indices(tl.program_id(0) // tiles, ROWS)
-    columns = _indices(tl.program_id(0) % tiles, COLUMNS)
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    along = tl.zeros([ROWS], tl.float32)
-    first = 0
-    while first < classes:
-        own = first + tl.arange(0, DEPTH)
-        g = _tile(grad, rows, own, grad_strides, count, classes)
-        e = _tile(vertices, own, columns, vertex_strides, classes, WIDTH)
-        total = tl.dot(g, e, total, input_precision=PRECISION)
-        along += tl.sum(g * _tile(cosines, rows, own, cosine_strides, count, classes), 1)
-        first += DEPTH
-
-    squares = tl.zeros([ROWS], tl.float32)
-    for start in range(0, WIDTH, COLUMNS):
-        part = _tile(features, rows, start + tl.arange(0, COLUMNS), feature_strides, count, WIDTH)
-        squares += tl.sum(part * part, 1)
-    inverse = _inverse_norm(squares)[:, None]
-    unit = inverse * _tile(features, rows, columns, feature_strides, count, WIDTH)
-    inside = (rows[:, None] < count) & (columns[None, :] < WIDTH)
-    offsets = rows[:, None] * WIDTH + columns[None, :]
-    tl.store(gradient + offsets, inverse * (total - along[:, None] * unit), mask=inside)
+    """One program a sample: from the gradient of x/‖x‖ to that of x, in place."""
+    row = tl.program_id(0).to(tl.int64)
+    features += row * feature_strides[0]
+    gradient += row * WIDTH
+    xx = tl.zeros([BLOCK], tl.float32)
+    xg = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, WIDTH, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        x = _part(features, columns, feature_strides[1], columns < WIDTH)
+        xx += x * x
+        xg += x * _part(gradient, columns, 1, columns < WIDTH)
+    inverse = _inverse_norm(tl.sum(xx))
+    along = tl.sum(xg) * inverse * inverse
+    for start in range(0, WIDTH, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        inside = columns < WIDTH
+        x = _part(features, columns, feature_strides[1], inside)
+        total = _part(gradient, columns, 1, inside) - along * x
+        tl.store(gradient + columns, inverse * total, mask=inside)

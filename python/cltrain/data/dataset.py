@@ -35,7 +35,7 @@ class Samples:
         return Samples(self.inputs.to(device), self.labels.to(device))
 
     def batches(
-        self, size: int, shuffle: torch.Generator | None = None
+        self, size: int | list[int], shuffle: torch.Generator | None = None
     ) -> Iterator[tuple[Tensor, Tensor]]:
         if shuffle is None:
             yield from zip(self.inputs.split(size), self.labels.split(size), strict=True)

@@ -42,5 +42,3 @@ def check_fit(model: nn.Module, example: Tensor, classes: int) -> None:
     if not isinstance(logits, Tensor) or logits.dim() != 2 or logits.shape[1] < classes:
         found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
         raise InputError(f"the model must return logits [batch, {classes} classes], not {found}")
-    if not any(param.requires_grad for param in model.parameters()):
-        raise InputError("the model has no parameter that requires a gradient")

@@ -1,11 +1,14 @@
 """Reading the features of any classifier beside its logits."""
 
+import contextlib
 import copy
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+import clkernels as ck
 from cltrain.errors import InputError
 
 
@@ -24,55 +27,78 @@ class Network:
     def __init__(self, model: nn.Module, example: Tensor) -> None:
         self.model = model
         self.example = example
-        called = self._trace()
-        linear = [(module, shape) for module, shape in called if isinstance(module, nn.Linear)]
-        self.head = linear[-1][0] if linear and len(linear[-1][1]) == 2 else None
+        called: list[tuple[nn.Module, Tensor]] = []
+        kinds = (module for module in model.modules() if isinstance(module, nn.Linear | nn.ReLU))
+        with torch.no_grad(), _watching(kinds, called):
+            logits = model.eval()(example)
         self._relu = next((m for m, _ in reversed(called) if isinstance(m, nn.ReLU)), None)
+        self.head: nn.Linear | None = None
+        for module, inputs in called:
+            if isinstance(module, nn.Linear):
+                fits = (*inputs.shape[:-1], module.out_features) == logits.shape
+                self.head = module if fits else None
         self._tapped: nn.Module | None = self.head
 
     def __call__(self, inputs: Tensor) -> Outputs:
-        if self._tapped is None:
+        called: list[tuple[nn.Module, Tensor]] = []
+        with _watching([] if self._tapped is None else [self._tapped], called):
             logits = self.model(inputs)
-            return Outputs(logits, logits[:, :0])
-        seen: list[Tensor] = []
-        # Hooked for this call only, so that the user's model can still be copied and pickled.
-        with self._tapped.register_forward_pre_hook(lambda m, args: seen.append(_kept(m, args[0]))):
-            logits = self.model(inputs)
-        return Outputs(logits, seen[-1] if seen[-1].dim() == 2 else seen[-1].flatten(2).mean(2))
+        features = called[-1][1] if called else logits[:, :0]
+        return Outputs(logits, features if features.dim() == 2 else features.flatten(2).mean(2))
 
     def use_features(self, *, before_relu: bool = False) -> int:
         """Makes sure that there are features, and returns their width."""
         if self.head is None:
             raise InputError(
-                "this method classifies by features, so the model must end in an nn.Linear that "
-                "takes [batch, features]"
+                "this method classifies by features, so the model must end in an nn.Linear from "
+                "[batch, features] to the logits"
             )
-        if before_relu and self._relu is None:
-            raise InputError("features before the ReLU need a model with an nn.ReLU module")
         if before_relu:
             self._tapped = self._relu
-        with torch.no_grad():
-            return self(self.example).features.shape[1]
+            if self._width() != self.head.in_features:
+                raise InputError(
+                    "features before the ReLU need a last nn.ReLU module whose channels are the "
+                    f"head's {self.head.in_features} inputs: use features head-input"
+                )
+        return self.head.in_features
+
+    def check_can_grow(self, classes: int) -> None:
+        twin = self.frozen_copy()
+        if twin.head is None or twin.head.out_features >= classes:
+            return
+        try:
+            ck.nn.grow_linear(twin.head, classes)
+            twin._width()
+        except (RuntimeError, ValueError) as error:
+            raise InputError(
+                f"the model's head cannot grow ({error}): give it all {classes} outputs"
+            ) from error
 
     def frozen_copy(self) -> "Network":
+        self._width()  # an activation that the model keeps can be copied only without its graph
         twin = copy.deepcopy(self)
-        twin.model.eval().requires_grad_(False)
+        twin.model.requires_grad_(False)
         return twin
 
-    def _trace(self) -> list[tuple[nn.Module, torch.Size]]:
-        """The linear layers and ReLUs in the order of their calls, with their inputs' shapes."""
-        called: list[tuple[nn.Module, torch.Size]] = []
-        hooks = [
-            module.register_forward_pre_hook(lambda m, args: called.append((m, args[0].shape)))
-            for module in self.model.modules()
-            if isinstance(module, nn.Linear | nn.ReLU)
-        ]
-        with torch.no_grad():
-            self.model.eval()(self.example)
+    @torch.no_grad()
+    def _width(self) -> int:
+        self.model.eval()
+        return self(self.example).features.shape[1]
+
+
+@contextlib.contextmanager
+def _watching(
+    modules: Iterable[nn.Module], called: list[tuple[nn.Module, Tensor]]
+) -> Iterator[None]:
+    """Notes each call and its input. No hook stays, so the user's model can still be pickled."""
+
+    def note(module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+        inputs = (*args, *kwargs.values())[0]
+        called.append((module, inputs.clone() if getattr(module, "inplace", False) else inputs))
+
+    hooks = [module.register_forward_pre_hook(note, with_kwargs=True) for module in modules]
+    try:
+        yield
+    finally:
         for hook in hooks:
             hook.remove()
-        return called
-
-
-def _kept(module: nn.Module, inputs: Tensor) -> Tensor:
-    return inputs.clone() if getattr(module, "inplace", False) else inputs

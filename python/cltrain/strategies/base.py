@@ -185,8 +185,8 @@ class Strategy:
 
     def predict(self, outputs: Outputs, allowed: Sequence[range]) -> list[Tensor]:
         """For each range of classes, each sample's best class within it."""
-        for part in (*self.plugins, self):
-            if (vertices := part.vertices()) is not None:
+        for vertices in [*(plugin.vertices() for plugin in self.plugins), self.vertices()]:
+            if vertices is not None:
                 classes = torch.arange(len(vertices), device=vertices.device)
                 masks = ((classes >= some.start) & (classes < some.stop) for some in allowed)
                 return [ck.etf_classify(outputs.features, vertices, mask=mask) for mask in masks]

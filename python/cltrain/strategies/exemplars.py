@@ -46,9 +46,3 @@ def herd(features: Tensor, count: int) -> Tensor:
         total += centred[pick][0]
         costs.index_fill_(0, pick, torch.inf)
     return picks
-
-
-def mean_directions(features: Tensor, labels: Tensor, classes: range) -> Tensor:
-    """For each class, the mean of its normalised features, as a unit vector."""
-    unit = F.normalize(features)
-    return F.normalize(torch.stack([unit[labels == label].sum(0) for label in classes]))

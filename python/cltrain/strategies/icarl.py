@@ -9,7 +9,8 @@ from cltrain.data.tasks import Task
 from cltrain.errors import InputError
 from cltrain.models.network import Outputs
 from cltrain.strategies.base import Setting
-from cltrain.strategies.exemplars import HerdingStrategy, mean_directions
+from cltrain.strategies.exemplars import HerdingStrategy
+from cltrain.strategies.means import MeanClassifier, mean_directions
 from cltrain.strategies.objective import Batch, Source, Term, all_samples
 
 
@@ -29,14 +30,12 @@ class BinaryDistillation:
         return F.binary_cross_entropy_with_logits(logits, targets)
 
 
-class ICaRL(HerdingStrategy):
+class ICaRL(HerdingStrategy, MeanClassifier):
     """iCaRL (Rebuffi et al., 2017): distillation, herded exemplars, and their nearest mean."""
 
     def __init__(self, setting: Setting, options: Any) -> None:
         super().__init__(setting, options)
-        self.network.use_features()
         self.distills = True
-        self.means: Tensor | None = None
         if self.memory.capacity < (classes := sum(setting.task_sizes)):
             raise InputError(
                 f"icarl classifies by stored samples, and {self.memory.capacity} would leave a "
@@ -50,13 +49,3 @@ class ICaRL(HerdingStrategy):
         super().end_task(task)
         held = self.memory.samples()
         self.means = mean_directions(self.features(held), held.labels, range(task.classes.stop))
-
-    def vertices(self) -> Tensor | None:
-        return self.means
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"means": self.means}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.means = state["means"]

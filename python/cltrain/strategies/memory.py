@@ -84,6 +84,5 @@ class Memory:
         chosen = self._random.choice(len(self), min(self.replay_size, len(self)), replace=False)
         rows = torch.from_numpy(chosen).to(self.columns["inputs"].device)
         inputs = self.transform.augmented(self.columns["inputs"].index_select(0, rows))
-        return Batch(
-            inputs, *(self.columns[name].index_select(0, rows) for name in ("labels", target))
-        )
+        labels, targets = (self.columns[name].index_select(0, rows) for name in ("labels", target))
+        return Batch(inputs, labels, targets)

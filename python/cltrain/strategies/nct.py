@@ -8,7 +8,8 @@ from cltrain.data.tasks import Task
 from cltrain.options import ETFOptions
 from cltrain.strategies.base import Setting
 from cltrain.strategies.etf import ETFTerm, make_head
-from cltrain.strategies.exemplars import HerdingStrategy, mean_directions
+from cltrain.strategies.exemplars import HerdingStrategy
+from cltrain.strategies.means import mean_directions
 from cltrain.strategies.objective import Term
 
 

@@ -55,6 +55,7 @@ class ProNC(ExemplarStrategy):
     def __init__(self, setting: Setting, options: ProNCOptions) -> None:
         super().__init__(setting, options)
         self.plugins.append(ProNCPlugin(self, options))
+        self.network.check_can_grow(sum(setting.task_sizes))
 
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
         head = self.network.head
