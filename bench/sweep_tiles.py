@@ -2,6 +2,8 @@
 
 import itertools
 import statistics
+from collections.abc import Sequence
+from typing import Any
 from unittest import mock
 
 import torch
@@ -26,7 +28,9 @@ PRODUCT_TILES = {
 }
 
 
-def sweep(title, holder, key, tiles, run):
+def sweep(
+    title: str, holder: dict[str, Any], key: str, tiles: Sequence[object], run: timing.Contender
+) -> None:
     print(f"\n{title}, now {holder[key]}\n\n| Tile | µs |\n|---|--:|")
     for tile in dict.fromkeys([holder[key], *tiles]):
         with mock.patch.dict(holder, {key: tile}):
@@ -35,7 +39,7 @@ def sweep(title, holder, key, tiles, run):
         print(f"| {tile} | {1e6 * seconds:.1f} |", flush=True)
 
 
-def sweep_lists():
+def sweep_lists() -> None:
     name, shapes = workloads.parameter_shapes(DEVICE)
     operands = workloads.ascent_operands(shapes, DEVICE)
     values = [torch.randn(4, *shape, device=DEVICE) for shape in shapes]
@@ -47,7 +51,7 @@ def sweep_lists():
         sweep(f"{module.__name__}, {name}", vars(module), "TILE", LIST_TILES, run)
 
 
-def sweep_products(size, rows):
+def sweep_products(size: str, rows: int) -> None:
     features, vertices = (torch.randn(count, 768, device=DEVICE) for count in (rows, 1000))
     title = f"etf_classify, {rows} × 768, 1,000 classes"
     sweep(title, etf.TILES, size, PRODUCT_TILES[size], lambda: ck.etf_classify(features, vertices))

@@ -41,9 +41,10 @@ def _seeded():
 
 @functools.cache
 def _emulator():
-    return importlib.util.module_from_spec(
-        importlib.util.spec_from_file_location("_cuda", EMULATOR)
-    )
+    spec = importlib.util.spec_from_file_location("_cuda", EMULATOR)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 @contextlib.contextmanager

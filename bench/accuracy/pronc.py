@@ -1,22 +1,23 @@
 """ProNC, its rivals and its ablations on CIFAR-100. `tune` scores on a validation split only."""
 
 import statistics
+from typing import Any
 
-from bench.accuracy.study import Study, diverged, print_head, print_row, scores
+from bench.accuracy.study import Options, Results, Study, diverged, print_head, print_row, scores
 
 # Two epochs are too few for augmentation to pay.
 SETTING = {"model": "convnet", "tasks": 10, "epochs": 2, "augment": False, "buffer_size": 200}
 
 
-def method(name, lr=0.03, **options):
+def method(name: str, lr: float = 0.03, **options: Any) -> Options:
     return SETTING | {"method": name, "lr": lr, "method_options": options}
 
 
-def plugged(base, **options):
+def plugged(base: Options, **options: Any) -> Options:
     return base | {"add": "pronc", "add_options": {"pronc": options}}
 
 
-EARLY = {"features": "before-relu"}
+EARLY: Options = {"features": "before-relu"}
 CANDIDATES = [
     *(method("er", lr) for lr in (0.01, 0.03, 0.1)),
     *(method("pronc", align=a, distill=d) for a, d in ((5, 5), (5, 50), (18, 170))),
@@ -31,17 +32,37 @@ CANDIDATES = [
     # The same steps as 60 and 600 take at a learning rate of 0.03.
     plugged(method("icarl", 1.0), align=1.8, distill=18, **EARLY),
 ]
-ROWS = {}
+
+# Each method's best candidate, by the sum of its two validation scores.
+TUNED: Options = {"align": 60, "distill": 600, **EARLY}
+ROWS = {
+    "ER": method("er", 0.1),
+    "DER++": method("derpp", 0.1, alpha=0.3),
+    "iCaRL": method("icarl", 1.0),
+    "NCT": method("nct", align=60, distill=170, **EARLY),
+    "ProNC": method("pronc", **TUNED),
+    "ER + ProNC": plugged(method("er"), **TUNED),
+    "DER++ + ProNC": plugged(method("derpp", alpha=0.3), **TUNED),
+    "iCaRL + ProNC": plugged(method("icarl", 1.0), align=1.8, distill=18, **EARLY),
+    "ProNC, no buffer": method("pronc", **TUNED) | {"buffer_size": 0},
+    "ProNC, no alignment": method("pronc", **TUNED | {"align": 0}),
+    "ProNC, no distillation": method("pronc", **TUNED | {"distill": 0}),
+    "ProNC, fixed ETF": method("pronc", **TUNED, etf="fixed"),
+    "ProNC, linear classifier": method("pronc", **TUNED, classifier="linear"),
+    "ProNC, the paper's weights and features": method("pronc", align=18, distill=170),
+}
 
 
-def label(options):
+def label(options: Options) -> str:
     own = options["method_options"] | options.get("add_options", {}).get("pronc", {})
     values = ", ".join(f"{name} {value}" for name, value in ({"lr": options["lr"]} | own).items())
     return f"{options['method']}{' + pronc' * ('add' in options)}: {values}"
 
 
-def final_collapse(runs, measure):
-    values = [run["collapse"][-1][measure] for run in runs] if not diverged(runs) else [None]
+def final_collapse(runs: list[Results], measure: str) -> str:
+    values: list[Any] = (
+        [run["collapse"][-1][measure] for run in runs] if not diverged(runs) else [None]
+    )
     return "" if None in values else f"{statistics.fmean(values):.2f}"
 
 

@@ -1,22 +1,22 @@
 """Refresh learning against its base method. `tune-*` scores on a validation split only."""
 
-from bench.accuracy.study import Study, paired_difference, print_head, print_row, scores
+from bench.accuracy.study import Options, Study, paired_difference, print_head, print_row, scores
 
 # Two epochs are too few for augmentation to pay.
 _CIFAR = {"model": "convnet", "tasks": 10, "epochs": 2, "augment": False, "buffer_size": 500}
-BASES = {
+BASES: dict[str, dict[str, Options]] = {
     "mnist": {"ER": {"preset": "mnist-er-500"}, "DER++": {"preset": "mnist-derpp-500"}},
     "cifar100": {"DER++": _CIFAR | {"method": "derpp", "method_options": {"alpha": 0.3}}},
 }
 # The default, in the middle, was the best of these on both data sets, so `test` keeps it.
-CANDIDATES = [{"lr": 0.003}, {"lr": 0.03}, {"lr": 0.03, "temperature": 0}]
+CANDIDATES: list[Options] = [{"lr": 0.003}, {"lr": 0.03}, {"lr": 0.03, "temperature": 0}]
 
 
-def with_refresh(base, options):
+def with_refresh(base: Options, options: Options) -> Options:
     return base | {"refresh": "diagonal", "refresh_options": options}
 
 
-def tune(study, data):
+def tune(study: Study, data: str) -> None:
     base = BASES[data]["DER++"] | {"validation": 0.1}
     seeds = (100, 101)
     print_head("Refresh", "Validation Class-IL", "Validation Task-IL")
@@ -25,7 +25,7 @@ def tune(study, data):
         print_row(options, *scores(study.run(with_refresh(base, options), seeds)))
 
 
-def test(study, data):
+def test(study: Study, data: str) -> None:
     print_head("Method", "Refresh", "Class-IL", "Task-IL", "Δ Class-IL", "Δ Task-IL")
     for method, base in BASES[data].items():
         plain = study.run(base, range(5))

@@ -12,6 +12,7 @@ import scipy.stats
 
 import cltrain
 
+Options = dict[str, Any]
 Results = dict[str, Any]
 
 

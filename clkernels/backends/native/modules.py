@@ -26,6 +26,8 @@ def missing(backend: str, device: torch.device) -> str | None:
         return f"clkernels._{backend} was not built: {_REMEDIES[backend]}"
     except ImportError as error:
         return f"clkernels._{backend} does not load ({error}): {_REMEDIES[backend]}"
+    if device.type == "cuda" and not torch.cuda.is_available():
+        return "clkernels._cuda is built, but torch sees no GPU"
     if backend == "cuda" and (cause := module.unusable_because(device.index or 0)):
         return (
             f"clkernels._cuda cannot run on {device} ({cause}): reinstall with an nvcc that "
@@ -38,5 +40,5 @@ def describe(backend: str) -> str:
     if backend == "cuda":
         return "CUDA kernel"
     module = load("cpu")
-    threads = f"OpenMP on {torch.get_num_threads()} threads" if module.threaded else "one thread"
+    threads = f"threads: {torch.get_num_threads()}" if module.threaded else "no OpenMP"
     return f"C++ kernel, {module.instruction_sets()[0]}, {threads}"

@@ -22,10 +22,10 @@ def missing(device: torch.device) -> str | None:
     """What keeps Triton from running on the device, with the remedy; None if nothing does."""
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed: install the version that your torch asks for"
-    if device.type == "cuda" and not (
-        torch.version.cuda
-        and torch.cuda.is_available()
-        and torch.cuda.get_device_capability(device) >= (8, 0)
-    ):
+    if device.type != "cuda":  # the interpreter
+        return None
+    if not torch.cuda.is_available():
+        return "Triton is installed, but torch sees no GPU"
+    if not torch.version.cuda or torch.cuda.get_device_capability(device) < (8, 0):
         return f"the Triton kernels need an NVIDIA GPU of sm_80 or later, which {device} is not"
     return None

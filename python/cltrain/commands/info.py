@@ -25,6 +25,9 @@ def main() -> int:
         for op, choice in ck.explain_backends(device).items():
             table.add_row(op, str(device), choice.backend, choice.reason)
     console.print(table)
-    if not torch.cuda.is_available():
-        console.print("torch sees no GPU, so no GPU kernel is in use.")
+    if not torch.cuda.is_available():  # on a login node, say: is the GPU side ready all the same?
+        for reason in dict.fromkeys(
+            choice.reason for choice in ck.explain_backends("cuda").values()
+        ):
+            console.print(f"GPU: {reason}")
     return 0

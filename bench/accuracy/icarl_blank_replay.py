@@ -1,0 +1,30 @@
+"""Split MNIST's iCaRL with replayed images that have lost their pixels, as in the published run."""
+
+from unittest import mock
+
+from bench.accuracy.study import Study, print_head, print_row, scores
+from cltrain.data.dataset import Samples
+from cltrain.data.tasks import Task
+from cltrain.strategies.exemplars import ExemplarStrategy
+from cltrain.strategies.icarl import ICaRL
+
+
+class BlankReplay(ICaRL):
+    def training_samples(self, task: Task) -> Samples:
+        if not len(self.memory):
+            return task.train
+        held = self.memory.samples()
+        return task.train + Samples(held.inputs // 255, held.labels)
+
+    def end_task(self, task: Task) -> None:
+        # The memory itself, and so the class means, keep the true images.
+        with mock.patch.object(BlankReplay, "training_samples", ExemplarStrategy.training_samples):
+            super().end_task(task)
+
+
+if __name__ == "__main__":
+    study = Study(__doc__, ["test"])
+    study.arguments.runs /= "icarl-blank-replay"
+    with mock.patch("cltrain.strategies.icarl.ICaRL", BlankReplay):
+        print_head("Class-IL", "Task-IL")
+        print_row(*scores(study.run({"preset": "mnist-icarl-500"}, range(5))))
