@@ -8,7 +8,7 @@ BASES: dict[str, dict[str, Options]] = {
     "mnist": {"ER": {"preset": "mnist-er-500"}, "DER++": {"preset": "mnist-derpp-500"}},
     "cifar100": {"DER++": _CIFAR | {"method": "derpp", "method_options": {"alpha": 0.3}}},
 }
-# The default, in the middle, was the best of these on both data sets, so `test` keeps it.
+# Neither of the others beat the default, in the middle, so `test` keeps it.
 CANDIDATES: list[Options] = [{"lr": 0.003}, {"lr": 0.03}, {"lr": 0.03, "temperature": 0}]
 
 

@@ -70,11 +70,15 @@ class Kernels:
         )
 
     def _fused_for(self, device: torch.device) -> str | None:
-        return next((b for b in self.by_backend if DEVICE_TYPES.get(b) == device.type), None)
+        kind = device.type
+        for backend in self.by_backend:
+            if DEVICE_TYPES.get(backend) == kind:
+                return backend
+        return None
 
     def _fastest(self, device: torch.device, dtypes: Collection[torch.dtype]) -> str:
         backend = self._fused_for(device)
-        if backend is None or self._unsuited(backend, device, dtypes):
+        if backend is None or not all(map(DTYPE_CODES.__contains__, dtypes)):
             return "reference"
         if (obstacle := _missing(backend, device)) is None:
             return backend

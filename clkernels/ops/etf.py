@@ -151,6 +151,8 @@ class _LossGradient(torch.autograd.Function):
         if grad is None:
             return (None,) * 9
         gradient, features, vertices, labels, teacher, align, distill = ctx.saved_tensors
+        if ctx.with_gradient and not ctx.needs_input_grad[2] and _can_pass_on(grad):
+            return None, gradient, *[None] * 7
         scale = _scale(ctx.reduction, features.shape[0])
         grad = grad[:, None] if scale is None else grad
         by_features = by_vertices = None
@@ -160,7 +162,7 @@ class _LossGradient(torch.autograd.Function):
                 gradient = reference.loss(
                     features, vertices, labels, teacher, weights, scale, True
                 )[1]
-            by_features = gradient if _can_pass_on(grad) else gradient * grad
+            by_features = gradient * grad
         if ctx.needs_input_grad[2]:
             unit = reference.directions(features.to(grad.dtype))[0]
             cosine = (unit * reference.own_vertices(vertices, labels)).sum(1, keepdim=True)
@@ -257,5 +259,5 @@ _LOGITS_BACKWARD = define(
     _logits_backward,
     lambda grad, features, _vertices: grad.new_empty(features.shape),
 )
-define_gradient(_LOSS, _LossGradient)
-define_gradient(_LOGITS, _LogitsGradient)
+define_gradient(_LOSS, _loss, _LossGradient)
+define_gradient(_LOGITS, _logits, _LogitsGradient)

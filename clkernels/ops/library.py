@@ -21,17 +21,28 @@ def define(
     return getattr(torch.ops.clkernels, name).default
 
 
-def define_gradient(op: Any, function: type[torch.autograd.Function]) -> None:
+def define_gradient(
+    op: Any, run: Callable[..., Any], function: type[torch.autograd.Function]
+) -> None:
     """`function.forward(ctx, call, *arguments)` gets the op's results from `call(*arguments)`.
 
     `torch.library.register_autograd` would do, but its own work takes as long as a small loss.
     """
 
-    def call(*arguments: Any) -> Any:
+    def redispatch(*arguments: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
             return op(*arguments)
 
-    LIBRARY.impl(op, functools.partial(function.apply, call), "Autograd")
+    calls: dict[int, Callable[..., Any]] = {}
+
+    def with_autograd(keys: Any, *arguments: Any) -> Any:
+        if (code := keys.raw_repr()) not in calls:
+            # With no tracer, mode or subclass left, the dispatcher would only come back to `run`.
+            following = (keys & torch._C._after_autograd_keyset).highestPriorityTypeId()
+            calls[code] = run if following.name in ("CPU", "CUDA") else redispatch
+        return function.apply(calls[code], *arguments)
+
+    LIBRARY.impl(op, with_autograd, "Autograd", with_keyset=True)
 
 
 def as_scalar(name: str, value: float | Tensor) -> Tensor:
@@ -41,9 +52,18 @@ def as_scalar(name: str, value: float | Tensor) -> Tensor:
         # Unlike `torch.tensor`, a product keeps the value out of the compiled graph.
         return torch.ones((), dtype=torch.float64, device="cpu") * value
     try:
-        return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
+        # A tracer must see the tensor being made.
+        return (_scalar if torch._C._len_torch_dispatch_stack() else _remembered_scalar)(value)
     except TypeError:
         raise TypeError(f"{name} must be a number or a tensor, not {value!r}") from None
+
+
+def _scalar(value: float) -> Tensor:
+    return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
+
+
+# Making two scalars afresh is a twentieth of a small loss's time. No op writes to them.
+_remembered_scalar = functools.lru_cache(maxsize=64)(_scalar)
 
 
 def as_list(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:

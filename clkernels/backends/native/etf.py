@@ -21,7 +21,8 @@ def loss(
 ) -> tuple[Tensor, Tensor]:
     features, vertices = with_dense_rows(features), with_dense_rows(vertices)
     teacher = None if teacher is None else with_dense_rows(teacher)
-    labels = labels.long().contiguous()
+    if labels.dtype is not torch.int64 or not labels.is_contiguous():
+        labels = labels.long().contiguous()
     rows, width = features.shape
     losses = features.new_empty((rows,) if scale is None else (), dtype=torch.float32)
     gradient = features.new_empty((rows if with_gradient else 0, width), dtype=torch.float32)
