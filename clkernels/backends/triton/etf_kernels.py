@@ -73,6 +73,7 @@ def loss_kernel(
     row = tl.program_id(0).to(tl.int64)
     label = tl.load(labels + row * label_stride).to(tl.int64)
     known = (label >= 0) & (label < classes)
+    readable = tl.where(known, WIDTH, 0)  # of the vertex
     features += row * feature_strides[0]
     vertices += tl.where(known, label, 0) * vertex_strides[0]
     teacher += row * teacher_strides[0]
@@ -85,7 +86,7 @@ def loss_kernel(
         columns = start + tl.arange(0, BLOCK)
         x = _part(features, columns, feature_strides[1], columns < WIDTH)
         xx += x * x
-        xe += x * _part(vertices, columns, vertex_strides[1], (columns < WIDTH) & known)
+        xe += x * _part(vertices, columns, vertex_strides[1], columns < readable)
         if DISTILLS:
             t = _part(teacher, columns, teacher_strides[1], columns < WIDTH)
             xt += x * t
@@ -106,7 +107,7 @@ def loss_kernel(
         for start in range(0, WIDTH, BLOCK):
             columns = start + tl.arange(0, BLOCK)
             inside = columns < WIDTH
-            total = pull * _part(vertices, columns, vertex_strides[1], inside & known)
+            total = pull * _part(vertices, columns, vertex_strides[1], columns < readable)
             total -= along * inverse * _part(features, columns, feature_strides[1], inside)
             if DISTILLS:
                 total += (
