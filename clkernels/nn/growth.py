@@ -22,7 +22,7 @@ def grow_linear(
     for param in layer.parameters():
         old = param.detach()
         param.grad = None
-        # Unlike assigning to `.data`, this also works while an old loss keeps its graph alive.
+        # This works even while an old loss keeps its graph alive.
         param.set_(padded(old, old.new_empty(out_features, *old.shape[1:])))  # type: ignore[call-overload]
         if optimizer is not None:
             pad_state(optimizer, param, old.shape)

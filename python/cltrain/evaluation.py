@@ -16,15 +16,14 @@ def evaluate(
     """Percentages on each task. Class-IL chooses among the classes of all of `tasks`."""
     strategy.model.eval()
     network, seen = strategy.network, range(tasks[-1].classes.stop)
-    collapse = Collapse(len(seen), network(network.example).features.shape[1])
+    collapse = Collapse(len(seen), 0 if network.head is None else network.head.in_features)
     rows: dict[str, list[float]] = {"class_il": [], "task_il": []}
     for task in tasks:
         correct = torch.zeros(2, dtype=torch.int64, device=task.test.labels.device)
         for inputs, labels in task.test.batches(batch_size):
             outputs = network(strategy.transform.plain(inputs))
-            correct += (torch.stack(strategy.predict(outputs, [seen, task.classes])) == labels).sum(
-                1
-            )
+            predictions = torch.stack(strategy.predict(outputs, [seen, task.classes]))
+            correct += (predictions == labels).sum(1)
             collapse.add(outputs.features, labels)
         for row, count in zip(rows.values(), correct.tolist(), strict=True):
             row.append(100 * count / len(task.test))

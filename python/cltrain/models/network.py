@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -63,11 +63,11 @@ class Network:
         return self.head.in_features
 
     def check_can_grow(self, classes: int) -> None:
-        twin = self.frozen_copy()
-        if twin.head is None or twin.head.out_features >= classes:
+        if self.head is None or self.head.out_features >= classes:
             return
+        twin = self.frozen_copy()
         try:
-            ck.nn.grow_linear(twin.head, classes)
+            ck.nn.grow_linear(cast(nn.Linear, twin.head), classes)
             twin._width()
         except (RuntimeError, ValueError) as error:
             raise InputError(

@@ -26,7 +26,8 @@ class ExemplarStrategy(Strategy):
             samples, count = candidates[candidates.labels == label], share + (label < spare)
             fresh = label in task.classes and count > 0
             kept.append(samples[self.choose(samples, count) if fresh else slice(count)])
-        self.memory.replace(sum(kept[1:], kept[0]))
+        inputs, labels = [part.inputs for part in kept], [part.labels for part in kept]
+        self.memory.replace(Samples(torch.cat(inputs), torch.cat(labels)))
         super().end_task(task)
 
 
