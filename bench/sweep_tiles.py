@@ -12,18 +12,22 @@ import clkernels as ck
 from bench import timing, workloads
 from clkernels.backends.native import ascent, squares
 from clkernels.backends.native.table import Tile
-from clkernels.backends.triton import etf
+from clkernels.backends.triton import launching
 
 DEVICE = torch.device("cuda")
 LIST_TILES = [
     *itertools.starmap(Tile, itertools.product((128, 256, 512), (1024, 4096, 8192, 32768)))
 ]
 PRODUCT_TILES = {
-    "small": [etf.Tile(16, 16, 64, 2, 3), etf.Tile(16, 64, 64, 4, 3), etf.Tile(64, 32, 32, 4, 3)],
+    "small": [
+        launching.Tile(16, 16, 64, 2, 3),
+        launching.Tile(16, 64, 64, 4, 3),
+        launching.Tile(64, 32, 32, 4, 3),
+    ],
     "large": [
-        etf.Tile(128, 64, 32, 8, 3),
-        etf.Tile(128, 128, 32, 8, 3),
-        etf.Tile(64, 128, 32, 4, 2),
+        launching.Tile(128, 64, 32, 8, 3),
+        launching.Tile(128, 128, 32, 8, 3),
+        launching.Tile(64, 128, 32, 4, 2),
     ],
 }
 
@@ -54,7 +58,13 @@ def sweep_lists() -> None:
 def sweep_products(size: str, rows: int) -> None:
     features, vertices = (torch.randn(count, 768, device=DEVICE) for count in (rows, 1000))
     title = f"etf_classify, {rows} × 768, 1,000 classes"
-    sweep(title, etf.TILES, size, PRODUCT_TILES[size], lambda: ck.etf_classify(features, vertices))
+    sweep(
+        title,
+        launching.TILES,
+        size,
+        PRODUCT_TILES[size],
+        lambda: ck.etf_classify(features, vertices),
+    )
 
 
 if __name__ == "__main__":

@@ -67,3 +67,10 @@ def replayed(contender: Contender) -> Contender:
     with torch.cuda.graph(graph, stream=stream):
         contender()
     return graph.replay
+
+
+def with_replays(contenders: dict[str, Contender], device: torch.device) -> dict[str, Contender]:
+    """On a GPU each one also as a graph, which shows the kernels without the host's share."""
+    if device.type != "cuda":
+        return contenders
+    return contenders | {f"{name}, graph replay": replayed(run) for name, run in contenders.items()}

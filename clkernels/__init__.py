@@ -1,6 +1,7 @@
 """Fused kernels for continual learning, as torch custom ops."""
 
 from clkernels import curvature, nn, optim
+from clkernels.nn.basis import extend_basis
 from clkernels.nn.geometry import etf_basis, etf_vertices, grow_etf_basis
 from clkernels.ops.ascent import fisher_ascent_
 from clkernels.ops.dispatch import (
@@ -11,6 +12,9 @@ from clkernels.ops.dispatch import (
     use_backend,
 )
 from clkernels.ops.etf import etf_classify, etf_logits, etf_loss
+from clkernels.ops.ova import ova_loss, ova_predict, ova_scores
+from clkernels.ops.projection import project_keys
+from clkernels.ops.prompts import prompt_mix
 from clkernels.ops.squares import accumulate_squares_
 
 __version__ = "0.1.0"
@@ -26,10 +30,16 @@ __all__ = [
     "etf_loss",
     "etf_vertices",
     "explain_backends",
+    "extend_basis",
     "fisher_ascent_",
     "grow_etf_basis",
     "nn",
     "optim",
+    "ova_loss",
+    "ova_predict",
+    "ova_scores",
+    "project_keys",
+    "prompt_mix",
     "record_backends",
     "use_backend",
 ]

@@ -81,7 +81,7 @@ def on_each(backends):
 
 
 device = on_each(["reference", *CPU, *CUDA])
-etf_device = on_each(["reference", *CPU, *TRITON, *INTERPRETED])
+row_device = on_each(["reference", *CPU, *TRITON, *INTERPRETED])
 # Only the kernels that users get, for slow tests.
 fused_device = on_each(["cpu", CUDA[0]])
-fused_etf_device = on_each(["cpu", *TRITON])
+fused_row_device = on_each(["cpu", *TRITON])

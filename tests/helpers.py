@@ -27,3 +27,17 @@ def laid_out(values, layout):
     if layout == "strided":
         return values.new_empty(*values.shape, 2)[..., 1].copy_(values)
     return values.clone()
+
+
+def wide(tensor):
+    return None if tensor is None else tensor.detach().cpu().double().requires_grad_()
+
+
+def assert_same_with_gradients(found, expected, inputs, wide_inputs, upstream=None):
+    """A 16-bit result or gradient is rounded once, at the end."""
+    assert relative_error(found, expected) < max(1e-5, torch.finfo(found.dtype).eps)
+    upstream = (1 + torch.rand(found.shape) if upstream is None else upstream).to(found)
+    grads = torch.autograd.grad(found, inputs, upstream)
+    exact_grads = torch.autograd.grad(expected, wide_inputs, upstream.cpu().double())
+    for grad, exact in zip(grads, exact_grads, strict=True):
+        assert relative_error(grad, exact) < max(1e-5, torch.finfo(grad.dtype).eps)

@@ -3,6 +3,7 @@
 The kernels are compiled with the very arguments that the ops would launch them with.
 """
 
+import contextlib
 import itertools
 import os
 import re
@@ -18,7 +19,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from clkernels.backends.triton import etf
+from clkernels.backends.reference.prompts import Pool
+from clkernels.backends.triton import etf, launching, ova, product, projection, prompts
 
 ROOT = Path(__file__).resolve().parents[1]
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
@@ -32,24 +34,53 @@ POINTERS = {
 }
 
 
+def run_etf_ops(rows: int, width: int, dtype: torch.dtype) -> None:
+    features, vertices = torch.empty(rows, width, dtype=dtype), torch.empty(1000, width)
+    scores, weight = torch.empty(rows, 1000), torch.ones(())
+    labels = torch.empty(rows, dtype=torch.int64)
+    etf.loss(features, vertices, labels, features, (weight, weight), 1.0, True)
+    etf.classify(features, vertices.to(dtype), scores > 0)
+    etf.logits(features, vertices)
+    etf.logits_backward(scores, features, vertices)
+
+
+def run_ova_ops(rows: int, dtype: torch.dtype, device: str = "cpu") -> None:
+    features = torch.empty(rows, 768, dtype=dtype, device=device)
+    weight, logits = features.new_empty(200, 2, 768), features.new_empty(rows, 200)
+    labels, scalar = logits[:, 0].long(), torch.ones(())
+    ova.scores(features, weight, [20] * 10, scalar)
+    ova.predict(features, weight, logits, [20] * 10, scalar)
+    ova.loss(features, weight, labels, scalar, scalar, 1.0)
+
+
+def run_prompt_ops(rows: int, dtype: torch.dtype, with_attention: bool) -> None:
+    queries, keys = torch.empty(rows, 768, dtype=dtype), torch.empty(5, 100, 768)
+    attention = keys if with_attention else None
+    pool = Pool(queries, keys, torch.empty(5, 100, 1, 1), torch.empty(200, 768), attention, 90)
+    prompts.prompt_mix_backward(torch.empty(5, rows, 10), pool, prompts.prompt_mix(pool)[1])
+
+
 def launches() -> list[Any]:
-    with mock.patch.object(etf, "launch") as launch:
+    launch = mock.Mock()
+    with contextlib.ExitStack() as stack:
+        for module in (etf, ova, product, prompts):
+            stack.enter_context(mock.patch.object(module, "launch", launch))
         for (rows, width), dtype in itertools.product(
             [(64, 512), (4096, 768)], [torch.float32, torch.bfloat16]
         ):
-            features, vertices = torch.empty(rows, width, dtype=dtype), torch.empty(1000, width)
-            scores, weight = torch.empty(rows, 1000), torch.ones(())
-            labels = torch.empty(rows, dtype=torch.int64)
-            etf.loss(features, vertices, labels, features, (weight, weight), 1.0, True)
-            etf.classify(features, vertices.to(dtype), scores > 0)
+            run_etf_ops(rows, width, dtype)
+        for rows, dtype in ((128, torch.float32), (4096, torch.bfloat16)):
+            run_prompt_ops(rows, dtype, with_attention=False)
+            run_prompt_ops(rows, dtype, with_attention=True)
+            projection.project_keys(torch.empty(rows, 768, dtype=dtype), torch.empty(201, 768))
+        run_ova_ops(4096, torch.float32)
+        features, vertices = torch.empty(4096, 768), torch.empty(1000, 768)
+        with mock.patch.object(etf, "precision", return_value="tf32"):
             etf.logits(features, vertices)
-            etf.logits_backward(scores, features, vertices)
-        with mock.patch.object(etf, "_precision", return_value="tf32"):
-            etf.logits(features.float(), vertices)
-        # The other side of each switch. Beside meta tensors, the weights count as the host's.
-        features, vertices = (
-            tensor.to("meta") for tensor in (features[:, :100], vertices[:, :100])
-        )
+        # The other side of each switch. Beside meta tensors, the scalars count as the host's.
+        run_ova_ops(128, torch.bfloat16, "meta")
+        features, vertices = (tensor[:, :100].to("meta") for tensor in (features, vertices))
+        weight, labels = torch.ones(()), features[:, 0].long()
         etf.loss(features, vertices, labels, None, (weight, weight), None, False)
         etf.classify(features, vertices, None)
     return launch.call_args_list
@@ -78,7 +109,9 @@ def source_of(kernel: Any, arguments: dict[str, Any]) -> ASTSource:
 
 
 def compile_for_gpus(kernel: Any, _programs: int, *positional: Any, **named: Any) -> bool:
-    options = etf.OPTIONS | {k: named.pop(k) for k in ("num_warps", "num_stages") if k in named}
+    options = launching.OPTIONS | {
+        k: named.pop(k) for k in ("num_warps", "num_stages") if k in named
+    }
     source = source_of(kernel, dict(zip(kernel.arg_names, positional, strict=False)) | named)
     passed = True
     for capability in (80, 90):

@@ -4,7 +4,7 @@ import argparse
 import hashlib
 import json
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +30,26 @@ class Study:
     def run(self, options: dict[str, Any], seeds: Iterable[int]) -> list[Results]:
         return [self._one(options | {"dataset": self.arguments.dataset, "seed": s}) for s in seeds]
 
-    def _one(self, options: dict[str, Any]) -> Results:
+    def measure(
+        self, experiment: Callable[[Options], Results], options: Options, seeds: Iterable[int]
+    ) -> list[Results]:
+        """As `run`, for an experiment that is more than one call of `cltrain.run`."""
+        outcomes = []
+        for seed in seeds:
+            whole = options | {"dataset": self.arguments.dataset, "seed": seed}
+            if not (file := self._folder(whole) / "measured.json").exists():
+                text = json.dumps(experiment(whole))
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_text(text)
+            outcomes.append(json.loads(file.read_bytes()))
+        return outcomes
+
+    def _folder(self, options: Options) -> Path:
         key = hashlib.sha256(json.dumps(options, sort_keys=True).encode()).hexdigest()[:16]
-        file = self.arguments.runs / key / "results.json"
+        return self.arguments.runs / key
+
+    def _one(self, options: dict[str, Any]) -> Results:
+        file = self._folder(options) / "results.json"
         if file.exists() and (done := json.loads(file.read_bytes()))["status"] != "unfinished":
             return done
         try:
@@ -46,13 +63,13 @@ def diverged(runs: Sequence[Results]) -> str:
     return f"{count} of {len(runs)} diverged" if count else ""
 
 
-def mean_and_spread(runs: Sequence[Results], key: str) -> str:
+def mean_and_spread(runs: Sequence[Results], key: str, digits: int = 2) -> str:
     """With the standard deviation over seeds."""
     if failure := diverged(runs):
         return failure
     values = [run["summary"][key] for run in runs]
-    spread = f" ± {statistics.stdev(values):.2f}" if len(values) > 1 else ""
-    return f"{statistics.fmean(values):.2f}{spread}"
+    spread = f" ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else ""
+    return f"{statistics.fmean(values):.{digits}f}{spread}"
 
 
 def paired_difference(runs: Sequence[Results], base: Sequence[Results], key: str) -> str:

@@ -13,15 +13,6 @@ def problem(rows, width, classes, device):
     return features.detach().requires_grad_(), vertices, labels, teacher
 
 
-def with_replays(contenders, device):
-    """On a GPU each one also as a graph, which shows the kernels without the host's share."""
-    if device.type != "cuda":
-        return contenders
-    return contenders | {
-        f"{name}, graph replay": timing.replayed(run) for name, run in contenders.items()
-    }
-
-
 def plain_loss(features, vertices, labels, teacher):
     unit = F.normalize(features)
     aligned, kept = (unit * vertices[labels]).sum(1), (unit * F.normalize(teacher)).sum(1)
@@ -54,7 +45,7 @@ def test_etf_loss(compare, device, rows, width):
     }
     compare(
         f"`etf_loss` and its gradient, {rows} × {width}",
-        with_replays(contenders, device),
+        timing.with_replays(contenders, device),
         rounds=31,
     )
 
@@ -72,7 +63,7 @@ def test_etf_classify(compare, device):
         "`torch.compile`": lambda: compiled(features, vertices),
         "floor: the bare product": lambda: features @ vertices.T,
     }
-    compare("`etf_classify`, 4096 × 768, 1,000 classes", with_replays(contenders, device))
+    compare("`etf_classify`, 4096 × 768, 1,000 classes", timing.with_replays(contenders, device))
 
 
 def plain_logits(features, vertices):
@@ -93,5 +84,6 @@ def test_etf_logits(compare, device):
         "floor: the two bare products": both_ways(F.linear),
     }
     compare(
-        "`etf_logits` and its gradient, 4096 × 768, 100 classes", with_replays(contenders, device)
+        "`etf_logits` and its gradient, 4096 × 768, 100 classes",
+        timing.with_replays(contenders, device),
     )

@@ -2,5 +2,8 @@
 
 from clkernels.nn.etf import ProgressiveETF
 from clkernels.nn.growth import grow_linear
+from clkernels.nn.ova import OVAHead
+from clkernels.nn.prefix import PrefixViT
+from clkernels.nn.prompts import PromptPool
 
-__all__ = ["ProgressiveETF", "grow_linear"]
+__all__ = ["OVAHead", "PrefixViT", "ProgressiveETF", "PromptPool", "grow_linear"]

@@ -1,23 +1,26 @@
 """The head of ProNC (Progressive Neural Collapse, arXiv 2505.24254)."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from clkernels.nn.buffers import Growing
 from clkernels.nn.geometry import etf_basis, etf_vertices, grow_etf_basis
 from clkernels.ops.checks import check_labels, check_matrices
 from clkernels.ops.etf import etf_classify, etf_logits, etf_loss
 
 
-class ProgressiveETF(nn.Module):
+class ProgressiveETF(Growing):
     """A classifier without parameters, whose classes are the vertices of a growing simplex ETF.
 
     `fit` it to the first task's features, then `grow` it before each later task. Growing it
     without a fit starts from a random ETF. It loads a state dict of any number of classes.
     """
 
+    growing: ClassVar[Mapping[str, int]] = {"basis": 0, "vertices": 0}
     basis: Tensor
     vertices: Tensor
 
@@ -84,11 +87,3 @@ class ProgressiveETF(nn.Module):
             basis.to(self.basis, copy=True),
             etf_vertices(basis).to(self.vertices),
         )
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        for name in ("basis", "vertices"):
-            stored = state_dict.get(prefix + name)
-            # Another width is left for torch to report.
-            if isinstance(stored, Tensor) and stored.shape[1:] == (self.in_features,):
-                setattr(self, name, getattr(self, name).new_empty(stored.shape))
-        super()._load_from_state_dict(state_dict, prefix, *rest)

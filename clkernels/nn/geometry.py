@@ -20,7 +20,7 @@ def etf_basis(class_means: Tensor) -> Tensor:
     Returns:
         Orthonormal rows [K, d], for `etf_vertices` and `grow_etf_basis`.
     """
-    means = _widened("class_means", class_means)
+    means = widened("class_means", class_means)
     _check_classes(*means.shape)
     if bad := (~means.isfinite().all(1)).nonzero().flatten().tolist():
         raise ValueError(
@@ -32,7 +32,7 @@ def etf_basis(class_means: Tensor) -> Tensor:
     norms = centred.norm(dim=1, keepdim=True)
     directions = torch.where(norms > 1e-12 * means.norm(), centred / norms, 0)
     left, _, right = torch.linalg.svd(directions - directions.mean(0), full_matrices=False)
-    return _like(left @ right, class_means)
+    return like(left @ right, class_means)
 
 
 def grow_etf_basis(
@@ -43,7 +43,7 @@ def grow_etf_basis(
     An old vertex moves to cosine √((K − 1)·K′ / (K·(K′ − 1))) of where it was. From an empty basis
     [0, d] this gives a random ETF.
     """
-    old = _widened("basis", basis)
+    old = widened("basis", basis)
     if not isinstance(new_classes, int) or new_classes < 0:
         raise ValueError(f"new_classes must be a count of at least 0, not {new_classes!r}")
     _check_classes(len(old) + new_classes, old.shape[1])
@@ -52,14 +52,14 @@ def grow_etf_basis(
     orthonormal, triangle = torch.linalg.qr(torch.cat([old, draws.cpu().double()]).T)
     # Householder's signs depend on the draw; these make each direction uniformly random.
     new = (orthonormal * triangle.diagonal().sign()).T[len(old) :]
-    return _like(torch.cat([old, new]), basis)
+    return like(torch.cat([old, new]), basis)
 
 
 def etf_vertices(basis: Tensor) -> Tensor:
     """E = √(K/(K − 1))·(U − the mean of U's rows), for orthonormal rows U [K, d]."""
-    rows = _widened("basis", basis)
+    rows = widened("basis", basis)
     _check_classes(*rows.shape)
-    return _like(math.sqrt(len(rows) / (len(rows) - 1)) * (rows - rows.mean(0)), basis)
+    return like(math.sqrt(len(rows) / (len(rows) - 1)) * (rows - rows.mean(0)), basis)
 
 
 def _check_classes(classes: int, width: int) -> None:
@@ -74,11 +74,11 @@ def _check_classes(classes: int, width: int) -> None:
         )
 
 
-def _widened(name: str, matrix: Tensor) -> Tensor:
+def widened(name: str, matrix: Tensor) -> Tensor:
     if not isinstance(matrix, Tensor) or matrix.dim() != 2 or not matrix.is_floating_point():
-        raise ValueError(f"{name} must be a floating-point tensor [classes, features]")
+        raise ValueError(f"{name} must be a floating-point matrix")
     return matrix.detach().cpu().double()
 
 
-def _like(result: Tensor, given: Tensor) -> Tensor:
+def like(result: Tensor, given: Tensor) -> Tensor:
     return result.to(torch.promote_types(given.dtype, torch.float32)).to(given.device).contiguous()

@@ -3,10 +3,9 @@
 import torch
 from torch import nn
 
-from clkernels.optim.growth import pad_state, padded
+from clkernels.optim.growth import grow_rows
 
 
-@torch.no_grad()
 def grow_linear(
     layer: nn.Linear, out_features: int, optimizer: torch.optim.Optimizer | None = None
 ) -> None:
@@ -20,10 +19,5 @@ def grow_linear(
     if not isinstance(layer.weight, nn.Parameter):
         raise ValueError("a layer whose weight is computed, as under weight_norm, cannot grow")
     for param in layer.parameters():
-        old = param.detach()
-        param.grad = None
-        # This works even while an old loss keeps its graph alive.
-        param.set_(padded(old, old.new_empty(out_features, *old.shape[1:])))  # type: ignore[call-overload]
-        if optimizer is not None:
-            pad_state(optimizer, param, old.shape)
+        grow_rows(param, out_features, optimizer)
     layer.out_features = out_features

@@ -115,3 +115,30 @@ def check_scalar(name: str, scalar: Tensor, device: torch.device, least: float =
     if value < least:
         bound = f"positive (at least {least:.1e})" if least > 0 else f"at least {least:g}"
         raise ValueError(f"{name} must be {bound}, not {value}")
+
+
+def reduction_scale(reduction: str, rows: int) -> float | None:
+    """What multiplies the sum of the losses. As in torch, the mean of none is NaN."""
+    if reduction == "mean":
+        return 1 / rows if rows else math.nan
+    if reduction not in ("sum", "none"):
+        raise ValueError(f"reduction must be one of mean, sum, none, not {reduction!r}")
+    return 1.0 if reduction == "sum" else None
+
+
+def check_floats(device: torch.device, **tensors: Tensor | None) -> set[torch.dtype]:
+    """Floating-point tensors on the device. Returns their dtypes."""
+    given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    for name, tensor in given.items():
+        check_tensor(name, tensor, device)
+    return {tensor.dtype for tensor in given.values()}
+
+
+def check_dimensions(name: str, tensor: Tensor, **sizes: int | None) -> None:
+    """The keywords name the dimensions in their order. None allows any size."""
+    wanted = sizes.values()
+    if tensor.dim() != len(sizes) or any(
+        size is not None and size != found for size, found in zip(wanted, tensor.shape, strict=True)
+    ):
+        shape = ", ".join(key if size is None else f"{key}={size}" for key, size in sizes.items())
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be [{shape}]")

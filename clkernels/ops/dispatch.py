@@ -2,8 +2,9 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -101,6 +102,24 @@ class Kernels:
             if dtype not in DTYPE_CODES:
                 return f"the fused kernels do not take {dtype}"
         return None
+
+
+def family(
+    reference: ModuleType, native: ModuleType, names: Sequence[str], prefix: str = ""
+) -> dict[str, Kernels]:
+    """Ops that have a function of their name in each backend's module, and Triton for the GPU."""
+    stem = reference.__name__.rpartition(".")[2]
+    return {
+        name: Kernels(
+            prefix + name,
+            {
+                "reference": getattr(reference, name),
+                "cpu": getattr(native, name),
+                "triton": triton.on_demand(stem, name),
+            },
+        )
+        for name in names
+    }
 
 
 def _missing(backend: str, device: torch.device) -> str | None:

@@ -1,20 +1,18 @@
 """Losses and predictions against fixed unit vectors, such as the vertices of a simplex ETF."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from clkernels.backends import triton
 from clkernels.backends.native import etf as native
 from clkernels.backends.reference import etf as reference
+from clkernels.backends.reference.rows import directions, product, result_dtype
 from clkernels.ops import checks
-from clkernels.ops.dispatch import Kernels
-from clkernels.ops.library import as_scalar, define, define_gradient
+from clkernels.ops.dispatch import family
+from clkernels.ops.library import as_scalar, define, define_gradient, savable
 
-_REDUCTIONS = ("mean", "sum", "none")
 _BOOL = frozenset({torch.bool})
 
 
@@ -66,12 +64,7 @@ def etf_logits(features: Tensor, vertices: Tensor) -> Tensor:
     return _LOGITS(features, vertices)
 
 
-def _kernels(name: str) -> Kernels:
-    implementations = {"reference": getattr(reference, name), "cpu": getattr(native, name)}
-    return Kernels(f"etf_{name}", implementations | {"triton": triton.on_demand("etf", name)})
-
-
-_KERNELS = {name: _kernels(name) for name in ("loss", "classify", "logits", "logits_backward")}
+_KERNELS = family(reference, native, ["loss", "classify", "logits", "logits_backward"], "etf_")
 
 
 def _choose(
@@ -80,13 +73,6 @@ def _choose(
     kernel = _KERNELS[name].choose(features.device, dtypes)
     # With nothing to read there is nothing to launch.
     return kernel if features.numel() and vertices.numel() else getattr(reference, name)
-
-
-def _scale(reduction: str, rows: int) -> float | None:
-    """What multiplies the sum of the losses. As in torch, the mean of none is NaN."""
-    if reduction == "mean":
-        return 1 / rows if rows else math.nan
-    return 1.0 if reduction == "sum" else None
 
 
 def _loss(
@@ -106,15 +92,13 @@ def _loss(
     checks.check_labels(labels, shape[0], vertices.shape[0], device)
     checks.check_scalar("align", align, device)
     checks.check_scalar("distill", distill, device)
-    if reduction not in _REDUCTIONS:
-        raise ValueError(f"reduction must be one of {', '.join(_REDUCTIONS)}, not {reduction!r}")
     return _choose("loss", features, vertices, dtypes)(
         features,
         vertices,
         labels,
         teacher,
         (align, distill),
-        _scale(reduction, shape[0]),
+        checks.reduction_scale(reduction, shape[0]),
         with_gradient,
     )
 
@@ -124,16 +108,11 @@ def _fake_loss(
 ) -> tuple[Tensor, Tensor]:
     checks.check_devices({"features": [features], "vertices": [vertices], "labels": [labels]})
     *_, reduction, with_gradient = options
-    (rows, width), dtype = features.shape, reference.result_dtype(features, vertices, teacher)
+    (rows, width), dtype = features.shape, result_dtype(features, vertices, teacher)
     return (
         features.new_empty((rows,) if reduction == "none" else (), dtype=dtype),
         features.new_empty((rows if with_gradient else 0, width), dtype=dtype),
     )
-
-
-def _savable(*tensors: Tensor | None) -> list[Tensor | None]:
-    """A teacher often runs in inference mode, whose tensors autograd refuses to keep."""
-    return [t.clone() if t is not None and t.is_inference() else t for t in tensors]
 
 
 class _LossGradient(torch.autograd.Function):
@@ -141,7 +120,7 @@ class _LossGradient(torch.autograd.Function):
     def forward(ctx: Any, call: Callable[..., Any], *arguments: Any) -> tuple[Tensor, Tensor]:
         loss, gradient = call(*arguments)
         *tensors, ctx.reduction, ctx.with_gradient = arguments
-        ctx.save_for_backward(gradient, *_savable(*tensors))
+        ctx.save_for_backward(gradient, *savable(*tensors))
         ctx.mark_non_differentiable(gradient)
         ctx.set_materialize_grads(False)
         return loss, gradient
@@ -153,7 +132,7 @@ class _LossGradient(torch.autograd.Function):
         gradient, features, vertices, labels, teacher, align, distill = ctx.saved_tensors
         if ctx.with_gradient and not ctx.needs_input_grad[2] and _can_pass_on(grad):
             return None, gradient, *[None] * 7
-        scale = _scale(ctx.reduction, features.shape[0])
+        scale = checks.reduction_scale(ctx.reduction, features.shape[0])
         grad = grad[:, None] if scale is None else grad
         by_features = by_vertices = None
         if ctx.needs_input_grad[1]:
@@ -164,7 +143,7 @@ class _LossGradient(torch.autograd.Function):
                 )[1]
             by_features = gradient * grad
         if ctx.needs_input_grad[2]:
-            unit = reference.directions(features.to(grad.dtype))[0]
+            unit = directions(features.to(grad.dtype))[0]
             cosine = (unit * reference.own_vertices(vertices, labels)).sum(1, keepdim=True)
             slope = (scale or 1.0) * grad * align.detach().reshape(()).to(grad.dtype) * (cosine - 1)
             rows = labels.long().clamp(0, vertices.shape[0] - 1)
@@ -210,13 +189,13 @@ def _logits(features: Tensor, vertices: Tensor) -> Tensor:
 
 def _fake_logits(features: Tensor, vertices: Tensor) -> Tensor:
     checks.check_devices({"features": [features], "vertices": [vertices]})
-    dtype = reference.result_dtype(features, vertices)
+    dtype = result_dtype(features, vertices)
     return features.new_empty((features.shape[0], vertices.shape[0]), dtype=dtype)
 
 
 def _logits_backward(grad: Tensor, features: Tensor, vertices: Tensor) -> Tensor:
     dtypes = checks.check_matrices(features=features, vertices=vertices)
-    dtype = frozenset({reference.result_dtype(features, vertices)})
+    dtype = frozenset({result_dtype(features, vertices)})
     checks.check_tensor("grad", grad, features.device, dtype)
     checks.check_shape("grad", grad, (len(features), len(vertices)))
     return _choose("logits_backward", features, vertices, dtypes)(grad, features, vertices)
@@ -225,7 +204,7 @@ def _logits_backward(grad: Tensor, features: Tensor, vertices: Tensor) -> Tensor
 class _LogitsGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Callable[..., Any], features: Tensor, vertices: Tensor) -> Tensor:
-        ctx.save_for_backward(*_savable(features, vertices))
+        ctx.save_for_backward(*savable(features, vertices))
         return call(features, vertices)
 
     @staticmethod
@@ -236,9 +215,7 @@ class _LogitsGradient(torch.autograd.Function):
             backward = reference.logits_backward if torch.is_grad_enabled() else _LOGITS_BACKWARD
             by_features = backward(grad, features, vertices)
         if ctx.needs_input_grad[2]:
-            by_vertices = reference.product(
-                grad.T, reference.directions(features.to(grad.dtype))[0]
-            )
+            by_vertices = product(grad.T, directions(features.to(grad.dtype))[0])
         return None, by_features, by_vertices
 
 

@@ -1,6 +1,7 @@
 """Registering ops in `torch.ops.clkernels`, and passing scalars to them."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,6 +44,32 @@ def define_gradient(
         return function.apply(calls[code], *arguments)
 
     LIBRARY.impl(op, with_autograd, "Autograd", with_keyset=True)
+
+
+def savable(*tensors: Tensor | None) -> list[Tensor | None]:
+    """A frozen network often runs in inference mode, whose tensors autograd refuses to keep."""
+    return [t.clone() if t is not None and t.is_inference() else t for t in tensors]
+
+
+def plain_gradients(
+    function: Callable[..., Tensor], inputs: Sequence[Any], needed: Sequence[bool], grad: Tensor
+) -> list[Tensor | None]:
+    """Differentiates an op's reference: for the gradients that are too rare to have a kernel."""
+    again = torch.is_grad_enabled()  # a second derivative may follow
+    with torch.enable_grad():
+        # Views, so that a tensor passed twice gets each of its two gradients once.
+        inputs = [
+            (t.view_as(t) if again else t.detach().requires_grad_()) if wanted else t
+            for t, wanted in zip(inputs, needed, strict=True)
+        ]
+        leaves = list(itertools.compress(inputs, needed))
+        with torch.autocast(grad.device.type, enabled=False):
+            grads = iter(
+                torch.autograd.grad(
+                    function(*inputs), leaves, grad, create_graph=again, materialize_grads=True
+                )
+            )
+    return [next(grads) if wanted else None for wanted in needed]
 
 
 def as_scalar(name: str, value: float | Tensor) -> Tensor:

@@ -17,3 +17,14 @@ def pad_state(optimizer: torch.optim.Optimizer, param: Tensor, old_shape: torch.
     for key, value in state.items():
         if isinstance(value, Tensor) and value.shape == old_shape:
             state[key] = padded(value, param)
+
+
+@torch.no_grad()
+def grow_rows(param: Tensor, rows: int, optimizer: torch.optim.Optimizer | None) -> None:
+    """Adds rows of zeros. The parameter stays the same object."""
+    old = param.detach()
+    param.grad = None
+    # This works even while an old loss keeps its graph alive.
+    param.set_(padded(old, old.new_empty(rows, *old.shape[1:])))  # type: ignore[call-overload]
+    if optimizer is not None:
+        pad_state(optimizer, param, old.shape)

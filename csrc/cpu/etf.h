@@ -1,44 +1,9 @@
-// The row kernels of the ETF ops. Each works on the rows [begin, end).
+// The row kernels of the ETF ops.
 #pragma once
 
-#include "kernels.h"
-#include "simd.h"
+#include "rows.h"
 
 namespace clk::CLK_ISA {
-
-// One row of a matrix. With AllFloat32 the conversions are compiled out.
-template <bool AllFloat32>
-struct Row {
-  const char* data;
-  Dtype stored;
-
-  CLK_INLINE Row(const Matrix& matrix, int64_t row)
-      : data(matrix.data + row * matrix.row_stride * width_of(matrix.dtype)), stored(matrix.dtype) {}
-
-  template <class... Count>
-  CLK_INLINE Float operator()(int64_t column, Count... count) const {
-    const Dtype dtype = AllFloat32 ? Dtype::kFloat32 : stored;
-    return load_floats(data + column * width_of(dtype), dtype, count...);
-  }
-};
-
-// Calls work(column) for each whole vector, and work(column, count) for the rest.
-template <class Work>
-CLK_INLINE void for_each_vector(int64_t width, Work work) {
-  int64_t column = 0;
-  for (; column + kLanes <= width; column += kLanes) work(column);
-  if (column < width) work(column, width - column);
-}
-
-CLK_INLINE void store(float* address, Float values, int64_t count) {
-  memcpy(address, &values, size_t(count) * sizeof(float));
-}
-
-// A row of zeros has cosine 0 and gradient 0.
-CLK_INLINE float inverse_norm(Float squares) {
-  const float sum = sum_lanes(squares);
-  return sum == 0.0f ? 0.0f : 1.0f / sqrtf(sum);
-}
 
 template <bool AllFloat32, bool Distills>
 static void etf_loss_span(const EtfLoss task, int64_t begin, int64_t end) {
@@ -99,7 +64,7 @@ static void best_allowed_rows(const BestAllowed& task, int64_t begin, int64_t en
     Float best = -infinity;
     Word best_column = {};
     for_each_vector(task.classes, [&](int64_t column, auto... count) {
-      Float score = load_floats(scores + column, Dtype::kFloat32, count...);
+      Float score = floats(scores + column, count...);
       score = score != score ? infinity : score < lowest ? lowest : score;
       if (task.mask || sizeof...(count)) {
         Bytes allowed = {};
@@ -120,39 +85,6 @@ static void best_allowed_rows(const BestAllowed& task, int64_t begin, int64_t en
       if (best[lane] > top || (best[lane] == top && column < winner)) top = best[lane], winner = column;
     }
     task.winners[row] = winner;
-  }
-}
-
-static void divide_by_norm_rows(const RowUpdate& task, int64_t begin, int64_t end) {
-  for (int64_t row = begin; row < end; ++row) {
-    const Row<true> feature(task.features, row);
-    Float xx = {};
-    for_each_vector(task.width, [&](int64_t column, auto... count) {
-      const Float x = feature(column, count...);
-      xx += x * x;
-    });
-    const float inverse = inverse_norm(xx);
-    float* values = task.values + row * task.columns;
-    for (int64_t column = 0; column < task.columns; ++column) values[column] *= inverse;
-  }
-}
-
-// From the gradient of x / |x| to the gradient of x.
-static void normalize_backward_rows(const RowUpdate& task, int64_t begin, int64_t end) {
-  for (int64_t row = begin; row < end; ++row) {
-    const Row<true> feature(task.features, row);
-    float* values = task.values + row * task.columns;
-    Float xx = {}, xg = {};
-    for_each_vector(task.width, [&](int64_t column, auto... count) {
-      const Float x = feature(column, count...);
-      xx += x * x;
-      xg += x * load_floats(values + column, Dtype::kFloat32, count...);
-    });
-    const float inverse = inverse_norm(xx), along = sum_lanes(xg) * inverse * inverse;
-    for_each_vector(task.width, [&](int64_t column, auto... count) {
-      const Float gradient = load_floats(values + column, Dtype::kFloat32, count...);
-      store(values + column, inverse * (gradient - along * feature(column, count...)), count...);
-    });
   }
 }
 

@@ -37,6 +37,51 @@ struct RowUpdate {
   int64_t columns;
 };
 
+// `products` is features × (in − out), [rows, classes], and ends in a spare vector's worth of room.
+struct OvaRows {
+  Matrix features;
+  int64_t width;
+  float* products;
+  int64_t classes;
+  float temperature;
+};
+
+struct OvaScores : OvaRows {
+  const int64_t* task_sizes;
+  int64_t tasks;
+  float* scores;
+  Matrix logits;     // only to predict
+  int64_t* winners;  // null unless it predicts
+};
+
+// Replaces each product by the loss's derivative in it.
+struct OvaLoss : OvaRows {
+  const int64_t* labels;
+  float positive, scale;
+  float *losses, *along;
+};
+
+// Each layer's keys are `frozen` rows of `keys`, then its rows of `fresh`. All are dense fp32.
+struct PromptKeys {
+  const float *keys, *fresh, *attention;  // the last may be null
+  int64_t components, frozen, width;
+  float *weighted, *squared;
+};
+
+// Turns dots into cosines, and squared norms into inverse norms.
+struct PromptCosines {
+  float *dots, *squares;
+  int64_t columns;
+};
+
+// For the trained components, in place: from the gradients of `weighted` and `squared` to those of
+// the keys and the attention.
+struct KeyGradients {
+  const float *fresh, *attention;
+  int64_t width;
+  float *by_weighted, *by_squared;
+};
+
 template <class Task>
 using RowKernel = void (*)(const Task&, int64_t begin, int64_t end);
 
@@ -48,6 +93,11 @@ struct CpuKernels {
   RowKernel<EtfLoss> etf_loss;
   RowKernel<BestAllowed> best_allowed;
   RowKernel<RowUpdate> divide_by_norm, normalize_backward;
+  RowKernel<OvaScores> ova_scores;
+  RowKernel<OvaLoss> ova_loss;
+  RowKernel<PromptKeys> prompt_keys;
+  RowKernel<PromptCosines> prompt_cosines;
+  RowKernel<KeyGradients> key_gradients;
 };
 
 // kernels.cpp is compiled once for each.

@@ -1,4 +1,4 @@
-"""A run's settings: the defaults, under a preset, under what the user gave."""
+"""A run's settings: the defaults, under the method's, under a preset, under what the user gave."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -8,18 +8,19 @@ from typing import Annotated, Any, Literal
 from cltrain import fields
 from cltrain.errors import InputError, check_known
 from cltrain.fields import Count, Fraction, Positive, Size, Weight
-from cltrain.options import METHODS, NO_PLUGINS, PLUGINS, RefreshOptions
+from cltrain.options import METHODS, PLUGINS, RefreshOptions
 from cltrain.presets import PRESETS
 
 Seed = Annotated[int, "between 0 and 2^63", lambda value: 0 <= value < 1 << 63]
+Side = Annotated[int, "between 1 and 4096", lambda value: 1 <= value <= 4096]
 
 
 @dataclass(frozen=True)
 class Config:
     method: str = "derpp"
     """The continual-learning method."""
-    add: tuple[Literal["pronc"], ...] = ()
-    """Plug-ins for the method: pronc."""
+    add: tuple[Literal["pronc", "ova"], ...] = ()
+    """Plug-ins for the method: pronc, or ova for a prompt method."""
     refresh: Literal["none", "diagonal"] = "none"
     """diagonal adds refresh learning. It is the default where no method or preset is named."""
     preset: str | None = None
@@ -41,13 +42,19 @@ class Config:
     standardize: bool | None = None
     """Zero mean and unit variance in each channel. If not given: on for colour images."""
     model: str = "mlp"
-    """mlp, convnet, resnet18 or slim-resnet18."""
+    """mlp, convnet, resnet18, slim-resnet18, a timm name, or a checkpoint's hub name or folder."""
+    weights: str = "pretrained"
+    """For a model that is not built in: pretrained, random, or a file."""
+    image_size: Side | None = None
+    """Resize images to this many pixels a side. If not given: a pretrained model's own size."""
     epochs: Count = 5
     """Passes over each task."""
     optimizer: Literal["sgd", "adam"] = "sgd"
     """sgd or adam."""
     lr: Positive = 0.03
     """The learning rate."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """constant, or cosine to fall to 0 over each task."""
     milestones: tuple[Count, ...] = ()
     """After these epochs of each task the learning rate falls tenfold, as in 35,45."""
     momentum: Fraction = 0.0
@@ -91,6 +98,8 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     values = preset | dict(given)
     if "method" not in values:
         values.setdefault("refresh", "diagonal")
+    if method_entry := METHODS.get(str(values.get("method")).lower()):
+        values = dict(method_entry.defaults) | values
     groups: dict[str, dict[str, Any]] = {g: {} for g in ("", "method", "refresh", *PLUGINS)}
     for key, value in values.items():
         group, _, name = key.rpartition(".")
@@ -109,9 +118,12 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     if config.method != preset.get("method"):  # the preset's options are those of its own method
         groups["method"] = {n: v for n, v in groups["method"].items() if f"method.{n}" in given}
     method: Any = fields.build(METHODS[config.method].options, groups["method"], "method.")
-    if config.add and config.method in NO_PLUGINS:
-        hosts = ", ".join(name for name in METHODS if name not in NO_PLUGINS)
-        raise InputError(f"--add does not go with {config.method}: choose a --method of {hosts}")
+    for name in config.add:
+        if name not in METHODS[config.method].plugins:
+            hosts = ", ".join(host for host, entry in METHODS.items() if name in entry.plugins)
+            raise InputError(
+                f"--add {name} does not go with {config.method}: choose a --method of {hosts}"
+            )
 
     def part(name: str, options: type, used: bool, switch: str) -> Any:
         if groups[name] and not used:

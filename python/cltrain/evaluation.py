@@ -1,30 +1,38 @@
-"""Class-IL and Task-IL accuracy, from one pass over each task."""
+"""Accuracy and the measures of the features, from one pass over each task."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from cltrain.collapse import Collapse
 from cltrain.data.tasks import Task
+from cltrain.shift import FeatureShift
 from cltrain.strategies.base import Strategy
 
 
 @torch.no_grad()
 def evaluate(
-    strategy: Strategy, tasks: Sequence[Task], batch_size: int
-) -> tuple[dict[str, list[float]], Collapse]:
-    """Percentages on each task. Class-IL chooses among the classes of all of `tasks`."""
-    strategy.model.eval()
+    strategy: Strategy, tasks: Sequence[Task], batch_size: int, shift: FeatureShift
+) -> tuple[dict[str, list[Any]], Collapse]:
+    """A figure for each task, by measure. Class-IL chooses among the classes of all of `tasks`."""
     network, seen = strategy.network, range(tasks[-1].classes.stop)
     collapse = Collapse(len(seen), 0 if network.head is None else network.head.in_features)
-    rows: dict[str, list[float]] = {"class_il": [], "task_il": []}
+    rows: dict[str, list[Any]] = {"class_il": [], "task_il": [], "routing": [], "feature_shift": []}
     for task in tasks:
-        correct = torch.zeros(2, dtype=torch.int64, device=task.test.labels.device)
-        for inputs, labels in task.test.batches(batch_size):
-            outputs = network(strategy.transform.plain(inputs))
-            predictions = torch.stack(strategy.predict(outputs, [seen, task.classes]))
-            correct += (predictions == labels).sum(1)
-            collapse.add(outputs.features, labels)
-        for row, count in zip(rows.values(), correct.tolist(), strict=True):
-            row.append(100 * count / len(task.test))
+        labels, own = task.test.labels, task.classes
+        predictions, parts = [], []
+        for outputs in strategy.outputs(task.test, batch_size):
+            predictions.append(torch.stack(strategy.predict(outputs, [seen, own])))
+            parts.append(outputs.features.cpu())
+        (among_all, among_own), features = torch.cat(predictions, 1), torch.cat(parts)
+        hits = {
+            "class_il": among_all == labels,
+            "task_il": among_own == labels,
+            "routing": (among_all >= own.start) & (among_all < own.stop),
+        }
+        for measure, hit in hits.items():
+            rows[measure].append(100 * int(hit.sum()) / len(labels))
+        rows["feature_shift"].append(shift.measure(task.index, features))
+        collapse.add(features, labels)
     return rows, collapse

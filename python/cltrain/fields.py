@@ -21,6 +21,8 @@ Size = Annotated[int, "at least 0", lambda value: value >= 0]
 Positive = Annotated[float, "positive", lambda value: value > 0]
 Weight = Annotated[float, "at least 0", lambda value: value >= 0]
 Fraction = Annotated[float, "at least 0 and below 1", lambda value: 0 <= value < 1]
+Share = Annotated[float, "above 0 and at most 1", lambda value: 0 < value <= 1]
+Even = Annotated[int, "even and at least 2", lambda value: value >= 2 and value % 2 == 0]
 
 _SWITCHES = {"true": True, "yes": True, "on": True, "1": True}
 _SWITCHES |= {"false": False, "no": False, "off": False, "0": False}

@@ -1,9 +1,10 @@
 """Each method's options. They live apart from the methods so that reading them loads no torch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from cltrain.fields import Count, Positive, Weight
+from cltrain.fields import Count, Even, Positive, Share, Size, Weight
 
 
 @dataclass(frozen=True)
@@ -76,31 +77,134 @@ class ProNCOptions(ETFOptions):
 
 
 @dataclass(frozen=True)
-class NCMOptions:
+class FrozenOptions:
     train_first: bool = True
     """Train on the first task before freezing. Turn it off for a pretrained model."""
+
+
+@dataclass(frozen=True)
+class RanPACOptions(FrozenOptions):
+    train_first: bool = False
+    width: Count = 10_000
+    """Random features."""
+    ridge: Positive | None = None
+    """The ridge's strength. If not given: chosen on a fifth of each task's training samples."""
+
+
+@dataclass(frozen=True)
+class L2POptions:
+    components: Count = 30
+    """Prompts in the pool."""
+    length: Even = 20
+    """A prompt's length: half for the keys, half for the values."""
+    chosen: Count = 5
+    """Prompts that a sample takes."""
+    key_weight: Weight = 1.0
+    """Weight of the pull of the chosen keys toward the query."""
+
+
+@dataclass(frozen=True)
+class DualPromptOptions:
+    shared_layers: Size = 2
+    """The first blocks, which get the shared prompt."""
+    shared_length: Even = 6
+    """The shared prompt's length."""
+    layers: Count = 3
+    """The next blocks, which get a task's own prompt."""
+    length: Even = 20
+    """A prompt's length: half for the keys, half for the values."""
+    key_weight: Weight = 1.0
+    """Weight of the pull of the chosen keys toward the query."""
+
+
+@dataclass(frozen=True)
+class PoolOptions:
+    components: Count = 100
+    """Components in a layer's pool, split evenly over the tasks."""
+    length: Even = 8
+    """A prompt's length: half for the keys, half for the values."""
+    layers: Count = 5
+    """The first blocks, which get prompts."""
+
+
+@dataclass(frozen=True)
+class OVAOptions:
+    router: Literal["ova", "ce", "prototypes", "none"] = "ova"
+    """ova; ce for a softmax head in its place; prototypes to classify by their means; or none."""
+    temperature: Positive = 0.05
+    """Of the router's head."""
+    positive: Share = 0.6
+    """The share of the OVA loss that is on a sample's own class."""
+    prototypes: Size = 100
+    """Features that are kept of each task."""
+    balanced: bool = True
+    """Keep as many prototypes of each class."""
+    refit: Size = 0
+    """Steps that the router takes after each task, on all classes alike."""
+    refit_on: Literal["statistics", "prototypes"] = "statistics"
+    """statistics for features drawn from each class's Gaussian, or prototypes."""
+    refit_lr: Positive = 0.01
+    """Adam's first learning rate in those steps."""
+    calibration: Literal["none", "softmax", "statistics"] = "none"
+    """softmax normalises each task's logits. statistics replaces them by the Gaussians'."""
+    shrinkage: Share = 0.5
+    """How far the Gaussians' shared covariance is moved toward a round one."""
+
+
+@dataclass(frozen=True)
+class KOPPAOptions(OVAOptions, PoolOptions):
+    projection: bool = True
+    """Keep new keys orthogonal to past tasks' queries."""
+    look_ahead: Share = 0.75
+    """The share of a task's epochs in which its keys train."""
+    energy: Share = 0.975
+    """The share of a task's queries' squared norm that the basis must hold."""
+    queries: Count = 200
+    """Queries of a task that extend the basis."""
+    basis_update: Literal["residual", "svd"] = "residual"
+    """residual keeps the old basis. svd is the paper's SVD of it and the queries together."""
 
 
 class Method(NamedTuple):
     strategy: str
     """module:class, within cltrain.strategies."""
     options: type
+    plugins: tuple[str, ...] = ()
+    """What --add may give it."""
     grows_head: bool = False
     """Whether the model starts with outputs for the first task alone."""
+    own_head: bool = False
+    """Whether it puts a head of its own on the model's features."""
+    defaults: Mapping[str, Any] = {}
+    """Options of the run whose usual defaults do not suit it."""
 
+
+def _prompt_method(strategy: str, options: type, plugins: tuple[str, ...] = ("ova",)) -> Method:
+    training = {"optimizer": "adam", "lr": 1e-3, "schedule": "cosine"}
+    return Method(strategy, options, plugins, own_head=True, defaults=training)
+
+
+# For the methods that train the whole network on, and leave its way of classifying open.
+_GENERAL = ("pronc",)
 
 METHODS = {
-    "finetune": Method("finetune:FineTuning", NoOptions),
+    "finetune": Method("finetune:FineTuning", NoOptions, _GENERAL),
     "joint": Method("joint:Joint", NoOptions),
-    "er": Method("er:ExperienceReplay", NoOptions),
-    "der": Method("der:DER", DEROptions),
-    "derpp": Method("der:DERPlusPlus", DERPlusPlusOptions),
-    "icarl": Method("icarl:ICaRL", NoOptions),
-    "ncm": Method("ncm:NearestClassMean", NCMOptions),
+    "er": Method("er:ExperienceReplay", NoOptions, _GENERAL),
+    "der": Method("der:DER", DEROptions, _GENERAL),
+    "derpp": Method("der:DERPlusPlus", DERPlusPlusOptions, _GENERAL),
+    "icarl": Method("icarl:ICaRL", NoOptions, _GENERAL),
+    "ncm": Method("ncm:NearestClassMean", FrozenOptions),
+    "ranpac": Method("ranpac:RanPAC", RanPACOptions),
     "nct": Method("nct:NCT", ETFOptions),
     "pronc": Method("pronc:ProNC", ProNCOptions, grows_head=True),
+    "l2p": _prompt_method("l2p:L2P", L2POptions),
+    "dualprompt": _prompt_method("dualprompt:DualPrompt", DualPromptOptions),
+    "coda": _prompt_method("coda:CODAPrompt", PoolOptions),
+    "koppa": _prompt_method("koppa:KOPPA", KOPPAOptions, plugins=()),
 }
 
-PLUGINS = {"pronc": Method("pronc:ProNCPlugin", ProNCOptions)}
-# Their own way of classifying is what the method is, or they start afresh at each task.
-NO_PLUGINS = ("joint", "ncm", "nct", "pronc")
+PLUGINS = {
+    "pronc": Method("pronc:ProNCPlugin", ProNCOptions),
+    "ova": Method("ova:OVAPlugin", OVAOptions),
+}

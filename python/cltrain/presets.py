@@ -14,9 +14,20 @@ _TINY_IMAGENET = _RESNET | {
     "epochs": 100,
     "milestones": (45, 75, 95),
 }
+# KOPPA's paper.
+_PROMPTS = {
+    "dataset": "cifar100",
+    "model": "vit_base_patch16_224.augreg_in21k_ft_in1k",
+    "tasks": 10,
+    "epochs": 20,
+    "batch_size": 128,
+    "optimizer": "adam",
+    "lr": 1e-3,
+    "schedule": "cosine",
+}
 
 
-def _method(name: str, buffer_size: int, **options: float) -> dict[str, Any]:
+def _method(name: str, buffer_size: int, **options: float | str) -> dict[str, Any]:
     dotted = {f"method.{option}": value for option, value in options.items()}
     return {"method": name, "buffer_size": buffer_size, **dotted}
 
@@ -38,4 +49,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     "tiny-imagenet-pronc-200": _TINY_IMAGENET | _method("pronc", 200, align=20, distill=165),
     "cifar10-derpp-500": _CIFAR10 | _method("derpp", 500, alpha=0.2, beta=0.5),
     "cifar100-derpp-500": _CIFAR100 | _method("derpp", 500, alpha=0.3, beta=0.5),
+    **{
+        f"cifar100-{name}": _PROMPTS | _method(name, 0)
+        for name in ("l2p", "dualprompt", "coda", "koppa", "ranpac")
+    },
+    # Not the paper's: what won on a validation split.
+    "cifar100-koppa-plus": _PROMPTS | _method("koppa", 0, refit=300, calibration="statistics"),
 }

@@ -18,11 +18,10 @@ from cltrain.config import Settings, resolve
 from cltrain.data import sources
 from cltrain.data.dataset import Arrays, Dataset
 from cltrain.data.tasks import Task, split
-from cltrain.data.transform import Transform
 from cltrain.errors import DivergedError, InputError
 from cltrain.evaluation import evaluate
-from cltrain.models.network import Network
 from cltrain.options import METHODS
+from cltrain.shift import FeatureShift
 from cltrain.strategies.base import Setting
 from cltrain.strategies.descent import Descent
 from cltrain.strategies.memory import Memory
@@ -45,7 +44,7 @@ def run(
     """Runs an experiment as `clkernels run` does, and returns the contents of its `results.json`.
 
     Args:
-        model: a built-in model's name, or a module that returns a logit for each class. A module
+        model: a name as for --model, or a module that returns a logit for each class. A module
             is trained in place.
         dataset: a name, an npz path, or arrays or tensors: (x_train, y_train, x_test, y_test), or
             a dict with those keys. uint8 images reach the model as NCHW in [0, 1] (standardized,
@@ -59,7 +58,7 @@ def run(
         **options: the other flags, with underscores: `method="er", buffer_size=200`.
 
     Raises:
-        InputError: before any weight changes.
+        InputError: before any weight changes, unless only training can show it.
         DivergedError: with the results so far.
     """
     own_model = model if isinstance(model, nn.Module) else None
@@ -116,19 +115,14 @@ class Experiment:
         streams = np.random.SeedSequence(config.seed).generate_state(5).tolist()
         order, crops, replay, noise, own = streams
         self.order = torch.Generator().manual_seed(order)
-        transform = Transform(tasks[0].train.inputs, config, crops)
-        example = transform.plain(tasks[0].train.inputs[:2])
         sizes = tuple(len(task.classes) for task in tasks)
         outputs = sizes[0] if METHODS[config.method].grows_head else sum(sizes)
-        if model is None:
-            model = models.build(config.model, example.shape[1:], outputs)
-        model.to(example.device)
-        models.check_fit(model, example, outputs)
+        network, transform = models.prepare(config, model, tasks[0].train.inputs, outputs, crops)
         memory = Memory(
             config.buffer_size, config.replay_size or config.batch_size, transform, replay
         )
         generator = torch.Generator().manual_seed(own)
-        setting = Setting(Network(model, example), transform, memory, generator, sizes)
+        setting = Setting(network, transform, memory, generator, sizes)
         strategy = strategies.build(settings, setting)
         self.descent = Descent(strategy, config)
         if settings.refresh is not None:
@@ -136,12 +130,15 @@ class Experiment:
             settings = dataclasses.replace(settings, refresh=self.descent.options)
         config = dataclasses.replace(
             config,
-            device=str(example.device),
+            device=str(network.example.device),
+            image_size=transform.size,
             augment=transform.augments,
             standardize=transform.standardizes,
         )
         self.settings = dataclasses.replace(settings, config=config)
         self.accuracy: dict[str, list[list[float]]] = {"class_il": [], "task_il": []}
+        self.measures: dict[str, list[list[Any]]] = {"routing": [], "feature_shift": []}
+        self.shift = FeatureShift()
         self.collapse: list[dict[str, float | None]] = []
         self.train_seconds = 0.0
 
@@ -176,10 +173,10 @@ class Experiment:
         train_task(self.descent, task, config, self.order, report)
         self.train_seconds += time.perf_counter() - start
         seen = self.tasks[: task.index + 1]
-        accuracy, collapse = evaluate(strategy, seen, config.eval_batch_size)
+        figures, collapse = evaluate(strategy, seen, config.eval_batch_size, self.shift)
         self.collapse.append(collapse.measures(strategy.etf(), earlier_etf))
-        for key, values in accuracy.items():
-            self.accuracy[key].append(values)
+        for key, rows in (self.accuracy | self.measures).items():
+            rows.append(figures[key])
         summary = results.summarize(self.accuracy)
         bar.remove_task(row)
         bar.console.print(
@@ -195,6 +192,7 @@ class Experiment:
             "scored_on": "validation" if self.settings.config.validation else "test",
             "accuracy": self.accuracy,
             "summary": results.summarize(self.accuracy),
+            **self.measures,
             "collapse": self.collapse,
             "train_seconds": self.train_seconds,
             "backends": backends,

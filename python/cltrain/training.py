@@ -33,10 +33,14 @@ def train_task(
     strategy.model.train()
     for epoch in range(config.epochs if total else 0):
         strategy.begin_epoch(epoch, config.epochs)
-        for group in descent.optimizer.param_groups:
-            group["lr"] = config.lr * 0.1 ** sum(epoch >= after for after in config.milestones)
-        for inputs, labels in samples.batches(sizes, shuffle=generator):
-            losses.append(descent.step(inputs, labels))
+        lr = config.lr * 0.1 ** sum(epoch >= after for after in config.milestones)
+        for batch in samples.batches(sizes, shuffle=generator):
+            share = (done + len(losses)) / total
+            for group in descent.optimizer.param_groups:
+                group["lr"] = lr * (
+                    0.5 + 0.5 * math.cos(math.pi * share) if config.schedule == "cosine" else 1
+                )
+            losses.append(descent.step(*batch))
             if len(losses) == _STEPS_BETWEEN_UPDATES or done + len(losses) == total:
                 values = torch.stack(losses).tolist()
                 for step, value in enumerate(values, done + 1):
@@ -44,7 +48,7 @@ def train_task(
                         raise _diverged(f"the loss became {value}", step, task, config)
                 done, losses = done + len(values), []
                 report(done, total, sum(values) / len(values))
-    if not all(param.isfinite().all() for param in strategy.model.parameters()):
+    if not all(param.isfinite().all() for param in strategy.parameters()):
         raise _diverged("the weights stopped being finite", total, task, config)
     descent.end_task(task)
 

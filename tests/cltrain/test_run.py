@@ -8,6 +8,7 @@ from torch import nn
 import cltrain
 from cltrain import results
 from cltrain.options import METHODS
+from tests.cltrain.experiments import suited
 from tests.helpers import flat
 
 QUICK = {"tasks": 3, "epochs": 3, "batch_size": 8, "lr": 0.05, "device": "cpu"}
@@ -37,13 +38,14 @@ def test_replay_remembers_what_fine_tuning_forgets(arrays):
 def test_refresh_wraps_every_method_on_the_native_kernels(arrays, method, preset):
     outcome = cltrain.run(
         dataset=arrays,
-        method=method,
         refresh="diagonal",
-        refresh_options={"preset": preset},
-        **QUICK,
+        refresh_options={"preset": preset, "fisher_samples": 8},
+        **suited(
+            QUICK | {"method": method, "train_per_class": 12 if METHODS[method].own_head else None}
+        ),
     )
     assert set(outcome["backends"].values()) == {"cpu"}
-    assert "fisher_ascent_" in outcome["backends"]
+    assert ("fisher_ascent_" in outcome["backends"]) == (method != "ranpac")  # it takes no step
     assert outcome["accuracy"]["task_il"][0][0] > 90
 
 

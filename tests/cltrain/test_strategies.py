@@ -69,10 +69,10 @@ def test_the_loss_is_repeatable_and_the_state_dict_is_whole(arrays, method):
 @pytest.mark.parametrize("method", METHODS)
 def test_a_prediction_depends_on_its_own_sample_alone(arrays, method):
     strategy, _ = trained(arrays, method=method, model="convnet")
-    inputs = strategy.transform.plain(Dataset.from_arrays(arrays).test.inputs)
+    inputs = Dataset.from_arrays(arrays).test
 
-    def predictions(inputs, size):
-        outputs = map(strategy.network, inputs.split(size))
+    def predictions(samples, size):
+        outputs = strategy.outputs(samples[:], size)  # a new object, of which nothing is cached
         return flat([strategy.predict(part, [range(6)])[0] for part in outputs])
 
     order = torch.randperm(len(inputs))

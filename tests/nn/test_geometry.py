@@ -69,7 +69,7 @@ def test_the_generator_governs_the_new_rows():
         (lambda: ck.etf_basis(torch.randn(1, 4)), "at least 2 classes.*first task"),
         (lambda: ck.etf_basis(torch.eye(3) / torch.tensor([[1], [0], [1]])), r"\[1\].*no samples"),
         (lambda: ck.grow_etf_basis(torch.eye(3, 4), -1), "new_classes must be a count"),
-        (lambda: ck.etf_vertices(torch.ones(3)), "basis must be a floating-point tensor"),
+        (lambda: ck.etf_vertices(torch.ones(3)), "basis must be a floating-point matrix"),
     ],
 )
 def test_bad_input_names_the_cause_and_the_remedy(call, message):

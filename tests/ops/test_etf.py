@@ -7,7 +7,14 @@ from hypothesis import strategies as st
 import clkernels as ck
 from clkernels.backends.native import etf as native
 from clkernels.ops import checks
-from tests.helpers import DTYPES, LAYOUTS, laid_out, relative_error
+from tests.helpers import (
+    DTYPES,
+    LAYOUTS,
+    assert_same_with_gradients,
+    laid_out,
+    relative_error,
+    wide,
+)
 
 dtypes, layouts = st.sampled_from(DTYPES), st.sampled_from(LAYOUTS)
 widths = st.sampled_from([2, 7, 16, 33, 70])
@@ -19,28 +26,12 @@ def problem(device, rows=6, classes=5, width=9, dtype=torch.float32):
     return features.requires_grad_(), vertices, torch.randint(classes, (rows,)).to(device), teacher
 
 
-def wide(tensor):
-    return None if tensor is None else tensor.detach().cpu().double().requires_grad_()
-
-
 def loss_by_formula(features, vertices, labels, teacher, align=1.0, distill=1.0, reduction="mean"):
     unit = F.normalize(features)
     losses = align / 2 * ((unit * vertices[labels.cpu().long()]).sum(1) - 1) ** 2
     if teacher is not None:
         losses = losses + distill / 2 * ((unit * F.normalize(teacher)).sum(1) - 1) ** 2
     return losses if reduction == "none" else getattr(losses, reduction)()
-
-
-def assert_same_with_gradients(found, expected, inputs, wide_inputs, upstream=None):
-    assert found.dtype == torch.float32
-    assert relative_error(found, expected) < 1e-5
-    upstream = 1 + torch.rand(found.shape) if upstream is None else upstream
-    grads = torch.autograd.grad(found, inputs, upstream.to(found))
-    for grad, exact in zip(
-        grads, torch.autograd.grad(expected, wide_inputs, upstream.double()), strict=True
-    ):
-        # A 16-bit input gets its gradient rounded once, at the end.
-        assert relative_error(grad, exact) < max(1e-5, torch.finfo(grad.dtype).eps)
 
 
 @given(
@@ -51,8 +42,8 @@ def assert_same_with_gradients(found, expected, inputs, wide_inputs, upstream=No
     reduction=st.sampled_from(["mean", "sum", "none"]),
     distills=st.booleans(),
 )
-def test_loss_matches_float64(etf_device, size, dtype, layout, label_dtype, reduction, distills):
-    features, vertices, labels, teacher = problem(etf_device, *size, dtype=dtype[0])
+def test_loss_matches_float64(row_device, size, dtype, layout, label_dtype, reduction, distills):
+    features, vertices, labels, teacher = problem(row_device, *size, dtype=dtype[0])
     tensors = features.detach(), vertices.to(dtype[1]), labels.to(label_dtype), teacher
     features, vertices, labels, teacher = map(laid_out, tensors, layout)
     inputs = features.requires_grad_(), vertices.requires_grad_()
@@ -60,13 +51,14 @@ def test_loss_matches_float64(etf_device, size, dtype, layout, label_dtype, redu
     options = {"align": 3.0, "distill": 7.0, "reduction": reduction}
     found = ck.etf_loss(*inputs, labels, teacher, **options)
     expected = loss_by_formula(*exact, labels, wide(teacher), **options)
+    assert found.dtype == torch.float32
     assert_same_with_gradients(found, expected, inputs, exact)
 
 
 @pytest.mark.parametrize("upstream", [1.0, 3.0])
-def test_a_wide_batch_with_tensor_weights_and_two_backward_passes(etf_device, upstream):
-    features, vertices, labels, teacher = problem(etf_device, rows=70, width=1100)
-    align, distill = torch.tensor([2.0, 5.0], device=etf_device)
+def test_a_wide_batch_with_tensor_weights_and_two_backward_passes(row_device, upstream):
+    features, vertices, labels, teacher = problem(row_device, rows=70, width=1100)
+    align, distill = torch.tensor([2.0, 5.0], device=row_device)
     found = ck.etf_loss(
         features, vertices, labels, teacher.requires_grad_(), align=align, distill=distill
     )
@@ -79,8 +71,8 @@ def test_a_wide_batch_with_tensor_weights_and_two_backward_passes(etf_device, up
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_row_of_zeros_has_cosine_0_and_gradient_0(etf_device, dtype):
-    features, vertices, labels, teacher = problem(etf_device, dtype=dtype)
+def test_a_row_of_zeros_has_cosine_0_and_gradient_0(row_device, dtype):
+    features, vertices, labels, teacher = problem(row_device, dtype=dtype)
     features.data[0], teacher[1] = 0, 0
     losses = ck.etf_loss(features, vertices, labels, teacher, align=0.0, reduction="none")
     cosines = ck.etf_logits(features, vertices)
@@ -92,8 +84,8 @@ def test_a_row_of_zeros_has_cosine_0_and_gradient_0(etf_device, dtype):
     assert ck.etf_classify(features, vertices)[0] == 0
 
 
-def test_a_scaled_fp16_loss_keeps_gradients_that_would_underflow(etf_device):
-    features, vertices, labels, _ = problem(etf_device, dtype=torch.float16)
+def test_a_scaled_fp16_loss_keeps_gradients_that_would_underflow(row_device):
+    features, vertices, labels, _ = problem(row_device, dtype=torch.float16)
     exact = wide(features)
     found = ck.etf_loss(features, vertices, labels, align=1e-7)
     expected = loss_by_formula(exact, wide(vertices), labels, None, align=1e-7)
@@ -105,8 +97,8 @@ def test_a_scaled_fp16_loss_keeps_gradients_that_would_underflow(etf_device):
     dtype=st.tuples(dtypes, dtypes),
     layout=st.tuples(layouts, layouts),
 )
-def test_logits_match_float64(etf_device, size, dtype, layout):
-    tensors = problem(etf_device, *size)[:2]
+def test_logits_match_float64(row_device, size, dtype, layout):
+    tensors = problem(row_device, *size)[:2]
     inputs = [
         laid_out(t.detach().to(d), how).requires_grad_()
         for t, d, how in zip(tensors, dtype, layout, strict=True)
@@ -117,11 +109,11 @@ def test_logits_match_float64(etf_device, size, dtype, layout):
     )
 
 
-def test_logits_of_a_large_batch_under_autocast(etf_device):
-    features, vertices, labels, teacher = problem(etf_device, 260, 70, 70, torch.bfloat16)
+def test_logits_of_a_large_batch_under_autocast(row_device):
+    features, vertices, labels, teacher = problem(row_device, 260, 70, 70, torch.bfloat16)
     exact = wide(features)
     expected = F.normalize(exact) @ wide(vertices).T
-    with torch.autocast(etf_device.type, torch.bfloat16):
+    with torch.autocast(row_device.type, torch.bfloat16):
         assert torch.equal(ck.etf_classify(features, vertices).cpu(), expected.argmax(1))
         found = ck.etf_logits(features, vertices) + ck.etf_loss(features, vertices, labels, teacher)
         expected = expected + loss_by_formula(exact, wide(vertices), labels, wide(teacher))
@@ -137,7 +129,7 @@ def test_logits_of_a_large_batch_under_autocast(etf_device):
     masked=st.sampled_from(["no", "shared", "per sample"]),
 )
 def test_classify_takes_the_first_best_allowed_class(
-    etf_device, rows, classes, width, dtype, layout, masked
+    row_device, rows, classes, width, dtype, layout, masked
 ):
     # Small whole numbers: the products are exact, and there are many ties.
     features, vertices = (torch.randint(-1, 2, (count, width)) for count in (rows, classes))
@@ -150,7 +142,7 @@ def test_classify_takes_the_first_best_allowed_class(
             (features @ vertices.T).tolist(), mask.expand(rows, classes), strict=True
         )
     ]
-    tensors = features.to(etf_device, dtype), vertices.to(etf_device, dtype), mask.to(etf_device)
+    tensors = features.to(row_device, dtype), vertices.to(row_device, dtype), mask.to(row_device)
     features, vertices, mask = map(laid_out, tensors, layout)
     assert (
         ck.etf_classify(features, vertices, mask=None if masked == "no" else mask).tolist()
@@ -158,17 +150,17 @@ def test_classify_takes_the_first_best_allowed_class(
     )
 
 
-def test_classify_in_blocks_and_with_scores_that_are_not_finite(etf_device, monkeypatch):
+def test_classify_in_blocks_and_with_scores_that_are_not_finite(row_device, monkeypatch):
     monkeypatch.setattr(native, "_MOST_SCORES", 100)
-    features = torch.tensor([[1.0], [torch.nan], [-torch.inf], [1.0], [-1.0]], device=etf_device)
-    vertices = torch.arange(1.0, 41.0, device=etf_device)[:, None]
-    mask = torch.ones(5, 40, dtype=torch.bool, device=etf_device)
+    features = torch.tensor([[1.0], [torch.nan], [-torch.inf], [1.0], [-1.0]], device=row_device)
+    vertices = torch.arange(1.0, 41.0, device=row_device)[:, None]
+    mask = torch.ones(5, 40, dtype=torch.bool, device=row_device)
     mask[:, :2], mask[3] = False, False
     assert ck.etf_classify(features, vertices, mask=mask).tolist() == [39, 2, 2, -1, 2]
 
 
-def test_a_teacher_from_inference_mode_and_cosines_edited_in_place(etf_device):
-    features, vertices, labels, teacher = problem(etf_device)
+def test_a_teacher_from_inference_mode_and_cosines_edited_in_place(row_device):
+    features, vertices, labels, teacher = problem(row_device)
     exact = wide(features)
     with torch.inference_mode():
         inferred = teacher.clone()
@@ -180,8 +172,8 @@ def test_a_teacher_from_inference_mode_and_cosines_edited_in_place(etf_device):
     assert_same_with_gradients(found, expected, features, exact)
 
 
-def test_empty_input(etf_device):
-    features, vertices, labels, teacher = problem(etf_device, rows=0)
+def test_empty_input(row_device):
+    features, vertices, labels, teacher = problem(row_device, rows=0)
     assert ck.etf_loss(features, vertices, labels, teacher).isnan()
     total = (
         ck.etf_loss(features, vertices, labels, reduction="sum")
@@ -194,14 +186,14 @@ def test_empty_input(etf_device):
 
 @pytest.mark.parametrize("label", [-1, 5, 2**40])
 def test_a_label_out_of_range_raises_on_the_cpu_and_gives_nan_on_a_gpu(
-    etf_device, request, monkeypatch, label
+    row_device, request, monkeypatch, label
 ):
-    features, vertices, labels, teacher = problem(etf_device)
+    features, vertices, labels, teacher = problem(row_device)
     labels[2] = label
-    if etf_device.type == "cpu":
+    if row_device.type == "cpu":
         with pytest.raises(ValueError, match="but there are 5 classes: count labels from 0"):
             ck.etf_loss(features, vertices, labels)
-        if request.node.callspec.params["etf_device"].startswith("cpu"):
+        if request.node.callspec.params["row_device"].startswith("cpu"):
             return  # the C++ kernel relies on that check; the others also serve GPUs
         monkeypatch.setattr(checks, "check_labels", lambda *_: None)
     losses = ck.etf_loss(features, vertices, labels, teacher, reduction="none")
@@ -221,9 +213,9 @@ def test_gradcheck_to_the_second_order(reduction):
         assert torch.autograd.gradgradcheck(function, inputs)
 
 
-def test_opcheck(fused_etf_device):
-    features, vertices, labels, teacher = problem(fused_etf_device)
-    ops, grad = torch.ops.clkernels, torch.randn(6, 5, device=fused_etf_device)
+def test_opcheck(fused_row_device):
+    features, vertices, labels, teacher = problem(fused_row_device)
+    ops, grad = torch.ops.clkernels, torch.randn(6, 5, device=fused_row_device)
     weights = torch.tensor([2.0, 3.0])
     for op, arguments in [
         (ops.etf_loss, (features, vertices, labels, teacher, *weights, "mean", True)),
@@ -238,7 +230,7 @@ def test_opcheck(fused_etf_device):
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
 
 
-def test_compiled_equals_eager_and_does_not_recompile_each_step(fused_etf_device):
+def test_compiled_equals_eager_and_does_not_recompile_each_step(fused_row_device):
     def objective(features, vertices, labels, teacher, align):
         loss = ck.etf_loss(features, vertices, labels, teacher, align=align)
         return loss + ck.etf_logits(features, vertices).square().sum(), ck.etf_classify(
@@ -247,7 +239,7 @@ def test_compiled_equals_eager_and_does_not_recompile_each_step(fused_etf_device
 
     compiled = torch.compile(objective, fullgraph=True)
     for index, rows in enumerate([32, 7, 32, 7, 11]):
-        arguments = *problem(fused_etf_device, rows), 0.5 + index
+        arguments = *problem(fused_row_device, rows), 0.5 + index
         with torch.compiler.set_stance("fail_on_recompile" if index > 2 else "default"):
             found, expected = compiled(*arguments), objective(*arguments)
         torch.testing.assert_close(found, expected)

@@ -40,3 +40,7 @@ def matrix(tensor: Tensor | None) -> tuple[int, int, int]:
     if tensor is None:
         return 0, 0, 0
     return tensor.data_ptr(), DTYPE_CODES[tensor.dtype], tensor.stride(0)
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()

@@ -1,19 +1,7 @@
-import functools
-
 import torch
 from torch import Tensor
 
-
-def result_dtype(*tensors: Tensor | None) -> torch.dtype:
-    dtypes = (tensor.dtype for tensor in tensors if tensor is not None)
-    return functools.reduce(torch.promote_types, dtypes, torch.float32)
-
-
-def directions(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Unit rows, and 1/‖row‖ as a column. Both are 0 for a row of zeros, as are their gradients."""
-    squares = rows.square().sum(1, keepdim=True)
-    inverse = torch.where(squares == 0, 0, torch.where(squares == 0, 1, squares).rsqrt())
-    return rows * inverse, inverse
+from clkernels.backends.reference.rows import directions, product, result_dtype
 
 
 def loss(
@@ -72,8 +60,3 @@ def logits_backward(grad: Tensor, features: Tensor, vertices: Tensor) -> Tensor:
     unit, inverse = directions(features.to(grad.dtype))
     by_unit = product(grad, vertices.to(grad.dtype))
     return (inverse * (by_unit - (by_unit * unit).sum(1, keepdim=True) * unit)).contiguous()
-
-
-def product(left: Tensor, right: Tensor) -> Tensor:
-    with torch.autocast(left.device.type, enabled=False):
-        return left @ right

@@ -1,55 +1,18 @@
 """Launching the ETF kernels."""
 
-from typing import Any, NamedTuple
-
 import torch
 import triton
 from torch import Tensor
 
 from clkernels.backends.triton import etf_kernels as kernels
-
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-
-
-# Chosen to spill no registers on sm_80 and sm_90; bench/sweep_tiles.py times the alternatives.
-TILES = {
-    "small": Tile(16, 32, 32, 4, 2),  # so that a training batch still makes several programs
-    "large": Tile(64, 64, 32, 4, 3),
-}
-_MOST_ROWS_OF_SMALL = 256
-OPTIONS = {"enable_fp_fusion": True}  # no longer the default from Triton 3.10 on
-
-
-def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
-    """On the device of the first argument, and its current stream."""
-    with torch.cuda.device_of(arguments[0]):
-        kernel[(programs,)](*arguments, **constants, **OPTIONS)
-
-
-def _strided(*matrices: Tensor) -> list[Any]:
-    return [item for matrix in matrices for item in (matrix, matrix.stride())]
-
-
-def _tile(features: Tensor) -> Tile:
-    return TILES["small" if len(features) <= _MOST_ROWS_OF_SMALL else "large"]
-
-
-def _row_constants(width: int) -> dict[str, int]:
-    """For a kernel with one program a row: two 16-byte loads a thread."""
-    block = min(triton.next_power_of_2(width), 1024)
-    return {"WIDTH": width, "BLOCK": block, "num_warps": max(1, block // 256)}
-
-
-def _precision(left: Tensor, right: Tensor) -> str:
-    """TF32 holds 16-bit values exactly. Three TF32 products come close to one in fp32."""
-    exact = left.element_size() == right.element_size() == 2
-    return "tf32" if exact or torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+from clkernels.backends.triton.launching import (
+    launch,
+    passed,
+    precision,
+    row_constants,
+    strided,
+    tile_for,
+)
 
 
 def loss(
@@ -68,11 +31,11 @@ def loss(
     launch(
         kernels.loss_kernel,
         rows,
-        *_strided(features, vertices, features if teacher is None else teacher),
+        *strided(features, vertices, features if teacher is None else teacher),
         labels,
         labels.stride(0),
         len(vertices),
-        *(w if there else float(w) for w, there in zip(weights, on_device, strict=True)),
+        *(passed(weight, features.device) for weight in weights),
         1.0 if scale is None else scale,
         losses,
         gradient if with_gradient else losses,
@@ -80,7 +43,7 @@ def loss(
         WITH_GRADIENT=with_gradient,
         ALIGN_ON_DEVICE=on_device[0],
         DISTILL_ON_DEVICE=on_device[1],
-        **_row_constants(width),
+        **row_constants(width),
     )
     # A second launch, because atomic adds would change the sum from run to run.
     return losses if scale is None else losses.sum(), gradient
@@ -89,12 +52,12 @@ def loss(
 def _scores(
     features: Tensor, vertices: Tensor, mask: Tensor | None, scores: Tensor, winners: Tensor | None
 ) -> None:
-    tile, (rows, width), classes = _tile(features), features.shape, len(vertices)
+    tile, (rows, width), classes = tile_for(features), features.shape, len(vertices)
     allowed = features if mask is None else mask.view(torch.uint8).expand(rows, classes)
     launch(
         kernels.scores_kernel,
         triton.cdiv(rows, tile.rows) * triton.cdiv(classes, tile.columns),
-        *_strided(features, vertices, allowed),
+        *strided(features, vertices, allowed),
         rows,
         classes,
         scores,
@@ -103,7 +66,7 @@ def _scores(
         ROWS=tile.rows,
         CLASSES=tile.columns,
         DEPTH=tile.depth,
-        PRECISION=_precision(features, vertices),
+        PRECISION=precision(features, vertices),
         COSINES=winners is None,
         MASKED=mask is not None,
         num_warps=tile.warps,
@@ -112,7 +75,7 @@ def _scores(
 
 
 def classify(features: Tensor, vertices: Tensor, mask: Tensor | None) -> Tensor:
-    rows, tiles = len(features), triton.cdiv(len(vertices), _tile(features).columns)
+    rows, tiles = len(features), triton.cdiv(len(vertices), tile_for(features).columns)
     best = features.new_empty(rows * tiles, dtype=torch.float32)
     candidates = torch.empty_like(best, dtype=torch.int64)
     _scores(features, vertices, mask, best, candidates)
@@ -132,6 +95,6 @@ def logits(features: Tensor, vertices: Tensor) -> Tensor:
 
 def logits_backward(grad: Tensor, features: Tensor, vertices: Tensor) -> Tensor:
     gradient = torch.mm(grad, vertices.float(), out=grad.new_empty(features.shape))
-    kernel, row = kernels.normalize_backward_kernel, _row_constants(features.shape[1])
-    launch(kernel, len(features), *_strided(features), gradient, **row)
+    kernel, row = kernels.normalize_backward_kernel, row_constants(features.shape[1])
+    launch(kernel, len(features), *strided(features), gradient, **row)
     return gradient

@@ -1,4 +1,4 @@
-"""The ETF kernels. All arithmetic is in fp32, and all offsets in 64 bits.
+"""The ETF kernels.
 
 The feature width is a constant, since a model has one. The numbers of samples and classes are not,
 since they change during a run.
@@ -8,42 +8,14 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-SMALLEST = tl.constexpr(1.1754943508222875e-38)
-LARGEST = tl.constexpr(3.4028234663852886e38)
-
-
-@triton.jit
-def _indices(block: tensor, SIZE: constexpr) -> tensor:
-    return block.to(tl.int64) * SIZE + tl.arange(0, SIZE)
-
-
-@triton.jit
-def _tile(
-    matrix: tensor, rows: tensor, columns: tensor, strides: tl.tuple, height: tensor, width: tensor
-) -> tensor:
-    """In fp32, with zeros past the edges."""
-    inside = (rows[:, None] < height) & (columns[None, :] < width)
-    offsets = rows[:, None].to(tl.int64) * strides[0] + columns[None, :].to(tl.int64) * strides[1]
-    return tl.load(matrix + offsets, mask=inside, other=0.0).to(tl.float32)
-
-
-@triton.jit
-def _part(row: tensor, columns: tensor, stride: tensor, inside: tensor) -> tensor:
-    return tl.load(row + columns.to(tl.int64) * stride, mask=inside, other=0.0).to(tl.float32)
-
-
-@triton.jit
-def _inverse_norm(squares: tensor) -> tensor:
-    """A row of zeros has cosine 0 and gradient 0."""
-    zero = squares < SMALLEST  # the GPU's root takes a subnormal number for 0
-    return tl.where(zero, 0.0, tl.rsqrt(tl.where(zero, 1.0, squares)))
-
-
-@triton.jit
-def _scalar(value: tensor, ON_DEVICE: constexpr) -> tensor:
-    if ON_DEVICE:
-        value = tl.load(value).to(tl.float32)
-    return value
+from clkernels.backends.triton.blocks import (
+    LARGEST,
+    indices,
+    inverse_norm,
+    load_part,
+    load_tile,
+    scalar,
+)
 
 
 @triton.jit(do_not_specialize=["classes"])
@@ -84,22 +56,22 @@ def loss_kernel(
     tt = tl.zeros([BLOCK], tl.float32)
     for start in range(0, WIDTH, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        x = _part(features, columns, feature_strides[1], columns < WIDTH)
+        x = load_part(features, columns, feature_strides[1], columns < WIDTH)
         xx += x * x
-        xe += x * _part(vertices, columns, vertex_strides[1], columns < readable)
+        xe += x * load_part(vertices, columns, vertex_strides[1], columns < readable)
         if DISTILLS:
-            t = _part(teacher, columns, teacher_strides[1], columns < WIDTH)
+            t = load_part(teacher, columns, teacher_strides[1], columns < WIDTH)
             xt += x * t
             tt += t * t
 
-    inverse = _inverse_norm(tl.sum(xx))
+    inverse = inverse_norm(tl.sum(xx))
     aligned = tl.where(known, tl.sum(xe) * inverse, float("nan"))
-    pull = scale * _scalar(align, ALIGN_ON_DEVICE) * (aligned - 1)
+    pull = scale * scalar(align, ALIGN_ON_DEVICE) * (aligned - 1)
     loss, along = pull * (aligned - 1), pull * aligned
     if DISTILLS:
-        teacher_inverse = _inverse_norm(tl.sum(tt))
+        teacher_inverse = inverse_norm(tl.sum(tt))
         kept = tl.sum(xt) * inverse * teacher_inverse
-        hold = scale * _scalar(distill, DISTILL_ON_DEVICE) * (kept - 1)
+        hold = scale * scalar(distill, DISTILL_ON_DEVICE) * (kept - 1)
         loss, along = loss + hold * (kept - 1), along + hold * kept
     tl.store(losses + row, 0.5 * loss)
 
@@ -107,11 +79,11 @@ def loss_kernel(
         for start in range(0, WIDTH, BLOCK):
             columns = start + tl.arange(0, BLOCK)
             inside = columns < WIDTH
-            total = pull * _part(vertices, columns, vertex_strides[1], columns < readable)
-            total -= along * inverse * _part(features, columns, feature_strides[1], inside)
+            total = pull * load_part(vertices, columns, vertex_strides[1], columns < readable)
+            total -= along * inverse * load_part(features, columns, feature_strides[1], inside)
             if DISTILLS:
                 total += (
-                    hold * teacher_inverse * _part(teacher, columns, teacher_strides[1], inside)
+                    hold * teacher_inverse * load_part(teacher, columns, teacher_strides[1], inside)
                 )
             tl.store(gradient + row * WIDTH + columns, inverse * total, mask=inside)
 
@@ -140,12 +112,12 @@ def scores_kernel(
     # Neighbouring programs share their features, which then come from the cache.
     tiles = tl.cdiv(classes, CLASSES)
     tile = tl.program_id(0) % tiles
-    rows, own = _indices(tl.program_id(0) // tiles, ROWS), _indices(tile, CLASSES)
+    rows, own = indices(tl.program_id(0) // tiles, ROWS), indices(tile, CLASSES)
     products = tl.zeros([ROWS, CLASSES], tl.float32)
     for start in range(0, WIDTH, DEPTH):
         columns = start + tl.arange(0, DEPTH)
-        x = _tile(features, rows, columns, feature_strides, count, WIDTH)
-        e = _tile(vertices, own, columns, vertex_strides, classes, WIDTH)
+        x = load_tile(features, rows, columns, feature_strides, count, WIDTH)
+        e = load_tile(vertices, own, columns, vertex_strides, classes, WIDTH)
         products = tl.dot(x, tl.trans(e), products, input_precision=PRECISION)
 
     inside = (rows[:, None] < count) & (own[None, :] < classes)
@@ -154,13 +126,15 @@ def scores_kernel(
         # refills its shared memory while the asynchronous product may still be reading it.
         squares = tl.zeros([ROWS, DEPTH], tl.float32)
         for start in range(0, WIDTH, DEPTH):
-            part = _tile(features, rows, start + tl.arange(0, DEPTH), feature_strides, count, WIDTH)
+            part = load_tile(
+                features, rows, start + tl.arange(0, DEPTH), feature_strides, count, WIDTH
+            )
             squares += part * part
-        cosines = products * _inverse_norm(tl.sum(squares, 1))[:, None]
+        cosines = products * inverse_norm(tl.sum(squares, 1))[:, None]
         tl.store(scores + rows[:, None] * classes + own[None, :], cosines, mask=inside)
     else:
         if MASKED:
-            inside &= _tile(mask, rows, own, mask_strides, count, classes) != 0
+            inside &= load_tile(mask, rows, own, mask_strides, count, classes) != 0
         # As in `argmax`, NaN wins. Only what is not allowed may be minus infinity.
         products = tl.where(products != products, float("inf"), tl.maximum(products, -LARGEST))
         products = tl.where(inside, products, -float("inf"))
@@ -180,7 +154,7 @@ def best_tile_kernel(
     ROWS: constexpr,
 ) -> None:
     """From each tile's best class to each row's. The earlier tile wins a tie."""
-    rows = _indices(tl.program_id(0), ROWS)
+    rows = indices(tl.program_id(0), ROWS)
     best = tl.full([ROWS], -float("inf"), tl.float32)
     winner = tl.full([ROWS], -1, tl.int64)
     tile = 0
@@ -209,14 +183,14 @@ def normalize_backward_kernel(
     xg = tl.zeros([BLOCK], tl.float32)
     for start in range(0, WIDTH, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        x = _part(features, columns, feature_strides[1], columns < WIDTH)
+        x = load_part(features, columns, feature_strides[1], columns < WIDTH)
         xx += x * x
-        xg += x * _part(gradient, columns, 1, columns < WIDTH)
-    inverse = _inverse_norm(tl.sum(xx))
+        xg += x * load_part(gradient, columns, 1, columns < WIDTH)
+    inverse = inverse_norm(tl.sum(xx))
     along = tl.sum(xg) * inverse * inverse
     for start in range(0, WIDTH, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         inside = columns < WIDTH
-        x = _part(features, columns, feature_strides[1], inside)
-        total = _part(gradient, columns, 1, inside) - along * x
+        x = load_part(features, columns, feature_strides[1], inside)
+        total = load_part(gradient, columns, 1, inside) - along * x
         tl.store(gradient + columns, inverse * total, mask=inside)

@@ -16,6 +16,7 @@ Draw = Callable[..., Tensor]
 # Relative norms. In 16 bits the two may round a few elements to neighbouring values.
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 4e-3, torch.float16: 5e-4}
 _SHAPES = [(3,), (64, 33), (17, 5, 3, 3), (70001,)]
+_TASK_SIZES = [20, 20, 1, 29]
 
 
 def _ascent(draw: Draw) -> list[Tensor]:
@@ -74,6 +75,47 @@ def _etf_logits_backward(draw: Draw) -> list[Tensor]:
     return [torch.autograd.grad(out, x, draw(*out.shape).float())[0] for out, x in pairs]
 
 
+def _basis(draw: Draw) -> Tensor:
+    return draw(21, 200) / 200**0.5
+
+
+def _project_keys(draw: Draw) -> list[Tensor]:
+    return [ck.project_keys(features, _basis(draw)) for features, _ in _features(draw)]
+
+
+def _prompt_mix(draw: Draw) -> list[Tensor]:
+    outputs = []
+    for attends in (False, True):
+        keys, prompts = draw(3, 14, 200).requires_grad_(), draw(3, 14, 2, 200).requires_grad_()
+        attention = draw(3, 14, 200).requires_grad_() if attends else None
+        mixed = ck.prompt_mix(
+            draw(33, 200), keys, prompts, basis=_basis(draw), attention=attention, frozen=9
+        )
+        trained = [tensor for tensor in (keys, prompts, attention) if tensor is not None]
+        outputs += [mixed, *torch.autograd.grad(mixed, trained, draw(*mixed.shape))]
+    return outputs
+
+
+def _ova_heads(draw: Draw) -> list[tuple[Tensor, Tensor]]:
+    return [(features, (draw(70, 2, 200) / 20).requires_grad_()) for features, _ in _features(draw)]
+
+
+def _ova_scores(draw: Draw) -> list[Tensor]:
+    return [ck.ova_scores(*head, _TASK_SIZES) for head in _ova_heads(draw)]
+
+
+def _ova_loss(draw: Draw) -> list[Tensor]:
+    outputs = []
+    for head in _ova_heads(draw):
+        loss = ck.ova_loss(*head, torch.arange(len(head[0]), device=head[0].device) % 70)
+        outputs += [loss, *torch.autograd.grad(100 * loss, head)]
+    return outputs
+
+
+def _ova_predict(draw: Draw) -> list[Tensor]:
+    return [ck.ova_predict(x, w, draw(len(x), 70) / 9, _TASK_SIZES) for x, w in _ova_heads(draw)]
+
+
 CASES: dict[str, Callable[[Draw], list[Tensor]]] = {
     "fisher_ascent_": _ascent,
     "accumulate_squares_": _squares,
@@ -81,6 +123,12 @@ CASES: dict[str, Callable[[Draw], list[Tensor]]] = {
     "etf_classify": _etf_classify,
     "etf_logits": _etf_logits,
     "etf_logits_backward": _etf_logits_backward,
+    "project_keys": _project_keys,
+    "prompt_mix": _prompt_mix,
+    "prompt_mix_backward": _prompt_mix,
+    "ova_scores": _ova_scores,
+    "ova_loss": _ova_loss,
+    "ova_predict": _ova_predict,
 }
 
 

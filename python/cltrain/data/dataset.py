@@ -15,10 +15,12 @@ KEYS = ("x_train", "y_train", "x_test", "y_test")
 Arrays = Mapping[str, Any] | tuple[Any, ...] | list[Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Samples:
     inputs: Tensor
     labels: Tensor
+    queries: Tensor | None = None
+    """A frozen network's features of the inputs. Only `batches` passes them on."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -36,12 +38,13 @@ class Samples:
 
     def batches(
         self, size: int | list[int], shuffle: torch.Generator | None = None
-    ) -> Iterator[tuple[Tensor, Tensor]]:
+    ) -> Iterator[tuple[Tensor, ...]]:
+        columns = [column for column in vars(self).values() if column is not None]
         if shuffle is None:
-            yield from zip(self.inputs.split(size), self.labels.split(size), strict=True)
+            yield from zip(*(column.split(size) for column in columns), strict=True)
             return
         for rows in torch.randperm(len(self), generator=shuffle).to(self.labels.device).split(size):
-            yield self.inputs.index_select(0, rows), self.labels.index_select(0, rows)
+            yield tuple(column.index_select(0, rows) for column in columns)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ class Outputs(NamedTuple):
     features: Tensor
     """[B, d]. Of width 0 where the model does not end in a linear layer."""
 
-    def split(self, sizes: list[int]) -> list["Outputs"]:
+    def split(self, sizes: int | list[int]) -> list["Outputs"]:
         return list(map(Outputs, self.logits.split(sizes), self.features.split(sizes)))
 
 
@@ -39,10 +39,10 @@ class Network:
                 self.head = module if fits else None
         self._tapped: nn.Module | None = self.head
 
-    def __call__(self, inputs: Tensor) -> Outputs:
+    def __call__(self, inputs: Tensor, *more: Tensor | None) -> Outputs:
         called: list[tuple[nn.Module, Tensor]] = []
         with _watching([] if self._tapped is None else [self._tapped], called):
-            logits = self.model(inputs)
+            logits = self.model(inputs, *more)
         features = called[-1][1] if called else logits[:, :0]
         return Outputs(logits, features if features.dim() == 2 else features.flatten(2).mean(2))
 

@@ -1,7 +1,7 @@
 """What every method shares. A step is `draw`, then `loss` once or more, then `record`."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ from cltrain.strategies.objective import (
     new_samples,
 )
 
-_FEATURE_BATCH = 256
+FEATURE_BATCH = 256
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,10 @@ class Plugin:
         self.strategy = strategy
         self.options = options
 
+    def parameters(self) -> list[Tensor]:
+        """Its own, for the optimizer to train beside the model's."""
+        return []
+
     def terms(self) -> list[Term]:
         return []
 
@@ -76,6 +80,11 @@ class Plugin:
     def vertices(self) -> Tensor | None:
         """Unit vectors to classify by, in place of the strategy's own way."""
         return None
+
+    def predict(self, outputs: Outputs, allowed: Sequence[range]) -> list[Tensor] | None:
+        """As `Strategy.predict`, or None to leave it to the strategy."""
+        vertices = self.vertices()
+        return None if vertices is None else nearest_within(outputs.features, vertices, allowed)
 
     def etf(self) -> Tensor | None:
         """The vertices that training pulls the features to."""
@@ -105,6 +114,10 @@ class Strategy:
         # One pass over all batches is quicker, but it would change BatchNorm's statistics.
         self._joins_passes = not any(hasattr(m, "running_mean") for m in self.model.modules())
 
+    def parameters(self) -> list[Tensor]:
+        added = (param for plugin in self.plugins for param in plugin.parameters())
+        return [*self.model.parameters(), *added]
+
     def main_term(self) -> Term:
         """The term on the new samples."""
         return OutputTerm(NegativeEntropy(), new_samples)
@@ -130,7 +143,7 @@ class Strategy:
     def begin_epoch(self, epoch: int, epochs: int) -> None:
         pass
 
-    def draw(self, inputs: Tensor, labels: Tensor) -> Step:
+    def draw(self, inputs: Tensor, labels: Tensor, queries: Tensor | None = None) -> Step:
         new = Batch(self.transform.augmented(inputs), labels, labels)
         sources = dict.fromkeys(term.source for term in self.objective)
         drawn = [source for source in sources if source is not all_samples] or [new_samples]
@@ -142,13 +155,16 @@ class Strategy:
                 together = together._replace(teacher=self.teacher(together.inputs))
         return Step(Samples(inputs, labels), batches, together)
 
+    def forward(self, batch: Batch) -> Outputs:
+        return self.network(batch.inputs)
+
     def loss(self, step: Step) -> Loss:
         """Changes nothing of the strategy, so it may be called again at other weights."""
         inputs = [batch.inputs for batch in step.batches.values()]
         if self._joins_passes and len(inputs) > 1:
             outputs = self.network(torch.cat(inputs)).split([len(part) for part in inputs])
         else:
-            outputs = [self.network(part) for part in inputs]
+            outputs = [self.forward(batch) for batch in step.batches.values()]
         views = dict(
             zip(step.batches, zip(step.batches.values(), outputs, strict=True), strict=True)
         )
@@ -168,12 +184,15 @@ class Strategy:
         if self.distills:
             self.teacher = self.network.frozen_copy()
 
-    @torch.no_grad()
-    def features(self, samples: Samples) -> Tensor:
+    def outputs(self, samples: Samples, batch_size: int) -> Iterator[Outputs]:
         """In eval mode, without augmentation."""
         self.model.eval()
-        batches = samples.inputs.split(_FEATURE_BATCH)
-        return torch.cat([self.network(self.transform.plain(part)).features for part in batches])
+        for inputs in samples.inputs.split(batch_size):
+            yield self.network(self.transform.plain(inputs))
+
+    @torch.no_grad()
+    def features(self, samples: Samples) -> Tensor:
+        return torch.cat([outputs.features for outputs in self.outputs(samples, FEATURE_BATCH)])
 
     def vertices(self) -> Tensor | None:
         """Unit vectors, one a class, where the method classifies by the nearest one."""
@@ -185,14 +204,12 @@ class Strategy:
 
     def predict(self, outputs: Outputs, allowed: Sequence[range]) -> list[Tensor]:
         """For each range of classes, each sample's best class within it."""
-        for vertices in [*(plugin.vertices() for plugin in self.plugins), self.vertices()]:
-            if vertices is not None:
-                classes = torch.arange(len(vertices), device=vertices.device)
-                masks = ((classes >= some.start) & (classes < some.stop) for some in allowed)
-                return [ck.etf_classify(outputs.features, vertices, mask=mask) for mask in masks]
-        return [
-            outputs.logits[:, some.start : some.stop].argmax(1) + some.start for some in allowed
-        ]
+        for plugin in self.plugins:
+            if (predictions := plugin.predict(outputs, allowed)) is not None:
+                return predictions
+        if (vertices := self.vertices()) is not None:
+            return nearest_within(outputs.features, vertices, allowed)
+        return best_within(outputs.logits, allowed)
 
     def state_dict(self) -> dict[str, Any]:
         """The method's own state, the model's aside."""
@@ -218,3 +235,13 @@ class Strategy:
         for plugin, stored in zip(self.plugins, state["plugins"], strict=True):
             plugin.load_state_dict(stored)
         vars(self).pop("objective", None)
+
+
+def best_within(scores: Tensor, allowed: Sequence[range]) -> list[Tensor]:
+    return [scores[:, some.start : some.stop].argmax(1) + some.start for some in allowed]
+
+
+def nearest_within(features: Tensor, vertices: Tensor, allowed: Sequence[range]) -> list[Tensor]:
+    return [
+        ck.etf_classify(features, vertices[some.start : some.stop]) + some.start for some in allowed
+    ]

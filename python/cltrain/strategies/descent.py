@@ -13,7 +13,7 @@ class Descent:
 
     def __init__(self, strategy: Strategy, config: Config) -> None:
         self.strategy = strategy
-        params = list(strategy.model.parameters())
+        params = strategy.parameters()
         if config.optimizer == "adam":
             self.optimizer = torch.optim.Adam(params, config.lr, weight_decay=config.weight_decay)
         else:
@@ -21,8 +21,9 @@ class Descent:
                 params, config.lr, momentum=config.momentum, weight_decay=config.weight_decay
             )
 
-    def step(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        step = self.strategy.draw(inputs, labels)
+    def step(self, *columns: Tensor) -> Tensor:
+        """`columns` are one of `Samples.batches`."""
+        step = self.strategy.draw(*columns)
         loss = self.descend(step)
         self.strategy.record(step, loss.logits.detach())
         return loss.total.detach()

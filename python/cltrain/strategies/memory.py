@@ -47,7 +47,7 @@ class Memory:
 
     def replace(self, samples: Samples) -> None:
         """For a method that chooses what to keep by itself."""
-        self.seen, self.columns = len(samples), dict(vars(samples))
+        self.seen, self.columns = len(samples), {"inputs": samples.inputs, "labels": samples.labels}
 
     def labels(self, _new: Batch) -> Batch | None:
         return self._draw("labels")

@@ -18,6 +18,8 @@ class Batch(NamedTuple):
     """What an `OutputTerm` compares with: the labels again, or stored logits."""
     teacher: Outputs | None = None
     """What the last task's network makes of these inputs."""
+    queries: Tensor | None = None
+    """What a prompt method's frozen network makes of them."""
 
     @staticmethod
     def joined(batches: list["Batch"]) -> "Batch":
@@ -75,3 +77,15 @@ class OutputTerm:
     def __call__(self, batch: Batch, outputs: Outputs) -> Tensor:
         divergence = self.potential.divergence(batch.targets, outputs.logits)
         return divergence if self.weight == 1 else self.weight * divergence
+
+
+@dataclass(frozen=True)
+class OwnHead:
+    """Cross-entropy among the current task's classes alone."""
+
+    classes: range
+    source: Source = new_samples
+
+    def __call__(self, batch: Batch, outputs: Outputs) -> Tensor:
+        logits = outputs.logits[:, self.classes.start : self.classes.stop]
+        return F.cross_entropy(logits, batch.labels - self.classes.start)

@@ -1,0 +1,141 @@
+"""The prompt methods on DINOv2-small. `tune` scores on a validation split only.
+
+A router only reads the features, so one training of the prompts serves all of its variants.
+"""
+
+import statistics
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bench.accuracy.study import Options, Results, Study, mean_and_spread, print_head, print_row
+from cltrain.config import resolve
+from cltrain.data import sources
+from cltrain.data.tasks import split
+from cltrain.models.network import Outputs
+from cltrain.options import OVAOptions
+from cltrain.runner import Experiment
+from cltrain.shift import FeatureShift
+from cltrain.strategies.ova import OVAPlugin
+from cltrain.training import train_task
+
+DATA = {"model": "facebook/dinov2-small", "image_size": 56, "tasks": 10, "augment": False}
+TEST = DATA | {"train_per_class": 20, "test_per_class": 30}
+VALIDATION = DATA | {"train_per_class": 50, "validation": 0.6}
+TRAINING = {"epochs": 4, "batch_size": 16, "lr": 0.02}
+SEEDS = range(3)
+
+PLUS = {"refit": 300, "calibration": "statistics"}
+ROUTERS: dict[str, Options] = {
+    "": {},
+    "no OVA": {"router": "none"},
+    "a CE head for OVA": {"router": "ce"},
+    "by prototypes": {"router": "prototypes"},
+    "no prototypes": {"prototypes": 0},
+    "10 prototypes": {"prototypes": 10},
+    "200 prototypes": {"prototypes": 200},
+    "unbalanced prototypes": {"balanced": False},
+    "softmax calibration": {"calibration": "softmax"},
+    "refit on prototypes": {"refit": 300, "refit_on": "prototypes"},
+    "refit on statistics": {"refit": 300},
+    "refit, softmax calibration": {"refit": 300, "calibration": "softmax"},
+    "statistics alone": {"router": "none", "calibration": "statistics"},
+    "plus": PLUS,
+}
+KOPPA = {"method": "koppa", "method.router": "none"}
+WITH_OVA: dict[str, Options] = {"": {"router": "none"}, "with OVA": {}}
+ABLATED: dict[str, Options] = {"": {}}
+RUNS: dict[str, tuple[Options, dict[str, Options]]] = {
+    "KOPPA": (KOPPA | TRAINING, ROUTERS),
+    "CODA": ({"method": "coda"} | TRAINING, WITH_OVA),
+    "L2P": ({"method": "l2p"} | TRAINING, WITH_OVA),
+    "DualPrompt": ({"method": "dualprompt"} | TRAINING, WITH_OVA),
+    "KOPPA, no projection": (KOPPA | TRAINING | {"method.projection": False}, ABLATED),
+    "KOPPA, the paper's SVD": (KOPPA | TRAINING | {"method.basis_update": "svd"}, ABLATED),
+    "RanPAC": ({"method": "ranpac"}, {}),
+    "Nearest class mean": ({"method": "ncm", "method.train_first": False}, {}),
+}
+
+
+def train_and_score(options: Options) -> Results:
+    """By router: its figures after the last task, as `clkernels run` would give them."""
+    settings = resolve({key: value for key, value in options.items() if key != "routers"})
+    config, dataset = settings.config, sources.load(settings.config)
+    tasks = split(dataset, config, torch.device("cpu"))
+    torch.manual_seed(config.seed)
+    experiment = Experiment(settings, dataset.class_names, tasks, None)
+    strategy, shift = experiment.descent.strategy, FeatureShift()
+    routers = {n: OVAPlugin(strategy, OVAOptions(**o)) for n, o in options["routers"].items()}
+    for router in routers.values():
+        strategy.plugins.append(router)
+        experiment.descent.optimizer.param_groups[0]["params"] += router.parameters()
+    for task in tasks:
+        train_task(experiment.descent, task, config, experiment.order, lambda *_: None)
+        if task.index == 0:
+            shift.measure(0, strategy.features(task.test))
+    with torch.no_grad():
+        outputs = [next(strategy.outputs(task.test, len(task.test))) for task in tasks]
+    moved = shift.measure(0, outputs[0].features)
+    figures = {}
+    for name, judge in (routers or {"": strategy}).items():
+        rows = [
+            _figures(judge, own, task.test.labels, task.classes, tasks[-1].classes.stop)
+            for own, task in zip(outputs, tasks, strict=True)
+        ]
+        summary = {key: statistics.fmean(row[key] for row in rows) for key in rows[0]}
+        figures[name] = {"status": "finished", "summary": summary | {"shift": moved}}
+    return figures
+
+
+@torch.no_grad()
+def _figures(judge: Any, outputs: Outputs, labels: Tensor, own: range, classes: int) -> Options:
+    among_all, among_own = judge.predict(outputs, [range(classes), own])
+    hits = {
+        "class_il": among_all == labels,
+        "task_il": among_own == labels,
+        "routing": (among_all >= own.start) & (among_all < own.stop),
+    }
+    if isinstance(judge, OVAPlugin) and judge.options.router == "ova":
+        hits["leaked"] = batch_averaged(judge, outputs) == labels
+    return {key: 100 * float(hit.double().mean()) for key, hit in hits.items()}
+
+
+def batch_averaged(router: OVAPlugin, outputs: Outputs, batch_size: int = 128) -> Tensor:
+    """A LEAK. A test batch holds one task, so the mean of its scores gives the task away."""
+    sizes, winners = torch.tensor(router.head.task_sizes), []
+    for part in outputs.split(batch_size):
+        shared = router.head(part.features).mean(0).log().repeat_interleave(sizes)
+        winners.append((router.logits(part) + shared).argmax(1))
+    return torch.cat(winners)
+
+
+def run(
+    study: Study, name: str, data: Options, seeds: Iterable[int]
+) -> Mapping[str, list[Results]]:
+    options, routers = RUNS[name]
+    runs = study.measure(train_and_score, options | data | {"routers": routers}, seeds)
+    return {", ".join(filter(None, [name, key])): [r[key] for r in runs] for key in runs[0]}
+
+
+def print_table(rows: Mapping[str, list[Results]], **titles: str) -> None:
+    print_head("Method", *titles.values())
+    for name, runs in rows.items():
+        print_row(name, *(mean_and_spread(runs, key, 3 if key == "shift" else 2) for key in titles))
+
+
+if __name__ == "__main__":
+    study = Study(__doc__, ["tune", "test", "leak"])
+    rows: dict[str, list[Results]] = {}
+    if study.part == "tune":
+        for lr in (0.005, 0.02):
+            found = run(study, "KOPPA", VALIDATION | {"lr": lr}, [100])
+            rows |= {f"{name} (lr {lr})": runs for name, runs in found.items()}
+    for name in {"tune": ["RanPAC", "Nearest class mean"], "leak": ["KOPPA"]}.get(study.part, RUNS):
+        rows |= run(study, name, *((VALIDATION, [100]) if study.part == "tune" else (TEST, SEEDS)))
+    if study.part == "leak":
+        titles = {"class_il": "Per sample", "leaked": "Batch average: a LEAK", "task_il": "Task-IL"}
+        print_table({"KOPPA": rows["KOPPA"]}, **titles)
+    else:
+        print_table(rows, class_il="Class-IL", task_il="Task-IL", routing="Routing", shift="Shift")

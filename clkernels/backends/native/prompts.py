@@ -1,0 +1,72 @@
+"""`torch.mm` between fused row kernels. Its `out=` form is never autocast."""
+
+import torch
+from torch import Tensor
+
+from clkernels.backends import mixing
+from clkernels.backends.native import modules
+from clkernels.backends.native.projection import project_keys
+from clkernels.backends.native.table import address, matrix
+from clkernels.backends.reference.prompts import Pool, Saved
+
+
+def prompt_mix(pool: Pool) -> tuple[Tensor, Saved]:
+    module, threads = modules.load("cpu"), torch.get_num_threads()
+    queries, keys = pool.queries.float().contiguous(), pool.keys.float().contiguous()
+    attention = None if pool.attention is None else pool.attention.float().contiguous()
+    fresh = keys[:, pool.frozen :].clone(memory_format=torch.contiguous_format)
+    if pool.basis is not None:
+        fresh = project_keys(fresh, pool.basis)
+    weighted = torch.empty_like(keys)
+    squared = None if attention is None else torch.empty_like(keys)
+    module.prompt_keys(
+        *map(address, (keys, fresh, attention)),
+        *keys.shape,
+        pool.frozen,
+        *map(address, (weighted, squared)),
+        threads,
+    )
+    cosines, columns = _against(queries, weighted), keys.shape[0] * keys.shape[1]
+    if squared is None:
+        inverse = queries.new_ones(len(queries), 1, 1)
+        module.divide_by_norm(matrix(queries), *queries.shape, address(inverse), 1, threads)
+        cosines *= inverse
+    else:
+        inverse = _against(queries.square(), squared)
+        module.prompt_cosines(address(cosines), address(inverse), len(queries), columns, threads)
+    return mixing.mix(cosines, pool.prompts), Saved(cosines, inverse, fresh)
+
+
+def _against(queries: Tensor, keys: Tensor) -> Tensor:
+    dots = queries.new_empty(len(queries), *keys.shape[:2])
+    torch.mm(queries, keys.flatten(0, 1).T, out=dots.flatten(1))
+    return dots
+
+
+def prompt_mix_backward(by_cosines: Tensor, pool: Pool, saved: Saved) -> tuple[Tensor, Tensor]:
+    module, threads = modules.load("cpu"), torch.get_num_threads()
+    queries, fresh = pool.queries.float().contiguous(), saved.fresh.contiguous()
+    by_dots = by_cosines.transpose(0, 1).clone(memory_format=torch.contiguous_format)
+
+    def over_batch(weights: Tensor, values: Tensor) -> Tensor:
+        sums = fresh.new_empty(fresh.shape)
+        torch.mm(weights.flatten(1).T, values, out=sums.flatten(0, 1))
+        return sums
+
+    if pool.attention is None:
+        attention, by_attention = None, queries.new_empty(0)
+        by_dots *= saved.inverse
+    else:
+        attention = pool.attention[:, pool.frozen :].float().contiguous()
+        cosines, inverse = (tensor[..., pool.frozen :] for tensor in saved[:2])
+        by_dots *= inverse
+        by_attention = over_batch((by_dots * cosines).mul_(inverse).mul_(-0.5), queries.square())
+    by_keys = over_batch(by_dots, queries)
+    module.key_gradients(
+        *map(address, (fresh, attention)),
+        fresh.shape[0] * fresh.shape[1],
+        fresh.shape[2],
+        *map(address, (by_keys, by_attention)),
+        threads,
+    )
+    return by_keys if pool.basis is None else project_keys(by_keys, pool.basis), by_attention

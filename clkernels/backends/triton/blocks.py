@@ -1,0 +1,52 @@
+"""What the kernels share. All arithmetic is in fp32, and all offsets in 64 bits."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+SMALLEST = tl.constexpr(1.1754943508222875e-38)
+LARGEST = tl.constexpr(3.4028234663852886e38)
+
+
+@triton.jit
+def indices(block: tensor, SIZE: constexpr) -> tensor:
+    return block.to(tl.int64) * SIZE + tl.arange(0, SIZE)
+
+
+@triton.jit
+def load_tile(
+    matrix: tensor, rows: tensor, columns: tensor, strides: tl.tuple, height: tensor, width: tensor
+) -> tensor:
+    """In fp32, with zeros past the edges."""
+    inside = (rows[:, None] < height) & (columns[None, :] < width)
+    offsets = rows[:, None].to(tl.int64) * strides[0] + columns[None, :].to(tl.int64) * strides[1]
+    return tl.load(matrix + offsets, mask=inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def load_part(row: tensor, columns: tensor, stride: tensor, inside: tensor) -> tensor:
+    return tl.load(row + columns.to(tl.int64) * stride, mask=inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def inverse_norm(squares: tensor) -> tensor:
+    """A row of zeros has cosine 0 and gradient 0."""
+    zero = squares < SMALLEST  # the GPU's root takes a subnormal number for 0
+    return tl.where(zero, 0.0, tl.rsqrt(tl.where(zero, 1.0, squares)))
+
+
+@triton.jit
+def scalar(value: tensor, ON_DEVICE: constexpr) -> tensor:
+    if ON_DEVICE:
+        value = tl.load(value).to(tl.float32)
+    return value
+
+
+@triton.jit
+def row_inverse_norm(row: tensor, stride: tensor, WIDTH: constexpr, BLOCK: constexpr) -> tensor:
+    squares = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, WIDTH, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        x = load_part(row, columns, stride, columns < WIDTH)
+        squares += x * x
+    return inverse_norm(tl.sum(squares))

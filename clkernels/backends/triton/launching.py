@@ -1,0 +1,60 @@
+"""Starting a kernel, and the table of tile sizes."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+# Chosen to spill no registers on sm_80 and sm_90; bench/sweep_tiles.py times the alternatives.
+TILES = {
+    "small": Tile(16, 32, 32, 4, 2),  # so that a training batch still makes several programs
+    "large": Tile(64, 64, 32, 4, 3),
+}
+_MOST_ROWS_OF_SMALL = 256
+OPTIONS = {"enable_fp_fusion": True}  # no longer the default from Triton 3.10 on
+
+
+def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
+    """On the device of the first argument, and its current stream."""
+    with torch.cuda.device_of(arguments[0]):
+        kernel[(programs,)](*arguments, **constants, **OPTIONS)
+
+
+def passed(scalar: Tensor, device: torch.device) -> Tensor | float:
+    """A scalar on the device is read there, so that a graph replay sees its newest value."""
+    return scalar if scalar.device == device else float(scalar)
+
+
+def strided(*matrices: Tensor) -> list[Any]:
+    return [item for matrix in matrices for item in (matrix, matrix.stride())]
+
+
+def tile_for(features: Tensor) -> Tile:
+    # Unaligned rows are loaded element by element, for which a large tile lacks registers.
+    small = len(features) <= _MOST_ROWS_OF_SMALL or features.shape[1] % 16
+    return TILES["small" if small else "large"]
+
+
+def row_constants(width: int) -> dict[str, int]:
+    """For a kernel with one program a row: two 16-byte loads a thread."""
+    block = min(triton.next_power_of_2(width), 1024)
+    return {"WIDTH": width, "BLOCK": block, "num_warps": max(1, block // 256)}
+
+
+def precision(*loaded: Tensor) -> str:
+    """TF32 holds 16-bit values exactly. Three TF32 products come close to one in fp32.
+
+    Operands that a kernel computes, and does not just load, count as fp32: name none then.
+    """
+    exact = {operand.element_size() for operand in loaded} == {2}
+    return "tf32" if exact or torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"

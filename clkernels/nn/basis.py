@@ -1,0 +1,54 @@
+"""A growing orthonormal basis of what past tasks use. It runs once a task, in float64."""
+
+import torch
+from torch import Tensor
+
+from clkernels.nn.geometry import like, widened
+
+
+def extend_basis(
+    basis: Tensor | None, queries: Tensor, *, energy: float, update: str = "residual"
+) -> Tensor:
+    """The basis with the fewest rows added that make it hold `energy` of the queries' squared norm.
+
+    Args:
+        basis: orthonormal rows [k, d], or None before the first task.
+        queries: [n, d]. They are not centred.
+        energy: above 0 and at most 1.
+        update: "residual" keeps the old rows and adds singular vectors of what they miss, as GPM
+            does. "svd" is KOPPA's: the leading singular vectors of the old rows and the queries
+            together, in which large queries can push old directions out.
+
+    Returns:
+        Orthonormal rows [k′, d] on the queries' device, in fp32 (fp64 from fp64 queries).
+    """
+    rows = widened("queries", queries)
+    old = rows[:0] if basis is None else widened("basis", basis)
+    if old.shape[1] != rows.shape[1]:
+        raise ValueError(f"queries has width {rows.shape[1]}, but basis has {old.shape[1]}")
+    if not 0 < energy <= 1:
+        raise ValueError(f"energy must be above 0 and at most 1, not {energy}")
+    if update not in ("residual", "svd"):
+        raise ValueError(f"unknown update {update!r}: choose residual or svd")
+    if not rows.isfinite().all():
+        raise ValueError("queries holds NaN or infinity")
+    if update == "svd":
+        old, rows = rows[:0], torch.cat([old, rows])
+    if len(rows) > rows.shape[1]:  # the triangle has the same singular values and vectors
+        rows = torch.linalg.qr(rows, mode="r").R
+    total = rows.square().sum()
+    _, values, vectors = torch.linalg.svd(_outside(rows, old), full_matrices=False)
+    missed_without = values.square().flip(0).cumsum(0).flip(0)
+    # A direction this weak is what rounding left of the queries or of the stored basis.
+    epsilon = max(torch.finfo(t.dtype).eps for t in (queries, basis) if t is not None)
+    real = values > min(8 * epsilon, 1e-3) * total.sqrt()
+    new = vectors[real & (missed_without > (1 - energy) * total)][: old.shape[1] - len(old)]
+    new = torch.linalg.qr(_outside(new, old).T).Q.T
+    return like(torch.cat([old, new]), queries)
+
+
+def _outside(rows: Tensor, basis: Tensor) -> Tensor:
+    """Twice, since a stored basis is orthonormal only up to its rounding."""
+    for _ in range(2):
+        rows = rows - rows @ basis.T @ basis
+    return rows

@@ -1,0 +1,50 @@
+// Host side: the ops over whole lists of tensors.
+#pragma once
+
+#include <array>
+
+#include "threads.h"
+
+namespace clk {
+
+// The norms of each parameter and of its gradient, the same for every thread count.
+inline std::vector<std::array<float, 2>> ascent_norms(const Lists& lists, int threads) {
+  std::vector<std::vector<std::array<double, 2>>> partial;
+  for (int64_t size : std::get<2>(lists)) partial.emplace_back(size / kChunkSize + 1);
+  for_each_chunk<kAscentOperands>(lists, kChunkSize, threads, [&](auto& entry, const Chunk& chunk) {
+    for (int operand : {kParam, kGrad})
+      partial[entry.place][chunk.begin / kChunkSize][operand] = active->sum_of_squares(
+          entry.at(operand, chunk.begin), entry.dtype[operand], chunk.end - chunk.begin);
+  });
+  std::vector<std::array<float, 2>> norms;
+  for (const auto& chunks : partial) {
+    double param = 0, grad = 0;
+    for (const auto& sums : chunks) param += sums[kParam], grad += sums[kGrad];
+    norms.push_back({float(sqrt(param)), float(sqrt(grad))});
+  }
+  return norms;
+}
+
+inline void fisher_ascent(const Lists& lists, float lr, float damping, float temperature, uintptr_t rng,
+                   bool normalize, int threads) {
+  uint64_t* state = reinterpret_cast<uint64_t*>(rng);
+  std::vector<std::array<float, 2>> norms;
+  if (normalize) norms = ascent_norms(lists, threads);
+  for_each_chunk<kAscentOperands>(lists, kChunkSize, threads, [&](auto& entry, const Chunk& chunk) {
+    const AscentStep step =
+        normalize ? normalized_step(lr, damping, temperature, norms[entry.place][kParam],
+                                    norms[entry.place][kGrad])
+                  : plain_step(lr, damping, temperature);
+    active->ascend(entry, chunk, step, {state[0], state[1], entry.place});
+  });
+  ++state[1];
+}
+
+inline void accumulate_squares(const Lists& lists, int64_t rows, int threads) {
+  constexpr int32_t kColumns = 4096;  // their totals stay in the first-level cache
+  for_each_chunk<kSquaresOperands>(lists, kColumns, threads, [&](auto& entry, const Chunk& chunk) {
+    active->accumulate_squares(entry, chunk, rows);
+  });
+}
+
+}  // namespace clk

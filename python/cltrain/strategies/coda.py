@@ -1,0 +1,39 @@
+from typing import cast
+
+import torch
+
+import clkernels as ck
+from cltrain.data.tasks import Task
+from cltrain.errors import InputError
+from cltrain.options import PoolOptions
+from cltrain.strategies.base import Setting
+from cltrain.strategies.prompts import PromptStrategy
+
+
+class CODAPrompt(PromptStrategy):
+    """CODA-Prompt (Smith et al., 2023): all components are mixed, and a task trains its share."""
+
+    with_attention = True
+
+    def __init__(self, setting: Setting, options: PoolOptions) -> None:
+        def pool(width: int) -> ck.nn.PromptPool:
+            return ck.nn.PromptPool(
+                width,
+                len(setting.task_sizes),
+                layers=options.layers,
+                components=options.components,
+                length=options.length,
+                attention=self.with_attention,
+                generator=setting.generator,
+            )
+
+        super().__init__(setting, options, options.layers, pool)
+        self.pool = cast(ck.nn.PromptPool, self.model.pool)
+
+    def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
+        if task.index > self.pool.task:
+            try:
+                self.pool.next_task(generator=self.setting.generator)
+            except RuntimeError as error:
+                raise InputError(f"task {task.index + 1} cannot start: {error}") from error
+        super().begin_task(task, optimizer)

@@ -1,0 +1,36 @@
+from typing import Any, cast
+
+import torch
+
+from cltrain.data.tasks import Task
+from cltrain.models.prompted import DualPool
+from cltrain.options import DualPromptOptions
+from cltrain.strategies.base import Setting
+from cltrain.strategies.objective import Term
+from cltrain.strategies.prompts import KeyTerm, PromptStrategy
+
+
+class DualPrompt(PromptStrategy):
+    """DualPrompt (Wang et al., 2022): a shared prompt, and one a task that its key selects."""
+
+    def __init__(self, setting: Setting, options: DualPromptOptions) -> None:
+        shared = options.shared_layers, options.shared_length
+        own, tasks = (options.layers, options.length), len(setting.task_sizes)
+        super().__init__(
+            setting, options, shared[0] + own[0], lambda width: DualPool(width, tasks, shared, own)
+        )
+        self.pool = cast(DualPool, self.model.pool)
+
+    def terms(self) -> list[Term]:
+        return [KeyTerm(self.pool, self.options.key_weight)]
+
+    def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
+        self.pool.task = task.index
+        super().begin_task(task, optimizer)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"task": self.pool.task}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.pool.task = state["task"]
