@@ -1,6 +1,6 @@
 """Fused kernels for continual learning, as torch custom ops."""
 
-from clkernels import curvature, nn, optim
+from clkernels import curvature, nn, objective, optim
 from clkernels.nn.basis import extend_basis
 from clkernels.nn.geometry import etf_basis, etf_vertices, grow_etf_basis
 from clkernels.ops.ascent import fisher_ascent_
@@ -12,7 +12,9 @@ from clkernels.ops.dispatch import (
     use_backend,
 )
 from clkernels.ops.etf import etf_classify, etf_logits, etf_loss
+from clkernels.ops.kfac import kfac_ascent_, kronecker_factor
 from clkernels.ops.ova import ova_loss, ova_predict, ova_scores
+from clkernels.ops.penalty import quadratic_penalty, quadratic_penalty_
 from clkernels.ops.projection import project_keys
 from clkernels.ops.prompts import prompt_mix
 from clkernels.ops.squares import accumulate_squares_
@@ -33,13 +35,18 @@ __all__ = [
     "extend_basis",
     "fisher_ascent_",
     "grow_etf_basis",
+    "kfac_ascent_",
+    "kronecker_factor",
     "nn",
+    "objective",
     "optim",
     "ova_loss",
     "ova_predict",
     "ova_scores",
     "project_keys",
     "prompt_mix",
+    "quadratic_penalty",
+    "quadratic_penalty_",
     "record_backends",
     "use_backend",
 ]

@@ -27,7 +27,7 @@ VALIDATION = DATA | {"train_per_class": 50, "validation": 0.6}
 TRAINING = {"epochs": 4, "batch_size": 16, "lr": 0.02}
 SEEDS = range(3)
 
-PLUS = {"refit": 300, "calibration": "statistics"}
+GAUSSIANS = {"router": "none", "calibration": "statistics"}
 ROUTERS: dict[str, Options] = {
     "": {},
     "no OVA": {"router": "none"},
@@ -41,10 +41,11 @@ ROUTERS: dict[str, Options] = {
     "refit on prototypes": {"refit": 300, "refit_on": "prototypes"},
     "refit on statistics": {"refit": 300},
     "refit, softmax calibration": {"refit": 300, "calibration": "softmax"},
-    "statistics alone": {"router": "none", "calibration": "statistics"},
-    "plus": PLUS,
+    "refit, the Gaussians' logits": {"refit": 300, "calibration": "statistics"},
+    "the Gaussians' logits alone": GAUSSIANS,
 }
 KOPPA = {"method": "koppa", "method.router": "none"}
+FROZEN = {"method": "ncm", "method.train_first": False}
 WITH_OVA: dict[str, Options] = {"": {"router": "none"}, "with OVA": {}}
 ABLATED: dict[str, Options] = {"": {}}
 RUNS: dict[str, tuple[Options, dict[str, Options]]] = {
@@ -55,7 +56,8 @@ RUNS: dict[str, tuple[Options, dict[str, Options]]] = {
     "KOPPA, no projection": (KOPPA | TRAINING | {"method.projection": False}, ABLATED),
     "KOPPA, the paper's SVD": (KOPPA | TRAINING | {"method.basis_update": "svd"}, ABLATED),
     "RanPAC": ({"method": "ranpac"}, {}),
-    "Nearest class mean": ({"method": "ncm", "method.train_first": False}, {}),
+    "Nearest class mean": (FROZEN, {}),
+    "No prompts": (FROZEN, {"the Gaussians' logits alone": GAUSSIANS}),
 }
 
 

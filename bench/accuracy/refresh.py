@@ -5,15 +5,20 @@ from bench.accuracy.study import Options, Study, paired_difference, print_head, 
 # Two epochs are too few for augmentation to pay.
 _CIFAR = {"model": "convnet", "tasks": 10, "epochs": 2, "augment": False, "buffer_size": 500}
 BASES: dict[str, dict[str, Options]] = {
-    "mnist": {"ER": {"preset": "mnist-er-500"}, "DER++": {"preset": "mnist-derpp-500"}},
+    "mnist": {
+        "ER": {"preset": "mnist-er-500"},
+        "DER++": {"preset": "mnist-derpp-500"},
+        "EWC": {"preset": "mnist-ewc"},
+        "CPR": {"preset": "mnist-finetune", "method": "cpr"},
+    },
     "cifar100": {"DER++": _CIFAR | {"method": "derpp", "method_options": {"alpha": 0.3}}},
 }
 # Neither of the others beat the default, in the middle, so `test` keeps it.
 CANDIDATES: list[Options] = [{"lr": 0.003}, {"lr": 0.03}, {"lr": 0.03, "temperature": 0}]
 
 
-def with_refresh(base: Options, options: Options) -> Options:
-    return base | {"refresh": "diagonal", "refresh_options": options}
+def with_refresh(base: Options, options: Options, curvature: str = "diagonal") -> Options:
+    return base | {"refresh": curvature, "refresh_options": options}
 
 
 def tune(study: Study, data: str) -> None:
@@ -30,9 +35,13 @@ def test(study: Study, data: str) -> None:
     for method, base in BASES[data].items():
         plain = study.run(base, range(5))
         print_row(method, "none", *scores(plain), "", "")
-        variants = {"`paper`": {}, "`official`": {"preset": "official"}}
+        variants = {"diagonal": with_refresh(base, {})}
+        if data == "mnist":
+            variants["K-FAC"] = with_refresh(base, {}, "kfac")
+        if method in ("ER", "DER++"):
+            variants["diagonal, `official`"] = with_refresh(base, {"preset": "official"})
         for name, options in variants.items():
-            runs = study.run(with_refresh(base, options), range(5))
+            runs = study.run(options, range(5))
             differences = (paired_difference(runs, plain, key) for key in ("class_il", "task_il"))
             print_row(method, name, *scores(runs), *differences)
 

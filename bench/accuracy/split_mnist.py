@@ -5,6 +5,8 @@ from bench.accuracy.study import Study, print_head, print_row, scores
 # Buzzega et al. (2020), Class-IL / Task-IL.
 PUBLISHED = {
     "mnist-finetune": "19.60 / 94.94",
+    "mnist-ewc": "20.46 / 98.39",
+    "mnist-lwf": "19.62 / 94.11",
     "mnist-er-200": "80.43 / 97.86",
     "mnist-er-500": "86.12 / 99.04",
     "mnist-der-500": "90.54 / 98.84",

@@ -66,10 +66,10 @@ def _workspace(tensor: Tensor) -> int:
 def _linear(total: Tensor, inputs: Tensor, delta: Tensor) -> None:
     inputs = inputs.reshape(len(inputs), -1, inputs.shape[-1])
     total = total.view(-1, inputs.shape[-1])
-    _add_products(total, delta.reshape(len(delta), -1, len(total)).mT, inputs)
+    add_products(total, delta.reshape(len(delta), -1, len(total)).mT, inputs)
 
 
-def _add_products(total: Tensor, left: Tensor, right: Tensor) -> None:
+def add_products(total: Tensor, left: Tensor, right: Tensor) -> None:
     """total += Σ_b (left[b] @ right[b])², for left [B, out, P] and right [B, P, in]."""
     if right.shape[1] == 1:
         total.addmm_(left[:, :, 0].square().T, right[:, 0].square())
@@ -80,11 +80,11 @@ def _add_products(total: Tensor, left: Tensor, right: Tensor) -> None:
     workspace = total.new_empty(samples * height * width)
     for top in range(0, len(total), height):
         rows = total[top : top + height]
-        for block, patches in zip(
+        for block, seen in zip(
             left[:, top : top + height].split(samples), right.split(samples), strict=True
         ):
             products = workspace[: len(block) * rows.numel()].view(len(block), *rows.shape)
-            accumulate_squares_([rows], [torch.bmm(block, patches, out=products)])
+            accumulate_squares_([rows], [torch.bmm(block, seen, out=products)])
 
 
 def _conv2d(total: Tensor, inputs: Tensor, delta: Tensor, options: Mapping[str, Any]) -> None:
@@ -93,16 +93,16 @@ def _conv2d(total: Tensor, inputs: Tensor, delta: Tensor, options: Mapping[str, 
     per_sample = max(groups * flat.shape[1] * positions, flat.numel() if groups > 1 else 0)
     samples = max(1, _workspace(total) // per_sample)
     for images, gradients in zip(inputs.split(samples), delta.split(samples), strict=True):
-        patches = _patches(images, total.shape[2:], options)
-        patches = patches.reshape(len(images) * groups, -1, positions).mT
-        gradients = gradients.reshape(len(patches), -1, positions)
+        seen = patches(images, total.shape[2:], options)
+        seen = seen.reshape(len(images) * groups, -1, positions).mT
+        gradients = gradients.reshape(len(seen), -1, positions)
         if groups == 1:
-            _add_products(flat, gradients, patches)
+            add_products(flat, gradients, seen)
         else:
-            _add_rows(total, torch.bmm(gradients, patches).view(len(images), -1))
+            _add_rows(total, torch.bmm(gradients, seen).view(len(images), -1))
 
 
-def _patches(images: Tensor, kernel: tuple[int, ...], options: Mapping[str, Any]) -> Tensor:
+def patches(images: Tensor, kernel: tuple[int, ...], options: Mapping[str, Any]) -> Tensor:
     """A view [B, channels, kernel rows, kernel columns, rows, columns] of the padded images."""
 
     def pair(name: str, default: int) -> tuple[int, int]:

@@ -6,15 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from clkernels.curvature import closed_forms
-from clkernels.curvature.layers import Taps, Use
+from clkernels.curvature.layers import Use
 from clkernels.curvature.samples import (
     Batches,
     Targets,
     check_kind,
     logits_of,
-    measuring,
-    read_batches,
 )
+from clkernels.curvature.sweep import Trial, sweep, trained_parameters
 from clkernels.ops.squares import accumulate_squares_
 
 
@@ -41,90 +40,44 @@ def diagonal_fisher(
         order, in fp32 (fp64 for an fp64 parameter).
     """
     check_kind(kind)
-    params = {name: param for name, param in model.named_parameters() if param.requires_grad}
-    if not params:
+    if not (params := trained_parameters(model)):
         return {}
-    device = next(iter(params.values())).device
-    count = 0
-    # None while no batch has been large enough to try them, and where samples interact.
-    batched: dict[str, Tensor] | None = None
-    tried = False
-    with measuring(model, device):
-        totals = {
+    collector, count = sweep(
+        model, batches, kind, generator, lambda trial: DiagonalCollector(model, params, trial)
+    )
+    return collector.means(count)
+
+
+class DiagonalCollector:
+    """By closed forms for the parameters that allow them, and sample by sample for the rest."""
+
+    def __init__(self, model: nn.Module, params: Mapping[str, Tensor], trial: Trial) -> None:
+        self.model = model
+        self.params = params
+        self.tapped = {name: param for name, param in params.items() if name in trial.uses}
+        self.totals = {
             name: p.new_zeros(p.shape, dtype=torch.promote_types(p.dtype, torch.float32))
             for name, p in params.items()
         }
-        for inputs, labels in read_batches(batches, device):
-            count += len(inputs)
-            if not tried and len(inputs) > 1:
-                batched, tried = _with_closed_forms(model, params, inputs), True
-            collector = _Collector(totals)
-            with Taps(batched or {}, len(inputs), collector.receive) as taps:
-                logits = _logits(model, inputs, together=batched is not None)
-            targets = Targets(kind, logits, labels, generator)
-            collector.covered = taps.covered(logits)
-            if collector.covered:
-                for gradient in targets.logit_gradients():
-                    taps.backward(logits, gradient)
-            del logits  # frees the graph before the next one is built
-            if batched is not None:
-                batched = {name: batched[name] for name in collector.covered}
-            rest = [name for name in params if name not in collector.covered]
-            if rest:
-                _one_by_one(model, inputs, targets, [(params[n], totals[n]) for n in rest])
-        if count == 0:
-            raise ValueError("batches yielded no samples")
-        return {name: _mean(totals.pop(name), count, params[name]) for name in params}
 
+    def watched(self) -> Mapping[str, Tensor]:
+        return self.tapped
 
-class _Collector:
-    def __init__(self, totals: Mapping[str, Tensor]) -> None:
-        self.totals = totals
-        self.covered: set[str] = set()
+    def begin_batch(self, covered: set[str], used: set[str]) -> None:
+        self.tapped = {name: param for name, param in self.tapped.items() if name in covered}
 
     def receive(self, use: Use, inputs: Tensor, delta: Tensor) -> None:
-        totals = {role: self.totals[n] for role, n in use.names.items() if n in self.covered}
+        totals = {role: self.totals[n] for role, n in use.names.items() if n in self.tapped}
         if totals and delta.numel() and inputs.numel():
             closed_forms.accumulate(totals, use, inputs, delta)
 
+    def end_batch(self, inputs: Tensor, targets: Targets) -> None:
+        if rest := [(p, self.totals[n]) for n, p in self.params.items() if n not in self.tapped]:
+            _one_by_one(self.model, inputs, targets, rest)
 
-def _with_closed_forms(
-    model: nn.Module, params: Mapping[str, Tensor], inputs: Tensor
-) -> dict[str, Tensor] | None:
-    """The parameters whose layers keep each sample in its own row. None if samples interact.
-
-    A first dimension can equal the batch size by chance: a sequence's length, say. So a small
-    batch of another size is tried, in which only the first sample's logits send a gradient back.
-    """
-    rows = torch.tensor([0, 1, 1] if len(inputs) == 2 else [0, 1])
-    mixed: set[str] = set()
-
-    def inspect(use: Use, _inputs: Tensor, delta: Tensor) -> None:
-        if delta[1:].any():
-            mixed.update(use.names.values())
-
-    try:
-        with Taps(params, len(rows), inspect) as taps:
-            logits = logits_of(model, inputs[rows])
-        gradient = torch.zeros_like(logits)
-        gradient[0] = torch.linspace(1, 2, logits.shape[1])
-        taps.backward(logits, gradient)
-    except RuntimeError:
-        # Activation checkpointing cannot be tapped. A broken model fails again, sample by sample.
-        return None
-    covered = taps.covered(logits)
-    # The same shape takes the same kernels, so only other samples can move the first one's logits.
-    among_its_copies = logits_of(model, inputs[0 * rows])
-    if not torch.allclose(logits[0], among_its_copies[0], rtol=1e-5, atol=1e-6):
-        return None
-    return {name: params[name] for name in covered - mixed}
-
-
-def _logits(model: nn.Module, inputs: Tensor, *, together: bool) -> Tensor:
-    if together:
-        return logits_of(model, inputs)
-    with torch.no_grad():
-        return torch.cat([logits_of(model, sample) for sample in inputs.split(1)])
+    @torch.inference_mode(False)
+    def means(self, count: int) -> dict[str, Tensor]:
+        return {name: _mean(self.totals.pop(name), count, p) for name, p in self.params.items()}
 
 
 def _one_by_one(

@@ -76,6 +76,7 @@ class Taps(TorchFunctionMode):
         self.batch_size = batch_size
         self.receive = receive
         self.uses: Counter[str] = Counter()
+        self._direct: set[str] | None = None
         self.probe = torch.zeros((), requires_grad=True)
 
     def __torch_function__(
@@ -95,8 +96,15 @@ class Taps(TorchFunctionMode):
 
     def covered(self, output: Tensor) -> set[str]:
         """The parameters that reach `output` through one tapped use, and in no other way."""
-        direct = {self.names.get(id(leaf)) for leaf in _leaves(output)}
-        return {name for name in self.watched if self.uses[name] == 1} - direct
+        return {name for name in self.watched if self.uses[name] == 1} - self._untapped(output)
+
+    def used(self, output: Tensor) -> set[str]:
+        return set(self.uses) | self._untapped(output)
+
+    def _untapped(self, output: Tensor) -> set[str]:
+        if self._direct is None:
+            self._direct = {self.names[id(t)] for t in _leaves(output) if id(t) in self.names}
+        return self._direct
 
     def backward(self, output: Tensor, gradient: Tensor) -> None:
         if output.requires_grad:

@@ -40,8 +40,10 @@ def extend_basis(
     _, values, vectors = torch.linalg.svd(_outside(rows, old), full_matrices=False)
     missed_without = values.square().flip(0).cumsum(0).flip(0)
     # A direction this weak is what rounding left of the queries or of the stored basis.
+    # That spreads over all directions, so each gets only a part of it.
     epsilon = max(torch.finfo(t.dtype).eps for t in (queries, basis) if t is not None)
-    real = values > min(8 * epsilon, 1e-3) * total.sqrt()
+    spread = sum(max(size, 1) ** -0.5 for size in queries.shape) / 2
+    real = values > max(epsilon * spread, 8 * min(epsilon, 2.0**-23)) * total.sqrt()
     new = vectors[real & (missed_without > (1 - energy) * total)][: old.shape[1] - len(old)]
     new = torch.linalg.qr(_outside(new, old).T).Q.T
     return like(torch.cat([old, new]), queries)

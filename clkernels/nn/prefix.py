@@ -22,7 +22,8 @@ class PrefixViT(nn.Module):
 
     def __init__(self, vit: nn.Module) -> None:
         super().__init__()
-        if not all(hasattr(vit, name) for name in ("blocks", "embed_dim", "forward_head")):
+        known = hasattr(vit, "blocks") and hasattr(vit, "forward_head")
+        if not known or not isinstance(getattr(vit, "embed_dim", None), int):
             raise ValueError(
                 f"prefix tuning needs a timm vision transformer, and {type(vit).__name__} is none"
             )
@@ -41,7 +42,7 @@ class PrefixViT(nn.Module):
         if isinstance(prefixes, Tensor):
             prefixes = dict(enumerate(prefixes.unbind()))
         pairs = {n: self._halves(n, prefix, len(images)) for n, prefix in (prefixes or {}).items()}
-        if self.vit.grad_checkpointing and torch.is_grad_enabled():
+        if getattr(self.vit, "grad_checkpointing", False) and torch.is_grad_enabled():
             raise ValueError("a checkpointed block would be run again without its prefix")
         attention = _Prefixing(pairs)
         with contextlib.ExitStack() as stack:

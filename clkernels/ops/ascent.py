@@ -15,10 +15,8 @@ from clkernels.ops.library import as_list, as_scalar, define
 MOST_TENSORS = 1 << 23
 _INT64 = frozenset({torch.int64})
 
-_KERNELS = Kernels(
-    "fisher_ascent_",
-    {"reference": reference.fisher_ascent_, "cpu": native.cpu, "cuda": native.cuda},
-)
+BACKENDS = {"reference": reference.fisher_ascent_, "cpu": native.cpu, "cuda": native.cuda}
+_KERNELS = Kernels("fisher_ascent_", BACKENDS)
 
 
 def fisher_ascent_(
@@ -80,18 +78,14 @@ def _run(
     written = {"params": params, "saved": saved} if saved else {"params": params}
     read = {"grads": grads, "fishers": fishers}
     dtypes = checks.check_lists(written | read)
-    device = params[0].device if params else lr.device if rng is None else rng.device
-    checks.check_scalar("lr", lr, device)
-    checks.check_scalar("damping", damping, device, least=torch.finfo(torch.float32).tiny)
-    checks.check_scalar("temperature", temperature, device, least=0)
-    _check_operands(params, read | {"saved": saved} if saved else read, rng, device)
+    device = check_step(params, lr, damping, temperature, rng)
+    _check_operands(params, read | {"saved": saved} if saved else read)
     memory.check_no_overlap(written, read)
     kernel = _KERNELS.choose(device, dtypes)
 
-    if rng is None:
-        rng = torch.randint(1 << 62, (2,), device=device)
+    rng = given_or_drawn(rng, device)
     state = rng.contiguous()
-    dense = [param if memory.is_dense(param) else param.contiguous() for param in params]
+    dense = memory.densely(params)
     operands = [dense, *(memory.laid_out_like(group, dense) for group in (grads, fishers, saved))]
     if params:
         with torch.no_grad():
@@ -105,21 +99,34 @@ def _fake(params: list[Tensor], grads: list[Tensor], fishers: list[Tensor], *_: 
     checks.check_devices({"params": params, "grads": grads, "fishers": fishers})
 
 
-def _check_operands(
-    params: list[Tensor], others: dict[str, list[Tensor]], rng: Tensor | None, device: torch.device
-) -> None:
+def given_or_drawn(rng: Tensor | None, device: torch.device) -> Tensor:
+    return torch.randint(1 << 62, (2,), device=device) if rng is None else rng
+
+
+def check_step(
+    params: list[Tensor], lr: Tensor, damping: Tensor, temperature: Tensor, rng: Tensor | None
+) -> torch.device:
+    """Returns the device of the step."""
+    device = params[0].device if params else lr.device if rng is None else rng.device
+    checks.check_scalar("lr", lr, device)
+    checks.check_scalar("damping", damping, device, least=torch.finfo(torch.float32).tiny)
+    checks.check_scalar("temperature", temperature, device, least=0)
     if len(params) > MOST_TENSORS:
         raise ValueError(f"params has {len(params)} tensors; the limit is {MOST_TENSORS}")
+    if rng is not None:
+        checks.check_tensor("rng", rng, device, _INT64)
+        if rng.shape != (2,) or rng.stride() == (0,):
+            raise ValueError(f"rng must be [seed, offset], not of shape {tuple(rng.shape)}")
+    return device
+
+
+def _check_operands(params: list[Tensor], others: dict[str, list[Tensor]]) -> None:
     shapes = [param.shape for param in params]
     for name, tensors in others.items():
         checks.check_shapes(name, tensors, shapes)
     for index, (copy, param) in enumerate(zip(others.get("saved", ()), params, strict=False)):
         if copy.dtype != param.dtype:
             raise TypeError(f"saved[{index}] is {copy.dtype}, but params[{index}] is {param.dtype}")
-    if rng is not None:
-        checks.check_tensor("rng", rng, device, _INT64)
-        if rng.shape != (2,) or rng.stride() == (0,):
-            raise ValueError(f"rng must be [seed, offset], not of shape {tuple(rng.shape)}")
 
 
 _OP = define(

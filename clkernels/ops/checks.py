@@ -8,6 +8,7 @@ from torch import Tensor
 
 INTEGERS = frozenset({torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8})
 FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64})
+_SCALARS = ("temperature", "positive", "align", "distill")
 _LARGEST = torch.finfo(torch.float32).max
 
 
@@ -34,6 +35,17 @@ def check_devices(lists: Mapping[str, Sequence[Tensor]]) -> None:
     named = [(f"{name}[{i}]", t) for name, tensors in lists.items() for i, t in enumerate(tensors)]
     for name, tensor in named:
         _check_device(name, tensor, named[0][1].device)
+
+
+def check_fake_arguments(names: str, arguments: Sequence[object]) -> None:
+    """`check_devices` for an op's single tensors. Its scalars may be on the host."""
+    check_devices(
+        {
+            name: [value]
+            for name, value in zip(names.split(), arguments, strict=False)
+            if isinstance(value, Tensor) and not (value.is_cpu and name in _SCALARS)
+        }
+    )
 
 
 def check_lists(lists: Mapping[str, Sequence[Tensor]]) -> set[torch.dtype]:

@@ -106,7 +106,8 @@ def _loss(
 def _fake_loss(
     features: Tensor, vertices: Tensor, labels: Tensor, teacher: Tensor | None, *options: Any
 ) -> tuple[Tensor, Tensor]:
-    checks.check_devices({"features": [features], "vertices": [vertices], "labels": [labels]})
+    names = "features vertices labels teacher align distill"
+    checks.check_fake_arguments(names, (features, vertices, labels, teacher, *options))
     *_, reduction, with_gradient = options
     (rows, width), dtype = features.shape, result_dtype(features, vertices, teacher)
     return (
@@ -177,8 +178,8 @@ def _classify(features: Tensor, vertices: Tensor, mask: Tensor | None) -> Tensor
     )
 
 
-def _fake_classify(features: Tensor, vertices: Tensor, _mask: Tensor | None) -> Tensor:
-    checks.check_devices({"features": [features], "vertices": [vertices]})
+def _fake_classify(features: Tensor, vertices: Tensor, mask: Tensor | None) -> Tensor:
+    checks.check_fake_arguments("features vertices mask", (features, vertices, mask))
     return features.new_empty(features.shape[:1], dtype=torch.int64)
 
 

@@ -55,6 +55,8 @@ def plain_gradients(
     function: Callable[..., Tensor], inputs: Sequence[Any], needed: Sequence[bool], grad: Tensor
 ) -> list[Tensor | None]:
     """Differentiates an op's reference: for the gradients that are too rare to have a kernel."""
+    if not any(needed):
+        return [None] * len(needed)
     again = torch.is_grad_enabled()  # a second derivative may follow
     with torch.enable_grad():
         # Views, so that a tensor passed twice gets each of its two gradients once.

@@ -19,6 +19,18 @@ def is_dense(tensor: Tensor) -> bool:
     return True
 
 
+def densely(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Each tensor, or a copy where it has gaps."""
+    return [tensor if is_dense(tensor) else tensor.contiguous() for tensor in tensors]
+
+
+def padded(old: Tensor, like: Tensor) -> Tensor:
+    """`old` in the leading corner of zeros that have the shape, order and device of `like`."""
+    grown = torch.zeros_like(like, dtype=old.dtype)
+    grown[tuple(map(slice, old.shape))] = old
+    return grown
+
+
 def laid_out_like(tensors: Sequence[Tensor], models: Sequence[Tensor]) -> list[Tensor]:
     """Each tensor, or a copy where its memory order is not its dense model's."""
     return [

@@ -95,7 +95,6 @@ def _check_tasks(task_sizes: list[int], classes: int) -> None:
 
 
 def _empty(features: Tensor, weight: Tensor, *shape: int) -> Tensor:
-    checks.check_devices({"features": [features], "weight": [weight]})
     return features.new_empty(shape, dtype=result_dtype(features, weight))
 
 
@@ -131,7 +130,20 @@ def _loss(
     return kernel(features, weight, labels, temperature, positive, scale)
 
 
-def _fake_loss(features: Tensor, weight: Tensor, *options: Any) -> tuple[Tensor, ...]:
+def _fake_scores(*arguments: Any) -> Tensor:
+    checks.check_fake_arguments("features weight task_sizes temperature", arguments)
+    features, weight, task_sizes, _ = arguments
+    return _empty(features, weight, features.shape[0], len(task_sizes))
+
+
+def _fake_predict(*arguments: Any) -> Tensor:
+    checks.check_fake_arguments("features weight logits task_sizes temperature", arguments)
+    return arguments[0].new_empty(arguments[0].shape[:1], dtype=torch.int64)
+
+
+def _fake_loss(*arguments: Any) -> tuple[Tensor, ...]:
+    checks.check_fake_arguments("features weight labels temperature positive", arguments)
+    features, weight, *options = arguments
     rows = features.shape[0]
     shapes = (rows,) if options[-1] == "none" else (), (rows, weight.shape[0]), (rows, 1)
     return tuple(_empty(features, weight, *shape) for shape in shapes)
@@ -188,7 +200,7 @@ class _LossGradient(torch.autograd.Function):
 _SCORES = define(
     "ova_scores(Tensor features, Tensor weight, SymInt[] task_sizes, Tensor temperature) -> Tensor",
     _scores,
-    lambda features, weight, sizes, _: _empty(features, weight, features.shape[0], len(sizes)),
+    _fake_scores,
 )
 _LOSS = define(
     "ova_loss(Tensor features, Tensor weight, Tensor labels, Tensor temperature, Tensor positive, "
@@ -200,7 +212,7 @@ _PREDICT = define(
     "ova_predict(Tensor features, Tensor weight, Tensor logits, SymInt[] task_sizes, "
     "Tensor temperature) -> Tensor",
     _predict,
-    lambda features, weight, *_: _empty(features, weight, features.shape[0]).long(),
+    _fake_predict,
 )
 define_gradient(_SCORES, _scores, _ScoresGradient)
 define_gradient(_LOSS, _loss, _LossGradient)

@@ -81,12 +81,13 @@ def _saved_shapes(pool: Pool) -> list[tuple[int, ...]]:
 
 def _fake_mix(*arguments: Any) -> tuple[Tensor, ...]:
     queries, keys, prompts, *_ = pool = Pool(*arguments)
-    checks.check_devices({n: [t] for n, t in pool._asdict().items() if isinstance(t, Tensor)})
+    checks.check_fake_arguments(" ".join(Pool._fields), pool)
     dtype = result_dtype(*pool[:-1])
     mixed = prompts.new_empty((keys.shape[0], queries.shape[0], *prompts.shape[2:]))
     return mixed, *(queries.new_empty(shape, dtype=dtype) for shape in _saved_shapes(pool))
 
 
+@torch.no_grad()
 def _backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     """The gradients of the keys, the prompts and the attention; empty where they are not wanted."""
     saved, pool = Saved(*arguments[:3]), Pool(*arguments[3:9])
@@ -122,6 +123,9 @@ def _backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
 
 def _fake_backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     pool, (of_keys, of_prompts) = Pool(*arguments[3:9]), arguments[9:]
+    checks.check_fake_arguments(
+        " ".join(["grad", *Saved._fields, *Pool._fields]), (grad, *arguments)
+    )
     wanted = [(pool.keys, of_keys), (pool.prompts, of_prompts), (pool.attention, of_keys)]
     return tuple(
         like.new_empty(like.shape) if needed and like is not None else grad.new_empty(0)

@@ -1,5 +1,6 @@
 """Optimizers built on the ascent kernels."""
 
+from clkernels.optim.natural import NaturalGradient
 from clkernels.optim.refresh import Refresh
 
-__all__ = ["Refresh"]
+__all__ = ["NaturalGradient", "Refresh"]

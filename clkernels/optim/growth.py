@@ -3,12 +3,7 @@
 import torch
 from torch import Tensor
 
-
-def padded(old: Tensor, like: Tensor) -> Tensor:
-    """`old` in the leading corner of zeros that have the shape, order and device of `like`."""
-    grown = torch.zeros_like(like, dtype=old.dtype)
-    grown[tuple(map(slice, old.shape))] = old
-    return grown
+from clkernels.ops.memory import padded
 
 
 def pad_state(optimizer: torch.optim.Optimizer, param: Tensor, old_shape: torch.Size) -> None:

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from clkernels.curvature.running import Step
+from clkernels.curvature.running_kfac import running_curvature
 from clkernels.curvature.samples import Batches
-from clkernels.optim.diagonal import DiagonalCurvature
 from clkernels.optim.growth import pad_state
 from clkernels.optim.overflow import OverflowWatch
 from clkernels.optim.settings import resolve
 
 Closure = Callable[[], Any]
 
-_CURVATURES = {"diagonal": DiagonalCurvature}
 _STATE_FORMAT = 1
 
 
@@ -27,7 +27,7 @@ class Refresh(Optimizer):
         optimizer: takes the descent. Its `param_groups` and `state` are shared, so a scheduler
             may be given either optimizer.
         model: the network whose curvature is measured.
-        curvature: "diagonal".
+        curvature: "diagonal", "kfac" or "ekfac".
         preset: "paper" or "official".
         scaler: the `GradScaler` that the closure scales its loss with. `step` then unscales,
             steps and updates it; an overflow in any pass skips the step.
@@ -49,12 +49,12 @@ class Refresh(Optimizer):
     ) -> None:
         if not isinstance(optimizer, Optimizer) or not isinstance(model, nn.Module):
             raise TypeError("Refresh takes a torch optimizer, then the model that it trains")
-        if curvature not in _CURVATURES:
-            raise ValueError(f"unknown curvature {curvature!r}: choose {', '.join(_CURVATURES)}")
         self.optimizer = optimizer
         self.model = model
         self.settings = resolve(preset, options)
-        self._curvature = _CURVATURES[curvature](model, self.settings)
+        self._curvature = running_curvature(
+            model, curvature, self.settings.fisher_kind, self.settings.fisher_decay
+        )
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._generator = generator
         device = "cpu" if generator is None else generator.device
@@ -80,6 +80,10 @@ class Refresh(Optimizer):
     def update_curvature(self, batches: Batches) -> None:
         """Adds a finished task to the Fisher. `batches` yields (inputs, labels)."""
         self._curvature.update(batches, self._generator)
+
+    def coverage(self) -> dict[str, str]:
+        """For each measured parameter, its kind of curvature, and why if that is a fallback."""
+        return self._curvature.coverage()
 
     def step(self, closure: Closure | None = None, ascent_closure: Closure | None = None) -> Any:
         """One step. Returns what the first pass returned, which is at the original weights.
@@ -155,8 +159,18 @@ class Refresh(Optimizer):
             watch.before_ascent([param.grad for param in params if param.grad is not None])
         grads = [param.grad.to_dense() for param in params if param.grad is not None]
         self._rng = self._rng.to(params[0].device)
-        self._curvature.ascend(params, grads, self._rng, saved)
+        self._curvature.ascend(params, grads, self._ascent_step(), self._rng, saved)
         torch.clear_autocast_cache()
+
+    def _ascent_step(self) -> Step:
+        settings, samples, mean = self.settings, self._curvature.samples, self._curvature.mean
+        temperature = 0.0
+        if samples:
+            temperature = 1 / samples if settings.temperature is None else settings.temperature
+        # Dividing F by its mean is multiplying lr and λ by it, which needs no second copy of F.
+        # A mean too small for that in fp32 is a Fisher of zeros.
+        scale = mean if settings.relative_fisher and mean > 1e-20 else 1.0
+        return Step(settings.lr * scale, settings.damping * scale, temperature, settings.normalize)
 
     def _copies_for(self, params: list[Tensor]) -> list[Tensor]:
         """Kept between steps: fresh memory would cost a page fault for every few kilobytes."""

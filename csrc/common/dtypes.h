@@ -49,4 +49,10 @@ CLK_INLINE typename L::Word round_stochastically(typename L::Float value, typena
   return magnitude > kFloatInfinity ? Word{} + 0x7FFFu : rounded | (bits >> 31) << 15;
 }
 
+// A tie goes away from zero.
+template <class L>
+CLK_INLINE typename L::Word round_to_nearest(typename L::Float value, Dtype dtype) {
+  return round_stochastically<L>(value, typename L::Word{} + 0x80000000u, dtype);
+}
+
 }  // namespace clk

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../common/ascent.h"
+#include "../common/penalty.h"
 #include "../common/squares.h"
 
 namespace clk {
@@ -98,6 +99,7 @@ struct CpuKernels {
   RowKernel<PromptKeys> prompt_keys;
   RowKernel<PromptCosines> prompt_cosines;
   RowKernel<KeyGradients> key_gradients;
+  double (*penalize)(const Entry<kPenaltyOperands>&, const Chunk&, float weight, bool adds);
 };
 
 // kernels.cpp is compiled once for each.

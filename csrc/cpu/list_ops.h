@@ -2,10 +2,23 @@
 #pragma once
 
 #include <array>
+#include <numeric>
 
 #include "threads.h"
 
 namespace clk {
+
+// Adds up what `work` returns for each chunk, in an order that the thread count does not change.
+template <int Operands, class Work>
+double sum_over_chunks(const Lists& lists, int threads, Work work) {
+  std::vector<size_t> first = {0};
+  for (int64_t size : std::get<2>(lists)) first.push_back(first.back() + size / kChunkSize + 1);
+  std::vector<double> partials(first.back());
+  for_each_chunk<Operands>(lists, kChunkSize, threads, [&](auto& entry, const Chunk& chunk) {
+    partials[first[entry.place] + chunk.begin / kChunkSize] = work(entry, chunk);
+  });
+  return std::accumulate(partials.begin(), partials.end(), 0.0);
+}
 
 // The norms of each parameter and of its gradient, the same for every thread count.
 inline std::vector<std::array<float, 2>> ascent_norms(const Lists& lists, int threads) {
@@ -45,6 +58,12 @@ inline void accumulate_squares(const Lists& lists, int64_t rows, int threads) {
   for_each_chunk<kSquaresOperands>(lists, kColumns, threads, [&](auto& entry, const Chunk& chunk) {
     active->accumulate_squares(entry, chunk, rows);
   });
+}
+
+inline double quadratic_penalty(const Lists& lists, float weight, bool adds, int threads) {
+  return weight * sum_over_chunks<kPenaltyOperands>(lists, threads, [&](auto& entry, auto& chunk) {
+           return active->penalize(entry, chunk, weight, adds);
+         });
 }
 
 }  // namespace clk

@@ -6,16 +6,6 @@
 namespace clk {
 namespace {
 
-// Read on the device where it lives there, so that a graph replay sees its newest value.
-struct Scalar {
-  const float* address;
-  float value;
-
-  Scalar(ScalarArgument argument)
-      : address(reinterpret_cast<const float*>(argument.first)), value(argument.second) {}
-  __device__ float get() const { return address ? *address : value; }
-};
-
 struct AscentArguments {
   Scalar lr, damping, temperature;
   const uint64_t* rng;

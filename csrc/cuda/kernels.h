@@ -19,6 +19,10 @@ void fisher_ascent(const Lists& lists, ScalarArgument lr, ScalarArgument damping
 
 void accumulate_squares(const Lists& lists, int64_t rows, const Launch& launch);
 
+// `partials` has room for an fp32 sum from each thread. `adds` to the gradient, or overwrites it.
+void quadratic_penalty(const Lists& lists, ScalarArgument weight, bool adds, uintptr_t partials,
+                       const Launch& launch);
+
 // Empty where this build can run on the device; else what the driver says.
 std::string unusable_because(int device);
 

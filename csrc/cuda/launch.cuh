@@ -17,6 +17,16 @@ inline void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }
 
+// Read on the device where it lives there, so that a graph replay sees its newest value.
+struct Scalar {
+  const float* address;
+  float value;
+
+  Scalar(ScalarArgument argument)
+      : address(reinterpret_cast<const float*>(argument.first)), value(argument.second) {}
+  __device__ float get() const { return address ? *address : value; }
+};
+
 class DeviceGuard {
  public:
   explicit DeviceGuard(int device) : device_(device) {
@@ -43,15 +53,29 @@ void start(Kernel kernel, const Launch& launch, int blocks, int threads,
 #endif
 }
 
+inline int threads_of(const Launch& launch) {
+  const int threads = std::get<2>(launch);
+  if (threads < 1 || threads > kMostThreads)
+    throw std::invalid_argument("a block takes 1 to 512 threads");
+  return threads;
+}
+
 // One block a chunk, and one launch for each table's worth of tensors.
 template <int Operands, class Kernel, class... Arguments>
 void start_on_lists(Kernel kernel, const Launch& launch, const Lists& lists,
                     const Arguments&... arguments) {
-  const int threads = std::get<2>(launch);
-  if (threads < 1 || threads > kMostThreads)
-    throw std::invalid_argument("a block takes 1 to 512 threads");
   for_each_table<Operands>(lists, std::get<3>(launch), [&](const Table<Operands>& table) {
-    start(kernel, launch, table.chunks(), threads, table, arguments...);
+    start(kernel, launch, table.chunks(), threads_of(launch), table, arguments...);
+  });
+}
+
+// The same for a kernel whose every thread writes one partial sum.
+template <int Operands, class Kernel, class Sum, class... Arguments>
+void start_summing(Kernel kernel, const Launch& launch, const Lists& lists, Sum* partials,
+                   const Arguments&... arguments) {
+  for_each_table<Operands>(lists, std::get<3>(launch), [&](const Table<Operands>& table) {
+    start(kernel, launch, table.chunks(), threads_of(launch), table, partials, arguments...);
+    partials += int64_t(table.chunks()) * threads_of(launch);
   });
 }
 

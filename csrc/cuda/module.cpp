@@ -8,5 +8,6 @@ PYBIND11_MODULE(_cuda, module) {
   const pybind11::call_guard<pybind11::gil_scoped_release> without_gil;
   module.def("fisher_ascent", clk::fisher_ascent, without_gil);
   module.def("accumulate_squares", clk::accumulate_squares, without_gil);
+  module.def("quadratic_penalty", clk::quadratic_penalty, without_gil);
   module.def("unusable_because", clk::unusable_because);
 }

@@ -60,6 +60,14 @@ struct Packet {
   // The place must still be zero.
   CLK_INLINE void set_half(int index, uint32_t bits) { word(index / 2) |= bits << (index % 2 * 16); }
 
+  // The place must still be zero.
+  CLK_INLINE void set(int index, float value, Dtype dtype) {
+    if (dtype == Dtype::kFloat32)
+      word(index) = bit_cast<uint32_t>(value);
+    else
+      set_half(index, round_to_nearest<OneLane>(value, dtype));
+  }
+
   CLK_INLINE float value(int index, Dtype dtype) {
     return dtype == Dtype::kFloat32 ? bit_cast<float>(word(index))
                                     : widen<OneLane>(half(index), dtype);

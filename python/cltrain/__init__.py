@@ -7,12 +7,15 @@ from cltrain.errors import DivergedError, InputError
 
 if TYPE_CHECKING:
     from cltrain.runner import run
+    from cltrain.strategies.unified import Term
 
-__all__ = ["DivergedError", "InputError", "run"]
+__all__ = ["DivergedError", "InputError", "Term", "run"]
+
+_ON_DEMAND = {"run": "cltrain.runner", "Term": "cltrain.strategies.unified"}
 
 
 def __getattr__(name: str) -> Any:
     # On demand, so that the command line can answer --help without loading torch.
-    if name == "run":
-        return importlib.import_module("cltrain.runner").run
+    if name in _ON_DEMAND:
+        return getattr(importlib.import_module(_ON_DEMAND[name]), name)
     raise AttributeError(f"module 'cltrain' has no attribute {name!r}")

@@ -9,7 +9,7 @@ from typing import Any
 from cltrain import fields
 from cltrain.config import Config
 from cltrain.errors import DivergedError, InputError, check_known
-from cltrain.options import METHODS, PLUGINS, RefreshOptions
+from cltrain.options import METHODS, PLUGINS, NaturalOptions, RefreshOptions
 from cltrain.presets import PRESETS
 
 
@@ -53,6 +53,7 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
         ("the method", "method.", {name: method.options for name, method in METHODS.items()}),
         *((f"--add {name}", f"{name}.", {"": plugin.options}) for name, plugin in PLUGINS.items()),
         ("refresh learning", "refresh.", {"": RefreshOptions}),
+        ("--optimizer natural", "natural.", {"": NaturalOptions}),
     ]
     for title, prefix, owners in sections:
         group = run.add_argument_group(title)

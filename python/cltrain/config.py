@@ -1,14 +1,14 @@
 """A run's settings: the defaults, under the method's, under a preset, under what the user gave."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from cltrain import fields
 from cltrain.errors import InputError, check_known
 from cltrain.fields import Count, Fraction, Positive, Size, Weight
-from cltrain.options import METHODS, PLUGINS, RefreshOptions
+from cltrain.options import METHODS, PLUGINS, NaturalOptions, RefreshOptions
 from cltrain.presets import PRESETS
 
 Seed = Annotated[int, "between 0 and 2^63", lambda value: 0 <= value < 1 << 63]
@@ -19,10 +19,10 @@ Side = Annotated[int, "between 1 and 4096", lambda value: 1 <= value <= 4096]
 class Config:
     method: str = "derpp"
     """The continual-learning method."""
-    add: tuple[Literal["pronc", "ova"], ...] = ()
-    """Plug-ins for the method: pronc, or ova for a prompt method."""
-    refresh: Literal["none", "diagonal"] = "none"
-    """diagonal adds refresh learning. It is the default where no method or preset is named."""
+    add: tuple[Literal["pronc", "cpr", "ova"], ...] = ()
+    """Plug-ins for the method: pronc, cpr, or ova for a prompt method."""
+    refresh: Literal["none", "diagonal", "kfac", "ekfac"] = "none"
+    """Refresh learning: none, diagonal, kfac or ekfac. With no method or preset: diagonal."""
     preset: str | None = None
     """Published settings. Any flag given beside it wins."""
     dataset: str = "fashion-sample"
@@ -37,6 +37,8 @@ class Config:
     """Hold out this share of the training samples, and score on it in place of the test set."""
     tasks: tuple[Count, ...] = (5,)
     """The number of tasks, or each task's number of classes, as in 3,2,5."""
+    scenario: Literal["classes", "permuted", "rotated"] = "classes"
+    """classes gives each task new classes. permuted and rotated change the images instead."""
     augment: bool | None = None
     """Random crops and flips. If not given: on for colour images."""
     standardize: bool | None = None
@@ -49,8 +51,8 @@ class Config:
     """Resize images to this many pixels a side. If not given: a pretrained model's own size."""
     epochs: Count = 5
     """Passes over each task."""
-    optimizer: Literal["sgd", "adam"] = "sgd"
-    """sgd or adam."""
+    optimizer: Literal["sgd", "adam", "natural"] = "sgd"
+    """sgd, adam, or natural for natural-gradient descent."""
     lr: Positive = 0.03
     """The learning rate."""
     schedule: Literal["constant", "cosine"] = "constant"
@@ -82,6 +84,9 @@ class Settings:
     added: dict[str, Any]
     """Each plug-in's options."""
     refresh: RefreshOptions | None
+    natural: NaturalOptions | None
+    terms: Sequence[Any] = ()
+    """Of the method unified."""
 
     def as_dict(self) -> dict[str, Any]:
         """As keywords of `cltrain.run`."""
@@ -89,10 +94,11 @@ class Settings:
             "method_options": dataclasses.asdict(self.method),
             "add_options": {name: dataclasses.asdict(own) for name, own in self.added.items()},
             "refresh_options": dataclasses.asdict(self.refresh) if self.refresh else {},
+            "natural_options": dataclasses.asdict(self.natural) if self.natural else {},
         }
 
 
-def resolve(given: Mapping[str, Any]) -> Settings:
+def resolve(given: Mapping[str, Any], terms: Sequence[Any] = ()) -> Settings:
     """Options of a part are dotted keys, such as "method.alpha"."""
     preset = _preset(given)
     values = preset | dict(given)
@@ -100,7 +106,8 @@ def resolve(given: Mapping[str, Any]) -> Settings:
         values.setdefault("refresh", "diagonal")
     if method_entry := METHODS.get(str(values.get("method")).lower()):
         values = dict(method_entry.defaults) | values
-    groups: dict[str, dict[str, Any]] = {g: {} for g in ("", "method", "refresh", *PLUGINS)}
+    names = ("", "method", "refresh", "natural", *PLUGINS)
+    groups: dict[str, dict[str, Any]] = {name: {} for name in names}
     for key, value in values.items():
         group, _, name = key.rpartition(".")
         check_known("group of options", group, groups)
@@ -111,19 +118,10 @@ def resolve(given: Mapping[str, Any]) -> Settings:
         config, method=config.method.lower(), replay_size=config.replay_size or config.batch_size
     )
     check_known("method", config.method, METHODS)
-    if not config.tasks:
-        raise InputError("--tasks needs a number, or a list such as 3,2,5")
-    if config.momentum and config.optimizer != "sgd":
-        raise InputError("--momentum is an option of --optimizer sgd only")
+    _check_together(config, bool(terms))
     if config.method != preset.get("method"):  # the preset's options are those of its own method
         groups["method"] = {n: v for n, v in groups["method"].items() if f"method.{n}" in given}
     method: Any = fields.build(METHODS[config.method].options, groups["method"], "method.")
-    for name in config.add:
-        if name not in METHODS[config.method].plugins:
-            hosts = ", ".join(host for host, entry in METHODS.items() if name in entry.plugins)
-            raise InputError(
-                f"--add {name} does not go with {config.method}: choose a --method of {hosts}"
-            )
 
     def part(name: str, options: type, used: bool, switch: str) -> Any:
         if groups[name] and not used:
@@ -133,7 +131,34 @@ def resolve(given: Mapping[str, Any]) -> Settings:
 
     plugins = {n: part(n, p.options, n in config.add, f"--add {n}") for n, p in PLUGINS.items()}
     refresh = part("refresh", RefreshOptions, config.refresh != "none", "--refresh diagonal")
-    return Settings(config, method, {name: plugins[name] for name in config.add}, refresh)
+    natural = part("natural", NaturalOptions, config.optimizer == "natural", "--optimizer natural")
+    added = {name: plugins[name] for name in config.add}
+    return Settings(config, method, added, refresh, natural, terms)
+
+
+def _check_together(config: Config, has_terms: bool) -> None:
+    if not config.tasks:
+        raise InputError("--tasks needs a number, or a list such as 3,2,5")
+    if config.momentum and config.optimizer != "sgd":
+        raise InputError("--momentum is an option of --optimizer sgd only")
+    if has_terms != (config.method == "unified"):
+        raise InputError("the method unified, and no other, takes cltrain.run(terms=[...])")
+    if config.weight_decay and METHODS[config.method].own_head:
+        raise InputError(f"--weight-decay would wear away {config.method}'s heads of past tasks")
+    for name in config.add:
+        if name not in METHODS[config.method].plugins:
+            hosts = ", ".join(host for host, entry in METHODS.items() if name in entry.plugins)
+            raise InputError(
+                f"--add {name} does not go with {config.method}: choose a --method of {hosts}"
+            )
+    if config.scenario != "classes":
+        if len(config.tasks) > 1:
+            raise InputError(f"under --scenario {config.scenario}, --tasks is one number")
+        parts = {config.method: METHODS[config.method]} | {n: PLUGINS[n] for n in config.add}
+        for name in (name for name, entry in parts.items() if not entry.domains):
+            raise InputError(
+                f"{name} needs new classes in each task, which --scenario {config.scenario} lacks"
+            )
 
 
 def _preset(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -30,10 +30,18 @@ def progress_bar(*, shown: bool) -> Progress:
     )
 
 
+def accuracy_titles(scenario: str) -> dict[str, str]:
+    """Where each task has all classes, the two accuracies are one."""
+    if scenario == "classes":
+        return {"class_il": "Class-IL", "task_il": "Task-IL"}
+    return {"class_il": "Domain-IL"}
+
+
 def show_results(results: dict[str, Any], folder: Path) -> None:
     output = console()
     if results["accuracy"]["class_il"]:
-        for key, title in (("class_il", "Class-IL"), ("task_il", "Task-IL")):
+        titles = accuracy_titles(results["config"]["scenario"])
+        for key, title in titles.items():
             output.print(f"\n{title} accuracy (%) on each task's {results['scored_on']} samples")
             matrix = _matrix(results["accuracy"][key])
             # A wide table wraps in the terminal, where rich would cut its figures short.
@@ -45,13 +53,19 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
             "undefined" if summary["forgetting"] is None else f"{summary['forgetting']:.2f}"
         )
         output.print(
-            f"Class-IL {summary['class_il']:.2f}   Task-IL {summary['task_il']:.2f}   "
-            f"forgetting {forgetting}   training {results['train_seconds']:.1f} s"
+            "".join(f"{title} {summary[key]:.2f}   " for key, title in titles.items())
+            + f"forgetting {forgetting}   training {results['train_seconds']:.1f} s"
         )
     if results["backends"]:
         output.print(
             "Backends: " + ", ".join(f"{op} on {b}" for op, b in results["backends"].items())
         )
+    for part, kinds in results["curvature"].items():
+        if fallbacks := sum(kind.startswith("diagonal:") for kind in kinds.values()):
+            output.print(
+                f"Curvature ({part}): {fallbacks} of {len(kinds)} tensors fell back to the "
+                "diagonal. The results list them, with the reasons."
+            )
     output.print(f"Wrote {folder / 'results.json'}", soft_wrap=True)
 
 

@@ -24,6 +24,59 @@ class DERPlusPlusOptions(DEROptions):
     """Weight of the cross-entropy on replayed labels."""
 
 
+Curvature = Literal["diagonal", "kfac", "ekfac"]
+FisherKind = Literal["sampled", "empirical", "weighted", "exact"]
+
+
+@dataclass(frozen=True)
+class FisherOptions:
+    curvature: Curvature = "diagonal"
+    """diagonal, kfac or ekfac."""
+    fisher_kind: FisherKind = "sampled"
+    """sampled, empirical, weighted or exact."""
+    fisher_decay: Weight = 1.0
+    """Factor on the old Fisher when a task's is added."""
+    fisher_samples: Count | None = None
+    """Samples of a task that estimate its Fisher; all of them if not given."""
+
+
+@dataclass(frozen=True)
+class NaturalOptions(FisherOptions):
+    alpha: Positive = 1000.0
+    """The step is lr times the gradient over (alpha * F + 1), with the past tasks' Fisher."""
+
+
+@dataclass(frozen=True)
+class EWCOptions(FisherOptions):
+    fisher_kind: FisherKind = "weighted"
+    strength: Weight = 1.0
+    """Weight of the Fisher-weighted squared distance to the old weights."""
+
+
+@dataclass(frozen=True)
+class LwFOptions:
+    alpha: Weight = 1.0
+    """Weight of the distillation."""
+    temperature: Positive = 2.0
+    """Of both networks' softmax in the distillation."""
+
+
+@dataclass(frozen=True)
+class CPROptions:
+    beta: Weight = 0.1
+    """Weight of the output's entropy."""
+
+
+@dataclass(frozen=True)
+class VCLOptions:
+    kl_weight: Weight = 1.0
+    """Weight of the KL from the last task's posterior. 1 is the evidence bound."""
+    variance: Positive = 1e-4
+    """Each weight's variance at the start."""
+    variance_speed: Positive = 10.0
+    """Multiplies the log-variances' parameters, so that they can learn in a few epochs."""
+
+
 @dataclass(frozen=True)
 class RefreshOptions:
     """An option that is not given takes the preset's value."""
@@ -52,7 +105,7 @@ class RefreshOptions:
     """Refresh at every so many steps."""
     ascent_steps: Count | None = None
     """Ascents before each descent."""
-    fisher_kind: Literal["sampled", "empirical", "weighted", "exact"] | None = None
+    fisher_kind: FisherKind | None = None
     """sampled, empirical, weighted or exact."""
     fisher_decay: Weight | None = None
     """Factor on the old Fisher when a task's is added."""
@@ -175,6 +228,8 @@ class Method(NamedTuple):
     """Whether the model starts with outputs for the first task alone."""
     own_head: bool = False
     """Whether it puts a head of its own on the model's features."""
+    domains: bool = False
+    """Whether it can learn the same classes again, as in a permuted or rotated scenario."""
     defaults: Mapping[str, Any] = {}
     """Options of the run whose usual defaults do not suit it."""
 
@@ -185,14 +240,26 @@ def _prompt_method(strategy: str, options: type, plugins: tuple[str, ...] = ("ov
 
 
 # For the methods that train the whole network on, and leave its way of classifying open.
-_GENERAL = ("pronc",)
+_GENERAL = ("pronc", "cpr")
+
+
+def _general(strategy: str, options: type) -> Method:
+    return Method(strategy, options, _GENERAL, domains=True)
+
 
 METHODS = {
-    "finetune": Method("finetune:FineTuning", NoOptions, _GENERAL),
-    "joint": Method("joint:Joint", NoOptions),
-    "er": Method("er:ExperienceReplay", NoOptions, _GENERAL),
-    "der": Method("der:DER", DEROptions, _GENERAL),
-    "derpp": Method("der:DERPlusPlus", DERPlusPlusOptions, _GENERAL),
+    "finetune": _general("finetune:FineTuning", NoOptions),
+    "joint": Method("joint:Joint", NoOptions, domains=True),
+    "er": _general("er:ExperienceReplay", NoOptions),
+    "der": _general("der:DER", DEROptions),
+    "derpp": _general("der:DERPlusPlus", DERPlusPlusOptions),
+    "ewc": _general("ewc:OnlineEWC", EWCOptions),
+    "lwf": _general("lwf:LwF", LwFOptions),
+    "cpr": Method("cpr:CPR", CPROptions, ("pronc",), domains=True),
+    "vcl": Method(
+        "vcl:VCL", VCLOptions, ("cpr",), domains=True, defaults={"optimizer": "adam", "lr": 1e-3}
+    ),
+    "unified": _general("unified:Unified", NoOptions),
     "icarl": Method("icarl:ICaRL", NoOptions, _GENERAL),
     "ncm": Method("ncm:NearestClassMean", FrozenOptions),
     "ranpac": Method("ranpac:RanPAC", RanPACOptions),
@@ -206,5 +273,6 @@ METHODS = {
 
 PLUGINS = {
     "pronc": Method("pronc:ProNCPlugin", ProNCOptions),
+    "cpr": Method("cpr:CPRPlugin", CPROptions, domains=True),
     "ova": Method("ova:OVAPlugin", OVAOptions),
 }

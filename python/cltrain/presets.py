@@ -4,6 +4,7 @@ from typing import Any
 
 # Buzzega et al., Dark Experience for General Continual Learning (2020).
 _SPLIT_MNIST = {"dataset": "mnist", "model": "mlp", "tasks": 5, "epochs": 1, "batch_size": 10}
+_DOMAINS = _SPLIT_MNIST | {"tasks": 20, "batch_size": 128, "lr": 0.1}
 _RESNET = {"model": "resnet18", "lr": 0.03, "batch_size": 32, "replay_size": 32, "epochs": 50}
 _CIFAR10 = _RESNET | {"dataset": "cifar10", "tasks": 5}
 _CIFAR100 = _RESNET | {"dataset": "cifar100", "tasks": 10, "milestones": (35, 45)}
@@ -44,6 +45,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     "mnist-der-500": _mnist(0.03, 128) | _method("der", 500, alpha=1.0),
     "mnist-derpp-200": _mnist(0.03, 128) | _method("derpp", 200, alpha=0.2, beta=1.0),
     "mnist-derpp-500": _mnist(0.03, 10) | _method("derpp", 500, alpha=1.0, beta=0.5),
+    "mnist-ewc": _mnist(0.03, 10) | _method("ewc", 0, strength=90),
+    "mnist-lwf": _mnist(0.03, 10) | _method("lwf", 0, alpha=1.0) | {"weight_decay": 5e-4},
+    "permuted-mnist-ewc": _DOMAINS | {"scenario": "permuted"} | _method("ewc", 0, strength=0.7),
+    "rotated-mnist-ewc": _DOMAINS | {"scenario": "rotated"} | _method("ewc", 0, strength=0.7),
     "mnist-icarl-500": _mnist(0.1, 10) | _method("icarl", 500),
     "cifar100-pronc-200": _CIFAR100 | _method("pronc", 200, align=18, distill=170),
     "tiny-imagenet-pronc-200": _TINY_IMAGENET | _method("pronc", 200, align=20, distill=165),
@@ -54,5 +59,5 @@ PRESETS: dict[str, dict[str, Any]] = {
         for name in ("l2p", "dualprompt", "coda", "koppa", "ranpac")
     },
     # Not the paper's: what won on a validation split.
-    "cifar100-koppa-plus": _PROMPTS | _method("koppa", 0, refit=300, calibration="statistics"),
+    "cifar100-koppa-plus": _PROMPTS | _method("koppa", 0, router="none", calibration="statistics"),
 }

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from cltrain.strategies.base import Setting
 from cltrain.strategies.descent import Descent
 from cltrain.strategies.memory import Memory
 from cltrain.strategies.refresh import RefreshDescent
+from cltrain.strategies.unified import Term
 from cltrain.training import train_task
 
 
@@ -36,6 +37,8 @@ def run(
     method_options: Mapping[str, Any] | None = None,
     add_options: Mapping[str, Mapping[str, Any]] | None = None,
     refresh_options: Mapping[str, Any] | None = None,
+    natural_options: Mapping[str, Any] | None = None,
+    terms: Sequence[Term] = (),
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     progress: bool = False,
@@ -51,7 +54,8 @@ def run(
             if in colour); other tensors reach it in the shape that they have.
         method_options: as the `--method.*` flags, such as {"alpha": 0.1}.
         add_options: for each plug-in of `add`, as its flags, such as {"pronc": {"align": 1}}.
-        refresh_options: as the `--refresh.*` flags.
+        refresh_options, natural_options: as the `--refresh.*` and `--natural.*` flags.
+        terms: a method of your own, as what it adds to the cross-entropy.
         out: the folder for `results.json`. Without it nothing is written.
         overwrite: whether results already in `out` may be replaced.
         progress: whether to show progress on standard error.
@@ -67,11 +71,15 @@ def run(
         options["model"] = model if own_model is None else f"<{type(model).__name__}>"
     if dataset is not None:
         options["dataset"] = dataset if arrays is None else "<tensors>"
-    groups = {"method": method_options, "refresh": refresh_options, **(add_options or {})}
-    for group, given in groups.items():
+    if not isinstance(terms, Sequence) or not all(isinstance(term, Term) for term in terms):
+        raise InputError("terms must be a list of cltrain.Term")
+    if terms:
+        options.setdefault("method", "unified")
+    groups = {"method": method_options, "refresh": refresh_options, "natural": natural_options}
+    for group, given in {**groups, **(add_options or {})}.items():
         options |= {f"{group}.{name}": value for name, value in (given or {}).items()}
     return execute(
-        resolve(options),
+        resolve(options, terms),
         model=own_model,
         arrays=arrays,
         out=None if out is None else Path(out),
@@ -115,7 +123,7 @@ class Experiment:
         streams = np.random.SeedSequence(config.seed).generate_state(5).tolist()
         order, crops, replay, noise, own = streams
         self.order = torch.Generator().manual_seed(order)
-        sizes = tuple(len(task.classes) for task in tasks)
+        sizes = tuple(map(len, dict.fromkeys(task.classes for task in tasks)))
         outputs = sizes[0] if METHODS[config.method].grows_head else sum(sizes)
         network, transform = models.prepare(config, model, tasks[0].train.inputs, outputs, crops)
         memory = Memory(
@@ -124,9 +132,10 @@ class Experiment:
         generator = torch.Generator().manual_seed(own)
         setting = Setting(network, transform, memory, generator, sizes)
         strategy = strategies.build(settings, setting)
-        self.descent = Descent(strategy, config)
-        if settings.refresh is not None:
-            self.descent = RefreshDescent(strategy, config, settings.refresh, noise)
+        if settings.refresh is None:
+            self.descent = Descent(strategy, settings, noise)
+        else:
+            self.descent = RefreshDescent(strategy, settings, settings.refresh, noise)
             settings = dataclasses.replace(settings, refresh=self.descent.options)
         config = dataclasses.replace(
             config,
@@ -179,9 +188,8 @@ class Experiment:
             rows.append(figures[key])
         summary = results.summarize(self.accuracy)
         bar.remove_task(row)
-        bar.console.print(
-            f"{title}: Class-IL {summary['class_il']:.1f}, Task-IL {summary['task_il']:.1f}"
-        )
+        titles = display.accuracy_titles(config.scenario).items()
+        bar.console.print(f"{title}: " + ", ".join(f"{t} {summary[key]:.1f}" for key, t in titles))
 
     def _results(self, status: str, backends: dict[str, str]) -> dict[str, Any]:
         return {
@@ -196,6 +204,8 @@ class Experiment:
             "collapse": self.collapse,
             "train_seconds": self.train_seconds,
             "backends": backends,
+            "curvature": self.descent.coverage(),
+            "terms": list(map(str, self.settings.terms)),
             "environment": {
                 "clkernels": ck.__version__,
                 "torch": torch.__version__,

@@ -1,5 +1,7 @@
 import torch
 
+import cltrain
+from clkernels.objective import SquaredNorm
 from cltrain.config import resolve
 from cltrain.data.dataset import Dataset
 from cltrain.data.tasks import split
@@ -7,6 +9,11 @@ from cltrain.options import METHODS
 from cltrain.runner import Experiment
 
 TINY_VIT = {"model": "test_vit", "weights": "random", "image_size": 32}
+TARGETS = ("labels", "logits", "teacher", "uniform", "weights")
+OWN = {
+    "ranpac": {"method.width": 300},
+    "unified": {"terms": [cltrain.Term(SquaredNorm(), target, 0.1) for target in TARGETS]},
+}
 
 
 def suited(options):
@@ -14,14 +21,17 @@ def suited(options):
     method = options.get("method", "derpp")
     if METHODS[method].own_head:
         return options | TINY_VIT
-    return {"method.width": 300} | options if method == "ranpac" else options
+    return OWN.get(method, {}) | options
 
 
 def experiment(arrays, **options):
     small = {"tasks": 3, "epochs": 1, "batch_size": 8, "replay_size": 5}
-    settings = resolve(small | suited(options))
+    options = suited(options)
+    terms = options.pop("terms", ())
+    settings = resolve(small | options, terms)
     dataset = Dataset.from_arrays(arrays)
     tasks = split(dataset, settings.config, torch.device("cpu"))
+    torch.manual_seed(settings.config.seed)
     return Experiment(settings, dataset.class_names, tasks, None)
 
 

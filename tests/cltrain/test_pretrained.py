@@ -80,6 +80,16 @@ def test_a_timm_name_with_a_local_file(tmp_path, name, file):
     assert network(inputs).logits.shape == (2, 4)
 
 
+def test_weights_from_another_image_size_load_exactly_at_that_size(tmp_path):
+    source = timm.create_model("test_vit", img_size=64)
+    torch.save(source.state_dict(), path := tmp_path / "own.pt")
+    network, _ = prepare(model="test_vit", weights=str(path), image_size=64)
+    assert torch.equal(network.model.pos_embed, source.pos_embed)
+    torch.save(timm.create_model("test_vit", patch_size=8).state_dict(), path)
+    with pytest.raises(cltrain.InputError, match=r"patch_embed.proj.weight is \(64, 3, 8, 8\)"):
+        prepare(model="test_vit", weights=str(path))
+
+
 def test_weights_that_do_not_fit_name_their_keys(tmp_path):
     state = timm.create_model("test_vit", embed_dim=32).state_dict()
     state["extra"] = state.pop("norm.bias")

@@ -165,6 +165,7 @@ def test_the_prompt_methods_default_to_adam_under_a_flag():
             {"model": "convnet", "weights": "pretrained"},
             "vision transformer, and Sequential is none",
         ),
+        ({"weight_decay": 1e-4}, "would wear away"),
         ({"model": "test_resnet"}, "ResNet is none"),
         ({"method_options": {"components": 2}}, "2 components is too small for 3 tasks"),
         ({"method_options": {"layers": 7}}, "into 7 blocks, of only 6"),

@@ -33,12 +33,12 @@ def test_replay_remembers_what_fine_tuning_forgets(arrays):
         assert summary(method)["class_il"] > 90, method
 
 
-@pytest.mark.parametrize("preset", ["paper", "official"])
+@pytest.mark.parametrize(("preset", "curvature"), [("paper", "kfac"), ("official", "diagonal")])
 @pytest.mark.parametrize("method", METHODS)
-def test_refresh_wraps_every_method_on_the_native_kernels(arrays, method, preset):
+def test_refresh_wraps_every_method_on_the_native_kernels(arrays, method, preset, curvature):
     outcome = cltrain.run(
         dataset=arrays,
-        refresh="diagonal",
+        refresh=curvature,
         refresh_options={"preset": preset, "fisher_samples": 8},
         **suited(
             QUICK | {"method": method, "train_per_class": 12 if METHODS[method].own_head else None}

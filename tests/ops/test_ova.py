@@ -209,6 +209,8 @@ def test_compile_with_a_changing_temperature_and_batch(fused_row_device):
         (lambda x, w, y: ck.ova_loss(x, w, y[:2]), "labels has shape"),
         (lambda x, w, y: ck.ova_loss(x, w, y, reduction="all"), "reduction must be"),
         (lambda x, w, y: ck.ova_loss(x, w.to("meta"), y), "weight.* is on meta"),
+        (lambda x, w, y: ck.ova_loss(x, w, y.to("meta")), "labels.* is on meta"),
+        (lambda x, w, y: ck.ova_predict(x, w, x[:, :5].to("meta"), [5]), "logits.* is on meta"),
     ],
 )
 def test_bad_input_is_named(call, message):

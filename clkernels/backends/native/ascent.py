@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from clkernels.backends.native import modules
-from clkernels.backends.native.table import Tile, launch, lists
+from clkernels.backends.native.table import Tile, launch, lists, scalar
 
 # Eight 16-byte accesses a thread spread the cost of finding the block's tensor, and ViT-B still
 # makes 10,000 blocks. Chosen by that reasoning; bench/sweep_tiles.py measures the alternatives.
@@ -21,10 +21,10 @@ def cuda(operands: list[list[Tensor]], scalars: list[Tensor], rng: Tensor, norma
     if normalize:
         norms = torch.stack(torch._foreach_norm(params + grads, dtype=torch.float32))
     # Named, so that a converted scalar outlives the launch.
-    scalars = [scalar.float() if scalar.device == rng.device else scalar for scalar in scalars]
+    scalars = [value.float() if value.device == rng.device else value for value in scalars]
     modules.load("cuda").fisher_ascent(
         lists(*operands),
-        *((s.data_ptr(), 0.0) if s.device == rng.device else (0, float(s)) for s in scalars),
+        *(scalar(value, rng.device) for value in scalars),
         rng.data_ptr(),
         0 if norms is None else norms.data_ptr(),
         launch(rng.device, TILE),

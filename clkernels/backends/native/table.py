@@ -44,3 +44,14 @@ def matrix(tensor: Tensor | None) -> tuple[int, int, int]:
 
 def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def scalar(value: Tensor, device: torch.device) -> tuple[int, float]:
+    """`ScalarArgument` of csrc/cuda/kernels.h. One on the device is fp32, and kept alive."""
+    return (value.data_ptr(), 0.0) if value.device == device else (0, float(value))
+
+
+def partial_sums(tensors: Sequence[Tensor], tile: Tile, dtype: torch.dtype) -> Tensor:
+    """A place for each thread. Adding them up in torch is, unlike atomics, the same in each run."""
+    chunks = sum(-(-tensor.numel() // tile.chunk) for tensor in tensors)
+    return tensors[0].new_empty(chunks * tile.threads, dtype=dtype)

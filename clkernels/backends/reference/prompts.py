@@ -31,7 +31,7 @@ def prompt_mix(pool: Pool) -> tuple[Tensor, Saved]:
     dtype, frozen = result_dtype(*pool[:-1]), pool.frozen
 
     def held(tensor: Tensor) -> Tensor:
-        return torch.cat([tensor[:, :frozen].detach(), tensor[:, frozen:]], 1).to(dtype)
+        return torch.cat([tensor[:, :frozen].detach().to(dtype), tensor[:, frozen:].to(dtype)], 1)
 
     def against_queries(queries: Tensor, keys: Tensor) -> Tensor:
         return product(queries, keys.flatten(0, 1).T).view(len(queries), *keys.shape[:2])

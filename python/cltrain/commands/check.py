@@ -46,6 +46,24 @@ def _squares(draw: Draw) -> list[Tensor]:
     return totals
 
 
+def _kfac_ascent(draw: Draw) -> list[Tensor]:
+    params, grads = ([draw(17, 5, 3, 3), draw(64, 33), draw(64, 33)] for _ in range(2))
+    # Any matrices will do here, and unlike eigenvectors they are the same on every device.
+    shapes = [(len(param), param[0].numel()) for param in params]
+    factors = [(draw(n, n) / n**0.5, draw(m, m) / m**0.5, draw(m, n).abs()) for m, n in shapes]
+    before, rng = [param.clone() for param in params], torch.tensor([1, 2], device=params[0].device)
+    ck.kfac_ascent_(params, grads, factors, lr=1.0, damping=0.5, rng=rng)
+    return [param - old for param, old in zip(params, before, strict=True)]
+
+
+def _penalty(draw: Draw) -> list[Tensor]:
+    grads, params, anchors, fishers = ([draw(*shape) for shape in _SHAPES] for _ in range(4))
+    operands = [param.requires_grad_() for param in params], anchors, [f.abs() for f in fishers]
+    values = [ck.quadratic_penalty_(grads, *operands, weight=3), ck.quadratic_penalty(*operands)]
+    both = grads, torch.autograd.grad(values[1], params)
+    return [*values, *(torch.cat([grad.flatten() for grad in each]) for each in both)]
+
+
 def _features(draw: Draw) -> list[tuple[Tensor, Tensor]]:
     """Features and vertices, for a training batch and for a large one."""
     return [(draw(rows, 200).requires_grad_(), draw(70, 200) / 200**0.5) for rows in (33, 300)]
@@ -119,6 +137,10 @@ def _ova_predict(draw: Draw) -> list[Tensor]:
 CASES: dict[str, Callable[[Draw], list[Tensor]]] = {
     "fisher_ascent_": _ascent,
     "accumulate_squares_": _squares,
+    "kfac_ascent_": _kfac_ascent,
+    "quadratic_penalty": _penalty,
+    "quadratic_penalty_": _penalty,
+    "quadratic_penalty_backward": _penalty,
     "etf_loss": _etf_loss,
     "etf_classify": _etf_classify,
     "etf_logits": _etf_logits,

@@ -1,28 +1,57 @@
-"""Cutting a data set into tasks of consecutive classes."""
+"""Cutting a data set into tasks: of consecutive classes, or of all classes in a new domain."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from cltrain.config import Config
+from cltrain.data import domains
 from cltrain.data.dataset import Dataset, Samples
 from cltrain.errors import InputError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Task:
     index: int
     classes: range
-    train: Samples
+    stored: Samples
+    """The training samples, before any change."""
     test: Samples
     """What the task is scored on: held-out training samples, under --validation."""
+    change: domains.Change | None = None
+    latest: dict[int, Samples] = field(default_factory=dict)
+    """Shared by the tasks of a scenario, so that only one holds its changed samples at a time."""
+
+    @property
+    def train(self) -> Samples:
+        if self.change is None:
+            return self.stored
+        if self.index not in self.latest:
+            self.latest.clear()
+            self.latest[self.index] = Samples(self.change(self.stored.inputs), self.stored.labels)
+        return self.latest[self.index]
 
 
 def split(dataset: Dataset, config: Config, device: torch.device) -> list[Task]:
+    if config.scenario == "classes":
+        return _by_class(
+            dataset, config, _task_sizes(config.tasks, len(dataset.class_names)), device
+        )
+    (whole,) = _by_class(dataset, config, [len(dataset.class_names)], device)
+    inputs, labels = whole.test.inputs, whole.test.labels
+    changes = domains.changes(config.scenario, config.tasks[0], inputs, config.seed)
+    return [
+        replace(whole, index=index, test=Samples(change(inputs), labels), change=change)
+        for index, change in enumerate(changes)
+    ]
+
+
+def _by_class(
+    dataset: Dataset, config: Config, sizes: list[int], device: torch.device
+) -> list[Task]:
     count = len(dataset.class_names)
-    sizes = _task_sizes(config.tasks, count)
     train = _rows_by_class(dataset.train, count, config.train_per_class)
     scored, test = dataset.test, _rows_by_class(dataset.test, count, config.test_per_class)
     if config.validation:

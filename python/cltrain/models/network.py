@@ -39,10 +39,16 @@ class Network:
                 self.head = module if fits else None
         self._tapped: nn.Module | None = self.head
 
-    def __call__(self, inputs: Tensor, *more: Tensor | None) -> Outputs:
+    def __call__(
+        self, inputs: Tensor, *more: Tensor | None, weights: dict[str, Tensor] | None = None
+    ) -> Outputs:
+        """`weights` stand in for the model's parameters of those names."""
         called: list[tuple[nn.Module, Tensor]] = []
         with _watching([] if self._tapped is None else [self._tapped], called):
-            logits = self.model(inputs, *more)
+            if weights is None:
+                logits = self.model(inputs, *more)
+            else:
+                logits = torch.func.functional_call(self.model, weights, (inputs, *more))
         features = called[-1][1] if called else logits[:, :0]
         return Outputs(logits, features if features.dim() == 2 else features.flatten(2).mean(2))
 

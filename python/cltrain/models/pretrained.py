@@ -62,14 +62,14 @@ def build(config: Config, classes: int) -> tuple[nn.Module, ImageFormat]:
             )
             if published:
                 file = _find(name, "model.safetensors") or _file(name, "pytorch_model.bin")
-    if file is not None:
-        _load_weights(model, file)
     size = config.image_size or images.size
     if hasattr(model, "set_input_size") and hasattr(model, "blocks"):
         patch = model.patch_embed.patch_size[0]
         size = patch * max(1, round(size / patch))
     if hasattr(model, "set_input_size"):
         model.set_input_size((size, size))  # resamples the position embedding, with antialiasing
+    if file is not None:  # only now, so that its position embedding is resampled at most once
+        _load_weights(model, file)
     return model, images._replace(size=size)
 
 
@@ -127,7 +127,11 @@ def _load_weights(model: Any, file: Path) -> None:
     if isinstance(model, vision_transformer.VisionTransformer):
         # Brings other layouts and sizes to the model's. What it cannot convert is named below.
         with contextlib.suppress(RuntimeError, ValueError, KeyError, AssertionError):
-            state = vision_transformer.checkpoint_filter_fn(state, model)
+            # Patches of another size make another network, though timm would resample them.
+            patches = {
+                k: v for k, v in state.items() if k == "patch_embed.proj.weight" and v.dim() == 4
+            }
+            state = vision_transformer.checkpoint_filter_fn(state, model) | patches
     heads = getattr(model, "pretrained_cfg", {}).get("classifier") or "head"
     prefixes = tuple(f"{head}." for head in ([heads] if isinstance(heads, str) else heads))
     given, wanted = (

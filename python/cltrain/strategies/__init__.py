@@ -11,7 +11,8 @@ def build(settings: Settings, setting: Setting) -> Strategy:
     def named(path: str) -> type:
         return pkgutil.resolve_name(f"{__name__}.{path}")
 
-    strategy = named(METHODS[settings.config.method].strategy)(setting, settings.method)
-    for name, options in settings.added.items():
-        strategy.plugins.append(named(PLUGINS[name].strategy)(strategy, options))
+    options = settings.terms if settings.config.method == "unified" else settings.method
+    strategy = named(METHODS[settings.config.method].strategy)(setting, options)
+    for name, own in settings.added.items():
+        strategy.plugins.append(named(PLUGINS[name].strategy)(strategy, own))
     return strategy

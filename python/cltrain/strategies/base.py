@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import clkernels as ck
+from clkernels.objective import NegativeEntropy
 from cltrain.data.dataset import Samples
 from cltrain.data.tasks import Task
 from cltrain.data.transform import Transform
@@ -16,7 +17,6 @@ from cltrain.models.network import Network, Outputs
 from cltrain.strategies.memory import Memory
 from cltrain.strategies.objective import (
     Batch,
-    NegativeEntropy,
     OutputTerm,
     Source,
     Term,
@@ -54,7 +54,7 @@ class Setting:
     memory: Memory
     generator: torch.Generator
     task_sizes: tuple[int, ...]
-    """Known in advance only to refuse a hopeless run early, and to methods defined by it."""
+    """New classes by task: known in advance only to refuse a run early, or to define a method."""
 
 
 class Plugin:
@@ -108,6 +108,9 @@ class Strategy:
         self.plugins: list[Plugin] = []
         self.classes = range(0)
         """The current task's."""
+        self.past_classes = 0
+        """How many classes the earlier tasks had."""
+        self.tasks_done = 0
         self.distills = False
         """Whether the network as the last task left it is kept, as `teacher`."""
         self.teacher: Network | None = None
@@ -175,14 +178,20 @@ class Strategy:
         )
         return Loss(sum(others, first), outputs[0].logits[: len(step.stored)])
 
+    def adjust_gradients(self) -> Tensor | None:
+        """After each backward pass, and as repeatable. Returns what it added to the loss."""
+        return None
+
     def record(self, step: Step, logits: Tensor) -> None:
         """`logits` are the new samples', from before the step changed the weights."""
 
     def end_task(self, task: Task) -> None:
         for plugin in self.plugins:
             plugin.end_task(task)
+        self.tasks_done, self.past_classes = self.tasks_done + 1, task.classes.stop
         if self.distills:
             self.teacher = self.network.frozen_copy()
+        vars(self).pop("objective", None)
 
     def outputs(self, samples: Samples, batch_size: int) -> Iterator[Outputs]:
         """In eval mode, without augmentation."""
@@ -211,10 +220,15 @@ class Strategy:
             return nearest_within(outputs.features, vertices, allowed)
         return best_within(outputs.logits, allowed)
 
+    def coverage(self) -> dict[str, str]:
+        """For a method that measures curvature, the kind that each parameter has."""
+        return {}
+
     def state_dict(self) -> dict[str, Any]:
         """The method's own state, the model's aside."""
         return {
             "classes": (self.classes.start, self.classes.stop),
+            "done": (self.tasks_done, self.past_classes),
             "memory": self.memory.state_dict(),
             "crops": self.transform.generator.get_state(),
             "generator": self.setting.generator.get_state(),
@@ -224,6 +238,7 @@ class Strategy:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.classes = range(*state["classes"])
+        self.tasks_done, self.past_classes = state["done"]
         self.memory.load_state_dict(state["memory"])
         self.transform.generator.set_state(state["crops"])
         self.setting.generator.set_state(state["generator"])

@@ -1,8 +1,9 @@
 from torch import Tensor
 
+from clkernels.objective import NegativeEntropy, SquaredNorm
 from cltrain.options import DEROptions, DERPlusPlusOptions
 from cltrain.strategies.base import Step, Strategy
-from cltrain.strategies.objective import NegativeEntropy, OutputTerm, SquaredNorm, Term
+from cltrain.strategies.objective import OutputTerm, Term
 
 
 class DER(Strategy):

@@ -1,7 +1,8 @@
 from torch import Tensor
 
+from clkernels.objective import NegativeEntropy
 from cltrain.strategies.base import Step, Strategy
-from cltrain.strategies.objective import NegativeEntropy, OutputTerm, Term
+from cltrain.strategies.objective import OutputTerm, Term
 
 
 class ExperienceReplay(Strategy):

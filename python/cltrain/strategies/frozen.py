@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -28,3 +29,7 @@ class FrozenFeatures(Strategy):
             parts = super().outputs(samples, min(batch_size, FEATURE_BATCH))
             self._known[samples] = Outputs(*map(torch.cat, zip(*parts, strict=True)))
         yield from self._known[samples].split(batch_size)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._known.clear()

@@ -27,7 +27,10 @@ class Joint(Strategy):
         return self.samples
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"first_weights": self.first_weights, "samples": vars(self.samples)}
+        own = {
+            "first_weights": self.first_weights,
+            "samples": {"inputs": self.samples.inputs, "labels": self.samples.labels},
+        }
         return super().state_dict() | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

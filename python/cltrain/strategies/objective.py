@@ -1,6 +1,6 @@
 """An objective is a list of terms, each a divergence between the model's outputs and a target."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from clkernels.objective import Potential
 from cltrain.models.network import Outputs
 
 
@@ -20,6 +21,8 @@ class Batch(NamedTuple):
     """What the last task's network makes of these inputs."""
     queries: Tensor | None = None
     """What a prompt method's frozen network makes of them."""
+    noise: Tensor | None = None
+    """Draws a variational method's network for them."""
 
     @staticmethod
     def joined(batches: list["Batch"]) -> "Batch":
@@ -49,39 +52,69 @@ class Term(Protocol):
     def __call__(self, batch: Batch, outputs: Outputs) -> Tensor: ...
 
 
-class Potential(Protocol):
-    def divergence(self, targets: Tensor, logits: Tensor) -> Tensor:
-        """The potential's Bregman divergence D(target, output), averaged over the batch."""
-
-
-class NegativeEntropy:
-    """Φ = Σ p log p. From a label, its divergence is the cross-entropy."""
-
-    def divergence(self, targets: Tensor, logits: Tensor) -> Tensor:
-        return F.cross_entropy(logits, targets)
-
-
-class SquaredNorm:
-    """Φ = ‖·‖² over the number of classes. Its divergence is the mean squared error."""
-
-    def divergence(self, targets: Tensor, logits: Tensor) -> Tensor:
-        return F.mse_loss(logits, targets)
-
-
 @dataclass(frozen=True)
 class OutputTerm:
+    """D(target, output), or with `reverse`, D(output, target). The targets are the source's."""
+
     potential: Potential
     source: Source
     weight: float = 1.0
+    reverse: bool = False
 
     def __call__(self, batch: Batch, outputs: Outputs) -> Tensor:
-        divergence = self.potential.divergence(batch.targets, outputs.logits)
+        divergence = self.potential.loss(batch.targets, outputs.logits, reverse=self.reverse)
         return divergence if self.weight == 1 else self.weight * divergence
 
 
 @dataclass(frozen=True)
+class TeacherTerm:
+    """The same from the teacher's logits, over the first `classes` classes."""
+
+    potential: Potential
+    classes: int
+    weight: float
+    reverse: bool = False
+    source: Source = all_samples
+
+    def __call__(self, batch: Batch, outputs: Outputs) -> Tensor:
+        assert batch.teacher is not None
+        pair = (side.logits[:, : self.classes] for side in (batch.teacher, outputs))
+        return self.weight * self.potential.loss(*pair, reverse=self.reverse)
+
+
+@dataclass(frozen=True)
+class UniformTerm:
+    """The same from logits of zero."""
+
+    potential: Potential
+    weight: float
+    reverse: bool = False
+    source: Source = all_samples
+
+    def __call__(self, batch: Batch, outputs: Outputs) -> Tensor:
+        zeros = torch.zeros_like(outputs.logits)
+        return self.weight * self.potential.loss(zeros, outputs.logits, reverse=self.reverse)
+
+
+@dataclass(frozen=True)
+class WeightTerm:
+    """A divergence between weights, which reads no sample."""
+
+    divergence: Callable[[], Tensor]
+    weight: float
+    source: Source = new_samples
+
+    def __call__(self, batch: Batch, outputs: Outputs) -> Tensor:
+        return self.weight * self.divergence()
+
+
+def flat(params: Iterable[Tensor]) -> Tensor:
+    return torch.cat([param.flatten() for param in params])
+
+
+@dataclass(frozen=True)
 class OwnHead:
-    """Cross-entropy among the current task's classes alone."""
+    """Cross-entropy among some classes alone, such as the current task's."""
 
     classes: range
     source: Source = new_samples

@@ -94,3 +94,8 @@ class PromptStrategy(Strategy):
         queries = self.queries(samples).split(batch_size)
         for inputs, known in zip(samples.inputs.split(batch_size), queries, strict=True):
             yield self.network(self.transform.plain(inputs), known)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._queries.clear()
+        self._last_features = None

@@ -7,31 +7,31 @@ import torch
 import torch.nn.functional as F
 
 import clkernels as ck
-from cltrain.config import Config
+from cltrain.config import Settings
 from cltrain.data.tasks import Task
-from cltrain.errors import DivergedError
 from cltrain.options import RefreshOptions
 from cltrain.strategies.base import Loss, Step, Strategy
 from cltrain.strategies.descent import Descent
-
-# Fixed, so that no batch-size option changes the rounding of the estimate.
-_FISHER_BATCH = 64
+from cltrain.strategies.fisher import fisher_batches
 
 
 class RefreshDescent(Descent):
     def __init__(
-        self, strategy: Strategy, config: Config, options: RefreshOptions, seed: int
+        self, strategy: Strategy, settings: Settings, options: RefreshOptions, seed: int
     ) -> None:
-        super().__init__(strategy, config)
+        super().__init__(strategy, settings, seed)
         self.generator = torch.Generator().manual_seed(seed)
-        self.tasks_done = 0
         given: dict[str, Any] = {
             name: value
             for name, value in vars(options).items()
             if value is not None and name not in ("ascent_loss", "first_task", "fisher_samples")
         }
         self.refresh = ck.optim.Refresh(
-            self.optimizer, strategy.model, config.refresh, generator=self.generator, **given
+            self.optimizer,
+            strategy.model,
+            settings.config.refresh,
+            generator=self.generator,
+            **given,
         )
         self.options = dataclasses.replace(
             options,
@@ -41,7 +41,7 @@ class RefreshDescent(Descent):
         )
 
     def descend(self, step: Step) -> Loss:
-        if self.tasks_done + 1 < self.options.first_task:
+        if self.strategy.tasks_done + 1 < self.options.first_task:
             return super().descend(step)
 
         def on_new_samples() -> Loss:
@@ -55,14 +55,10 @@ class RefreshDescent(Descent):
         return self.refresh.step(lambda: self.backward(step), None if whole else on_new_samples)
 
     def end_task(self, task: Task) -> None:
-        samples = task.train
-        if self.options.fisher_samples is not None:
-            rows = torch.randperm(len(samples), generator=self.generator)
-            samples = samples[rows[: self.options.fisher_samples]]
-        plain = self.strategy.transform.plain
-        try:
-            self.refresh.update_curvature((plain(x), y) for x, y in samples.batches(_FISHER_BATCH))
-        except FloatingPointError as error:
-            raise DivergedError(f"after task {task.index + 1}, {error}. Lower --lr") from error
-        self.tasks_done += 1
+        most = self.options.fisher_samples
+        with fisher_batches(self.strategy, task, most, self.generator) as batches:
+            self.refresh.update_curvature(batches)
         super().end_task(task)
+
+    def coverage(self) -> dict[str, dict[str, str]]:
+        return super().coverage() | {"refresh": self.refresh.coverage()}

@@ -1,0 +1,50 @@
+"""The methods that store no samples, on permuted and rotated MNIST. `tune` uses validation only."""
+
+from bench.accuracy.study import Options, Study, mean_and_spread, print_head, print_row
+
+BASE = {
+    "scenario": "permuted",
+    "tasks": 10,
+    "epochs": 1,
+    "batch_size": 128,
+    "train_per_class": 2000,
+}
+SGD = {"lr": 0.1}
+
+
+def _ewc(curvature: str, strength: float) -> Options:
+    return SGD | {"method": "ewc", "method_options": {"curvature": curvature, "strength": strength}}
+
+
+def _natural(curvature: str, alpha: float) -> Options:
+    options = {"curvature": curvature, "alpha": alpha}
+    return SGD | {"method": "finetune", "optimizer": "natural", "natural_options": options}
+
+
+# Each method's first candidate is the one that won.
+CANDIDATES: dict[str, list[Options]] = {
+    "Fine-tuning": [{"method": "finetune", "lr": lr} for lr in (0.1, 0.03, 0.2)],
+    "EWC": [_ewc("diagonal", strength) for strength in (3, 0.7, 10)],
+    "EWC, K-FAC": [_ewc("kfac", strength) for strength in (0.3, 0.1, 1)],
+    "VCL": [{"method": "vcl", "method_options": {"kl_weight": w}} for w in (0.1, 1, 0.01)],
+    "Natural gradient": [_natural("diagonal", alpha) for alpha in (1e3, 1e2, 1e4)],
+    "Natural gradient, K-FAC": [_natural("kfac", alpha) for alpha in (1e3, 1e2, 1e4)],
+}
+
+if __name__ == "__main__":
+    study = Study(__doc__, ["tune", "test"])
+    if study.part == "tune":
+        print_head("Options", "Validation accuracy")
+        for options in (options for each in CANDIDATES.values() for options in each):
+            runs = study.run(BASE | options | {"validation": 0.1}, [100])
+            print_row(options, mean_and_spread(runs, "class_il"))
+    else:
+        print_head("Method", "Permuted", "Forgetting", "Rotated", "Forgetting")
+        for name, (chosen, *_) in CANDIDATES.items():
+            both = (
+                study.run(BASE | chosen | {"scenario": s}, range(3))
+                for s in ("permuted", "rotated")
+            )
+            print_row(
+                name, *(mean_and_spread(r, key) for r in both for key in ("class_il", "forgetting"))
+            )

@@ -1,0 +1,123 @@
+"""Curvature that is summed over tasks, in memory that does not grow with them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from clkernels.curvature.diagonal import diagonal_fisher
+from clkernels.curvature.samples import Batches, read_batches
+from clkernels.ops.ascent import fisher_ascent_
+from clkernels.ops.memory import padded
+
+
+class Step(NamedTuple):
+    """As the arguments of `fisher_ascent_`."""
+
+    lr: float | Tensor
+    damping: float
+    temperature: float
+    normalize: bool = False
+
+
+class Counted:
+    """Batches that count their samples as they are read."""
+
+    def __init__(self, batches: Batches, model: nn.Module) -> None:
+        self.batches, self.device, self.samples = batches, next(model.parameters()).device, 0
+
+    def __iter__(self) -> Iterator[Any]:
+        self.samples = 0
+        for batch in read_batches(self.batches, self.device):
+            self.samples += len(batch[0])
+            yield batch
+
+
+class RunningDiagonal:
+    """F ← decay·F + F_new. It follows a parameter that grows or moves to another device."""
+
+    def __init__(self, model: nn.Module, kind: str, decay: float) -> None:
+        self.model = model
+        self.kind = kind
+        self.decay = decay
+        self.fisher: dict[str, Tensor] = {}
+        self.mean = 0.0
+        """Of the Fisher's diagonal, over all parameters."""
+        self.samples = 0
+        self._fitted: dict[Tensor, Tensor] = {}
+
+    def update(self, batches: Batches, generator: torch.Generator | None) -> None:
+        counted = Counted(batches, self.model)
+        new = diagonal_fisher(self.model, counted, kind=self.kind, generator=generator)
+        check_finite(new)
+        self.add_diagonal(new)
+        self.mean = mean_of(list(self.fisher.values()))
+        self.samples += counted.samples
+
+    def add_diagonal(self, new: dict[str, Tensor]) -> None:
+        params = dict(self.model.named_parameters())
+        for name, old in self.fisher.items():
+            if name in params:
+                decayed = self.decay * fit(name, old, params[name])
+                new[name] = new[name].add_(decayed) if name in new else decayed
+        self.fisher, self._fitted = new, {}
+
+    def coverage(self) -> dict[str, str]:
+        """For each measured parameter, its kind of curvature."""
+        return dict.fromkeys(self.fisher, "diagonal")
+
+    def ascend(
+        self,
+        params: list[Tensor],
+        grads: list[Tensor],
+        step: Step,
+        rng: Tensor,
+        saved: Sequence[Tensor] | None = None,
+    ) -> None:
+        fishers = [self.fisher_of(param) for param in params]
+        fisher_ascent_(params, grads, fishers, rng=rng, saved=saved, **step._asdict())
+
+    def fisher_of(self, param: Tensor) -> Tensor:
+        fisher = self._fitted.get(param)
+        if fisher is None or fisher.shape != param.shape or fisher.device != param.device:
+            name = next((n for n, p in self.model.named_parameters() if p is param), "")
+            fisher = self._fitted[param] = fit(name, self.fisher.get(name), param)
+            if name in self.fisher:
+                self.fisher[name] = fisher
+        return fisher
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"fisher": dict(self.fisher), "mean": self.mean, "samples": self.samples}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.keys() != self.state_dict().keys():
+            raise ValueError("the stored curvature is of the other kind, diagonal or kfac")
+        params = dict(self.model.named_parameters())
+        if unknown := sorted(state["fisher"].keys() - params.keys()):
+            raise ValueError(f"the stored Fisher is of another model: it has {', '.join(unknown)}")
+        self.fisher = {name: fit(name, old, params[name]) for name, old in state["fisher"].items()}
+        self.mean, self.samples, self._fitted = state["mean"], state["samples"], {}
+
+
+def check_finite(curvature: Mapping[str, Tensor]) -> None:
+    for name, values in curvature.items():
+        if not values.isfinite().all():
+            raise FloatingPointError(f"the Fisher of {name} is not finite")
+
+
+def mean_of(tensors: list[Tensor]) -> float:
+    return sum(float(tensor.sum()) for tensor in tensors) / max(1, sum(map(Tensor.numel, tensors)))
+
+
+def fit(name: str, stored: Tensor | None, param: Tensor) -> Tensor:
+    """What is stored for a parameter, in its shape, memory order and device."""
+    if stored is None:
+        return torch.zeros_like(param, dtype=torch.promote_types(param.dtype, torch.float32))
+    if stored.dim() != param.dim() or any(map(int.__gt__, stored.shape, param.shape)):
+        raise ValueError(
+            f"{name} has shape {tuple(param.shape)}, but its Fisher has {tuple(stored.shape)}; "
+            "a parameter may only grow"
+        )
+    ours, theirs = ((t.shape, t.stride(), t.device) for t in (stored, param))
+    return stored if ours == theirs else padded(stored, param)

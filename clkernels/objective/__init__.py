@@ -1,0 +1,19 @@
+"""The unified objective: L = CE + α·D_Φ(outputs, targets) + β·D_Ψ(θ, θ_old)."""
+
+from clkernels.objective.penalty import WeightPenalty
+from clkernels.objective.potentials import (
+    GaussianEntropy,
+    NegativeEntropy,
+    Potential,
+    Quadratic,
+    SquaredNorm,
+)
+
+__all__ = [
+    "GaussianEntropy",
+    "NegativeEntropy",
+    "Potential",
+    "Quadratic",
+    "SquaredNorm",
+    "WeightPenalty",
+]

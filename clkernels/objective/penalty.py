@@ -1,0 +1,129 @@
+"""Online EWC's penalty on a model's weights."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from clkernels.curvature.running import fit
+from clkernels.curvature.running_kfac import Block, RunningKFAC, running_curvature
+from clkernels.curvature.samples import Batches, check_kind
+from clkernels.ops.penalty import quadratic_penalty, quadratic_penalty_
+
+_STATE_FORMAT = 1
+
+
+class WeightPenalty:
+    """weight·(θ − θ*)ᵀ F (θ − θ*), where θ* and F are from the last `update`. Before one it is 0.
+
+    Args:
+        curvature: "diagonal", "kfac" or "ekfac".
+        fisher_kind: the `kind` of `diagonal_fisher`.
+        fisher_decay: F ← decay·F + F_new.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        curvature: str = "diagonal",
+        *,
+        fisher_kind: str = "weighted",
+        fisher_decay: float = 1.0,
+    ) -> None:
+        check_kind(fisher_kind)
+        if not 0 <= fisher_decay < math.inf:
+            raise ValueError(f"fisher_decay must be finite and at least 0, not {fisher_decay}")
+        self.model = model
+        self._curvature = running_curvature(model, curvature, fisher_kind, fisher_decay)
+        self._anchors: dict[str, Tensor] = {}
+        self._params: dict[str, Tensor] = {}
+
+    def update(self, batches: Batches, *, generator: torch.Generator | None = None) -> None:
+        """At a task's end: adds its Fisher, and anchors the weights where they are."""
+        self._curvature.update(batches, generator)
+        self._params = dict(self.model.named_parameters())
+        measured = [*self._curvature.fisher, *(n for b in self._blocks() for n in b.layer if n)]
+        self._anchors = {name: self._params[name].detach().clone() for name in measured}
+
+    def coverage(self) -> dict[str, str]:
+        """For each measured parameter, its kind of curvature, and why if that is a fallback."""
+        return self._curvature.coverage()
+
+    def __call__(self, weight: float | Tensor = 1.0) -> Tensor:
+        """The penalty, as a term of the loss."""
+        total = quadratic_penalty(*self._diagonal_operands(), weight=weight)
+        with self._in_full_precision():
+            for moved, pull, _ in self._factored():
+                total = total + weight * (moved * pull).sum()
+        return total
+
+    @torch.no_grad()
+    def add_to_grads_(self, weight: float | Tensor = 1.0) -> Tensor:
+        """After `backward`: adds the penalty's gradient to `.grad`, and returns its value.
+
+        Under a `GradScaler`, unscale first.
+        """
+        operands = self._diagonal_operands()
+        total = quadratic_penalty_(list(map(_grad_of, operands[0])), *operands, weight=weight)
+        with self._in_full_precision():
+            for moved, pull, params in self._factored():
+                pull *= weight
+                total = total + torch.dot(moved.flatten(), pull.flatten())
+                for param, part in zip(params, pull.split(params[0][0].numel(), 1), strict=True):
+                    if param.requires_grad:
+                        _grad_of(param).add_(part.view(param.shape), alpha=2)
+        return total
+
+    def _blocks(self) -> list[Block]:
+        curvature = self._curvature
+        return list(curvature.fitted().values()) if isinstance(curvature, RunningKFAC) else []
+
+    def _anchor(self, name: str) -> Tensor:
+        anchor, param = self._anchors[name], self._params[name]
+        if anchor.shape != param.shape or anchor.device != param.device:
+            anchor = self._anchors[name] = fit(name, anchor, param)
+        return anchor
+
+    def _diagonal_operands(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        names = [name for name in self._curvature.fisher if self._params[name].requires_grad]
+        params = [self._params[name] for name in names]
+        return params, list(map(self._anchor, names)), list(map(self._curvature.fisher_of, params))
+
+    def _factored(self) -> Iterator[tuple[Tensor, Tensor, list[Tensor]]]:
+        """For each layer: ΔW with its bias as the last column, F·ΔW, and its parameters."""
+        for block in self._blocks():
+            names = [name for name in block.layer if name]
+            moves = (self._params[n].to(block.a.dtype) - self._anchor(n) for n in names)
+            moved = torch.cat([move.reshape(len(move), -1) for move in moves], 1)
+            a, g, scales = block.factor
+            if isinstance(self._curvature, RunningKFAC) and self._curvature.corrected:
+                pull = g @ (g.T @ moved @ a * scales) @ a.T
+            else:
+                pull = block.tasks * block.g @ moved @ block.a
+            yield moved, pull, [self._params[name] for name in names]
+
+    def _in_full_precision(self) -> torch.autocast:
+        return torch.autocast(next(self.model.parameters()).device.type, enabled=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        curvature = self._curvature.state_dict()
+        return {"format": _STATE_FORMAT, "curvature": curvature, "anchors": dict(self._anchors)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["format"] > _STATE_FORMAT:
+            raise ValueError(
+                f"this state has format {state['format']}: upgrade clkernels to load it"
+            )
+        self._curvature.load_state_dict(state["curvature"])
+        self._params = dict(self.model.named_parameters())
+        self._anchors = {n: fit(n, old, self._params[n]) for n, old in state["anchors"].items()}
+
+
+def _grad_of(param: Tensor) -> Tensor:
+    if param.grad is None:
+        param.grad = torch.zeros_like(param)
+    elif param.grad.is_sparse:
+        param.grad = param.grad.to_dense()
+    return param.grad

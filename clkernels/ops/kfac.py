@@ -1,0 +1,260 @@
+"""The ascent step under Kronecker-factored curvature."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from clkernels.backends.reference.rows import result_dtype
+from clkernels.ops import ascent, checks, memory
+from clkernels.ops.dispatch import Kernels
+from clkernels.ops.library import as_list, as_scalar, define
+
+_KERNELS = Kernels("kfac_ascent_", ascent.BACKENDS)
+# Layers of one shape share their products if their factors are at most this wide. Stacking copies
+# the factors, which pays only where a product is too small to fill the device.
+_WIDEST_STACKED = {"cpu": 128}
+_WIDEST_STACKED_ON_DEVICE = 1025
+Tensors = list[Tensor]
+
+
+class KroneckerFactor(NamedTuple):
+    """G ⊗ A = (U_g ⊗ U_a) diag(scales) (U_g ⊗ U_a)ᵀ. The eigenvectors are columns."""
+
+    a_vectors: Tensor
+    g_vectors: Tensor
+    scales: Tensor
+    """[out, in]: g aᵀ, or for EKFAC, second moments measured in this basis."""
+
+
+def kronecker_factor(a: Tensor, g: Tensor) -> KroneckerFactor:
+    """Decomposes A [in, in] and G [out, out] in float64, with eigenvalues below 0 taken as 0.
+
+    Eigenvectors are not unique, so store the result: computing it again may give other noise.
+    """
+    dtype = result_dtype(a, g)
+    (a_values, a_vectors), (g_values, g_vectors) = _decomposed("a", a), _decomposed("g", g)
+    parts = a_vectors, g_vectors, torch.outer(g_values, a_values.to(g_values.device))
+    return KroneckerFactor(*(part.to(dtype).to(a.device).contiguous() for part in parts))
+
+
+def _decomposed(name: str, factor: Tensor) -> tuple[Tensor, Tensor]:
+    checks.check_tensor(name, factor, factor.device)
+    if factor.dim() != 2 or factor.shape[0] != factor.shape[1]:
+        raise ValueError(f"{name} must be a square matrix, not of shape {tuple(factor.shape)}")
+    if not factor.isfinite().all():
+        raise ValueError(f"{name} holds NaN or infinity")
+    values, vectors = torch.linalg.eigh(
+        (factor if factor.is_cuda else factor.cpu()).detach().double()
+    )
+    return values.clamp_min(0), vectors
+
+
+def kfac_ascent_(
+    params: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    factors: Sequence[tuple[Tensor, Tensor, Tensor]],
+    *,
+    lr: float | Tensor,
+    damping: float | Tensor,
+    temperature: float | Tensor = 1.0,
+    rng: Tensor | None = None,
+    biases: Sequence[Tensor | None] | None = None,
+    bias_grads: Sequence[Tensor | None] | None = None,
+) -> None:
+    """W += U_g [lr·(U_gᵀ ∇W U_a)/S + √(2·|lr|·τ/S)·ξ] U_aᵀ with S = scales + λ, in place.
+
+    That is `fisher_ascent_` with G ⊗ A for F, and the scalars and `rng` are as they are there.
+
+    Args:
+        params: weights [out, in], or a convolution's as they are.
+        grads: of the same shapes.
+        factors: from `kronecker_factor`.
+        biases, bias_grads: for each layer, its bias [out] or None. A bias is A's last column.
+    """
+    params, factors = as_list("params", params), list(factors)
+    for index, factor in enumerate(factors):
+        if not isinstance(factor, tuple) or len(factor) != 3:
+            raise TypeError(f"factors[{index}] must be what kronecker_factor(a, g) returns")
+    given = [[None] * len(params) if part is None else list(part) for part in (biases, bias_grads)]
+    biased = [index for index, bias in enumerate(given[0]) if bias is not None]
+    if len(given[0]) != len(params) or [b is None for b in given[0]] != [
+        b is None for b in given[1]
+    ]:
+        raise ValueError(
+            "biases and bias_grads need an entry for each layer, None in the same places"
+        )
+    with torch.no_grad():
+        _OP(
+            params,
+            as_list("grads", grads),
+            *(as_list("factors", [factor[part] for factor in factors]) for part in range(3)),
+            as_list("biases", [given[0][index] for index in biased]),  # type: ignore[misc]
+            as_list("bias_grads", [given[1][index] for index in biased]),  # type: ignore[misc]
+            biased,
+            as_scalar("lr", lr),
+            as_scalar("damping", damping),
+            as_scalar("temperature", temperature),
+            rng,
+        )
+
+
+def _run(
+    params: Tensors,
+    grads: Tensors,
+    a_vectors: Tensors,
+    g_vectors: Tensors,
+    scales: Tensors,
+    biases: Tensors,
+    bias_grads: Tensors,
+    biased: list[int],
+    lr: Tensor,
+    damping: Tensor,
+    temperature: Tensor,
+    rng: Tensor | None,
+) -> None:
+    read = {"grads": grads, "a_vectors": a_vectors, "g_vectors": g_vectors, "scales": scales}
+    dtypes = checks.check_lists({"params": params} | read)
+    device = ascent.check_step(params, lr, damping, temperature, rng)
+    shapes = _matrix_shapes(params, biases, biased)
+    dtypes |= checks.check_lists({"biases": biases, "bias_grads": bias_grads})
+    for bias in biases[:1]:
+        checks.check_tensor("biases", bias, device)
+    checks.check_shapes("grads", grads, [param.shape for param in params])
+    checks.check_shapes("bias_grads", bias_grads, [bias.shape for bias in biases])
+    _check_factors(shapes, a_vectors, g_vectors, scales)
+    # The gradients and the factors are all read before a weight is written.
+    memory.check_no_overlap({"params": params, "biases": biases}, {})
+    kernel = _KERNELS.choose(device, dtypes)
+
+    rng = ascent.given_or_drawn(rng, device)
+    if not params:
+        rng[1] += 1
+        return
+    dtype = torch.float64 if torch.float64 in dtypes else torch.float32
+    with torch.no_grad():
+        groups = _groups(shapes, a_vectors, g_vectors, dtype)
+        first, second = (_Workspace(groups, shapes, dtype, device) for _ in range(2))
+        torch._foreach_copy_(first.parts(params, biased), grads + bias_grads)
+        for group, rotated, half in zip(groups, first.stacks, second.stacks, strict=True):
+            torch.matmul(
+                torch.matmul(group.g_vectors.mT, rotated, out=half), group.a_vectors, out=rotated
+            )
+        second.flat.zero_()
+        operands = [second.matrices, first.matrices, [part.contiguous() for part in scales], []]
+        state = rng.clone()
+        kernel(operands, [lr, damping, temperature], state, False)
+        for group, half, update in zip(groups, first.stacks, second.stacks, strict=True):
+            torch.matmul(
+                torch.matmul(group.g_vectors, update, out=half), group.a_vectors.mT, out=update
+            )
+        _add(kernel, params + biases, second.parts(params, biased), rng)
+        rng.copy_(state)
+
+
+class _Group(NamedTuple):
+    layers: list[int]
+    a_vectors: Tensor
+    g_vectors: Tensor
+    """Stacked, where there are several layers."""
+
+
+def _groups(
+    shapes: list[tuple[int, int]], a_vectors: Tensors, g_vectors: Tensors, dtype: torch.dtype
+) -> list[_Group]:
+    widest = _WIDEST_STACKED.get(a_vectors[0].device.type, _WIDEST_STACKED_ON_DEVICE)
+    alike: dict[object, list[int]] = defaultdict(list)
+    for layer, shape in enumerate(shapes):
+        alike[shape if max(shape) <= widest else layer].append(layer)
+
+    def of(layers: list[int], vectors: Tensors) -> Tensor:
+        own = [vectors[layer].detach().to(dtype) for layer in layers]
+        return torch.stack(own) if len(own) > 1 else own[0]
+
+    return [_Group(group, of(group, a_vectors), of(group, g_vectors)) for group in alike.values()]
+
+
+class _Workspace:
+    """A matrix [out, in] for each layer. The four products pass them between two of these."""
+
+    def __init__(
+        self,
+        groups: list[_Group],
+        shapes: list[tuple[int, int]],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        stacked = [(*group.a_vectors.shape[:-2], *shapes[group.layers[0]]) for group in groups]
+        # Each starts at a multiple of 64 bytes, as the quickest products need.
+        sizes = [-(-math.prod(shape) // 16) * 16 for shape in stacked]
+        self.flat = torch.empty(sum(sizes), dtype=dtype, device=device)
+        self.stacks, by_layer, start = [], {}, 0
+        for group, shape, size in zip(groups, stacked, sizes, strict=True):
+            strides = (shape[-2] * shape[-1], shape[-1], 1)[-len(shape) :]
+            self.stacks.append(stack := self.flat.as_strided(shape, strides, start))
+            by_layer.update(zip(group.layers, stack if len(shape) > 2 else [stack], strict=True))
+            start += size
+        self.matrices = [by_layer[layer] for layer in range(len(shapes))]
+
+    def parts(self, params: Tensors, biased: list[int]) -> Tensors:
+        """Views in the shapes of the weights, and then of the biases."""
+        weights = list(self.matrices)
+        for layer in biased:
+            weights[layer] = weights[layer][:, :-1]
+        shaped = (
+            w if p.dim() == 2 else w.view(p.shape) for w, p in zip(weights, params, strict=True)
+        )
+        return [*shaped, *(self.matrices[layer].select(1, -1) for layer in biased)]
+
+
+def _add(kernel: Any, params: Tensors, updates: Tensors, rng: Tensor) -> None:
+    if all(param.element_size() > 2 for param in params):
+        torch._foreach_add_(params, updates)
+        torch.autograd.graph.increment_version(params)
+        return
+    # θ += 1·update/(0 + 1), for the kernel's stochastic rounding.
+    dense = memory.densely(params)
+    operands = [dense, memory.laid_out_like(updates, dense), list(map(torch.zeros_like, dense)), []]
+    kernel(operands, [as_scalar("", value) for value in (1.0, 1.0, 0.0)], rng.clone(), False)
+    memory.write_back(params, dense)
+
+
+def _matrix_shapes(params: Tensors, biases: Tensors, biased: list[int]) -> list[tuple[int, int]]:
+    if len(biased) != len(biases) or biased != sorted(set(biased) & set(range(len(params)))):
+        raise ValueError("biased must list the layers of the biases, in rising order")
+    for index, param in enumerate(params):
+        if param.dim() < 2:
+            raise ValueError(
+                f"params[{index}] has shape {tuple(param.shape)}, but must be [out, in]"
+            )
+    for layer, bias in zip(biased, biases, strict=True):
+        checks.check_shape(f"biases[{layer}]", bias, params[layer].shape[:1])
+    return [(p.shape[0], math.prod(p.shape[1:]) + (n in biased)) for n, p in enumerate(params)]
+
+
+def _check_factors(shapes: list[tuple[int, int]], *factors: Tensors) -> None:
+    for index, ((height, width), *own) in enumerate(zip(shapes, *factors, strict=True)):
+        found = [tuple(part.shape) for part in own]  # type: ignore[attr-defined]
+        if found != [(width, width), (height, height), (height, width)]:
+            raise ValueError(
+                f"factors[{index}] has shapes {found}, but its layer has {height} outputs and "
+                f"{width} inputs, counting one for a bias if biases holds one"
+            )
+
+
+def _fake(*lists: Any) -> None:
+    names = "params", "grads", *KroneckerFactor._fields, "biases", "bias_grads"
+    checks.check_devices(dict(zip(names, lists, strict=False)))
+
+
+_OP = define(
+    "kfac_ascent_(Tensor(a!)[] params, Tensor[] grads, Tensor[] a_vectors, Tensor[] g_vectors, "
+    "Tensor[] scales, Tensor(b!)[] biases, Tensor[] bias_grads, int[] biased, Tensor lr, "
+    "Tensor damping, Tensor temperature, Tensor(c!)? rng) -> ()",
+    _run,
+    _fake,
+    tags=[torch.Tag.nondeterministic_seeded],
+)

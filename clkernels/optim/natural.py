@@ -1,0 +1,109 @@
+"""Natural-gradient descent on the ascent kernels."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
+
+from clkernels.curvature.running import Step
+from clkernels.curvature.running_kfac import running_curvature
+from clkernels.curvature.samples import Batches, check_kind
+
+_STATE_FORMAT = 1
+
+
+class NaturalGradient(Optimizer):
+    """θ ← θ − lr·(α·F + β·I)⁻¹ ∇L. Until the first `update_curvature`, F = 0.
+
+    With the Fisher of past tasks it moves least where they would suffer most.
+
+    Args:
+        params: as for any optimizer. A group may set `lr`, `alpha`, `beta` and `weight_decay`.
+        model: the network whose curvature is measured.
+        curvature: "diagonal", "kfac" or "ekfac".
+        fisher_kind, fisher_decay, generator: as for `Refresh`.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        model: nn.Module,
+        lr: float = 0.03,
+        *,
+        curvature: str = "diagonal",
+        alpha: float = 1.0,
+        beta: float = 1.0,
+        weight_decay: float = 0.0,
+        fisher_kind: str = "sampled",
+        fisher_decay: float = 1.0,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError("NaturalGradient takes the parameters, then the model that holds them")
+        check_kind(fisher_kind)
+        for name, value in {"alpha": alpha, "beta": beta}.items():
+            if not 0 < value < math.inf:
+                raise ValueError(f"{name} must be positive and finite, not {value}")
+        others = {"lr": lr, "weight_decay": weight_decay, "fisher_decay": fisher_decay}
+        for name, value in others.items():
+            if not 0 <= value < math.inf:
+                raise ValueError(f"{name} must be finite and at least 0, not {value}")
+        super().__init__(
+            params, {"lr": lr, "alpha": alpha, "beta": beta, "weight_decay": weight_decay}
+        )
+        self._curvature = running_curvature(model, curvature, fisher_kind, fisher_decay)
+        self._generator = generator
+        self._rng = torch.zeros(2, dtype=torch.int64)  # only rounds 16-bit weights
+
+    def update_curvature(self, batches: Batches) -> None:
+        """Adds to the Fisher. `batches` yields (inputs, labels)."""
+        self._curvature.update(batches, self._generator)
+
+    def coverage(self) -> dict[str, str]:
+        """For each measured parameter, its kind of curvature, and why if that is a fallback."""
+        return self._curvature.coverage()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        for group in self.param_groups:
+            if not (params := [param for param in group["params"] if param.grad is not None]):
+                continue
+            grads = [param.grad.to_dense() for param in params]
+            if group["weight_decay"]:
+                with torch.no_grad():
+                    grads = list(torch._foreach_add(grads, params, alpha=group["weight_decay"]))
+            self._rng = self._rng.to(params[0].device)
+            step = Step(-group["lr"] / group["alpha"], group["beta"] / group["alpha"], 0.0)
+            self._curvature.ascend(params, grads, step, self._rng)
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {
+            "format": _STATE_FORMAT,
+            "rng": self._rng.clone(),
+            "generator": None if self._generator is None else self._generator.get_state(),
+            "curvature": self._curvature.state_dict(),
+        }
+        return super().state_dict() | {"natural": own}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if (own := state_dict.get("natural")) is None:
+            raise ValueError("this is not the state of a NaturalGradient")
+        if own["format"] > _STATE_FORMAT:
+            raise ValueError(f"this state has format {own['format']}: upgrade clkernels to load it")
+        self._curvature.load_state_dict(own["curvature"])
+        self._rng = own["rng"].clone()
+        if self._generator is not None and own["generator"] is not None:
+            self._generator.set_state(own["generator"].cpu())
+        super().load_state_dict(
+            {key: value for key, value in state_dict.items() if key != "natural"}
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {name: vars(self)[name] for name in ("_curvature", "_generator", "_rng")}
+        return super().__getstate__() | own

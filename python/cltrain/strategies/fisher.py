@@ -1,0 +1,41 @@
+"""The samples of a task that its Fisher is measured on."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cltrain.data.dataset import Samples
+from cltrain.data.tasks import Task
+from cltrain.data.transform import Transform
+from cltrain.errors import DivergedError
+from cltrain.strategies.base import Strategy
+
+# Fixed, so that no batch-size option changes the rounding of the estimate.
+_FISHER_BATCH = 64
+
+
+@dataclass(frozen=True)
+class _PlainBatches:
+    """They can be read twice, as EKFAC does, without being held."""
+
+    samples: Samples
+    transform: Transform
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return ((self.transform.plain(x), y) for x, y in self.samples.batches(_FISHER_BATCH))
+
+
+@contextlib.contextmanager
+def fisher_batches(
+    strategy: Strategy, task: Task, most: int | None, generator: torch.Generator
+) -> Iterator[_PlainBatches]:
+    samples = task.train
+    if most is not None:
+        samples = samples[torch.randperm(len(samples), generator=generator)[:most]]
+    try:
+        yield _PlainBatches(samples, strategy.transform)
+    except FloatingPointError as error:
+        raise DivergedError(f"after task {task.index + 1}, {error}. Lower --lr") from error

@@ -1,0 +1,77 @@
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from clkernels.objective import GaussianEntropy
+from cltrain.data.tasks import Task
+from cltrain.models.network import Outputs
+from cltrain.options import VCLOptions
+from cltrain.strategies.base import Setting, Step, Strategy
+from cltrain.strategies.objective import Batch, Term, WeightTerm, flat, new_samples
+
+
+class VCL(Strategy):
+    """Variational Continual Learning (Nguyen et al., 2018): the last posterior is the next prior.
+
+    The model's weights are the means of a mean-field Gaussian. A step draws one network from it,
+    and predictions use the means.
+    """
+
+    options: VCLOptions
+
+    def __init__(self, setting: Setting, options: VCLOptions) -> None:
+        super().__init__(setting, options)
+        self.means = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
+        self.spread = torch.zeros_like(flat(self.means.values()), requires_grad=True)
+        self.prior = torch.zeros_like(self.spread), torch.zeros_like(self.spread)
+        self.samples = 1
+        device = self.spread.device
+        self.noise = torch.Generator(device).manual_seed(setting.generator.initial_seed())
+
+    def parameters(self) -> list[Tensor]:
+        return [*super().parameters(), self.spread]
+
+    def log_variance(self) -> Tensor:
+        return math.log(self.options.variance) + self.options.variance_speed * self.spread
+
+    def terms(self) -> list[Term]:
+        def from_prior() -> Tensor:
+            means = flat(self.means.values())
+            return GaussianEntropy.between(means, self.log_variance(), *self.prior)
+
+        return [WeightTerm(from_prior, self.options.kl_weight / self.samples)]
+
+    def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
+        self.samples = len(task.train)
+        super().begin_task(task, optimizer)
+
+    def draw(self, inputs: Tensor, labels: Tensor, queries: Tensor | None = None) -> Step:
+        step = super().draw(inputs, labels)
+        noise = torch.empty_like(self.spread).normal_(generator=self.noise)
+        batches = {new_samples: step.batches[new_samples]._replace(noise=noise)}
+        return dataclasses.replace(step, batches=batches)
+
+    def forward(self, batch: Batch) -> Outputs:
+        sizes = [mean.numel() for mean in self.means.values()]
+        offsets = ((0.5 * self.log_variance()).exp() * batch.noise).split(sizes)
+        pairs = zip(self.means.items(), offsets, strict=True)
+        drawn = {name: mean + offset.view(mean.shape) for (name, mean), offset in pairs}
+        return self.network(batch.inputs, weights=drawn)
+
+    @torch.no_grad()
+    def end_task(self, task: Task) -> None:
+        self.prior = flat(self.means.values()), self.log_variance()
+        super().end_task(task)
+
+    def state_dict(self) -> dict[str, Any]:
+        own = self.spread.detach(), self.prior, self.samples, self.noise.get_state()
+        return super().state_dict() | {"posterior": own}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        spread, self.prior, self.samples, noise = state["posterior"]
+        self.spread.detach().copy_(spread)
+        self.noise.set_state(noise)
