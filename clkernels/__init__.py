@@ -1,6 +1,6 @@
 """Fused kernels for continual learning, as torch custom ops."""
 
-from clkernels import curvature, nn, objective, optim
+from clkernels import analysis, curvature, nn, objective, optim
 from clkernels.nn.basis import extend_basis
 from clkernels.nn.geometry import etf_basis, etf_vertices, grow_etf_basis
 from clkernels.ops.ascent import fisher_ascent_
@@ -11,6 +11,7 @@ from clkernels.ops.dispatch import (
     record_backends,
     use_backend,
 )
+from clkernels.ops.dots import multi_add_, multi_dot, multi_gram
 from clkernels.ops.etf import etf_classify, etf_logits, etf_loss
 from clkernels.ops.kfac import kfac_ascent_, kronecker_factor
 from clkernels.ops.ova import ova_loss, ova_predict, ova_scores
@@ -25,6 +26,7 @@ __all__ = [
     "BackendError",
     "FallbackWarning",
     "accumulate_squares_",
+    "analysis",
     "curvature",
     "etf_basis",
     "etf_classify",
@@ -37,6 +39,9 @@ __all__ = [
     "grow_etf_basis",
     "kfac_ascent_",
     "kronecker_factor",
+    "multi_add_",
+    "multi_dot",
+    "multi_gram",
     "nn",
     "objective",
     "optim",

@@ -14,9 +14,9 @@ from bench.accuracy.study import Options, Results, Study, mean_and_spread, print
 from cltrain.config import resolve
 from cltrain.data import sources
 from cltrain.data.tasks import split
+from cltrain.experiment import Experiment
 from cltrain.models.network import Outputs
 from cltrain.options import OVAOptions
-from cltrain.runner import Experiment
 from cltrain.shift import FeatureShift
 from cltrain.strategies.ova import OVAPlugin
 from cltrain.training import train_task

@@ -24,11 +24,16 @@ def _natural(curvature: str, alpha: float) -> Options:
 # Each method's first candidate is the one that won.
 CANDIDATES: dict[str, list[Options]] = {
     "Fine-tuning": [{"method": "finetune", "lr": lr} for lr in (0.1, 0.03, 0.2)],
-    "EWC": [_ewc("diagonal", strength) for strength in (3, 0.7, 10)],
-    "EWC, K-FAC": [_ewc("kfac", strength) for strength in (0.3, 0.1, 1)],
-    "VCL": [{"method": "vcl", "method_options": {"kl_weight": w}} for w in (0.1, 1, 0.01)],
+    "Fine-tuning, Adam": [{"method": "finetune", "optimizer": "adam", "lr": 1e-3}],
+    "EWC": [_ewc("diagonal", strength) for strength in (10, 0.7, 3, 30)],
+    "EWC, K-FAC": [_ewc("kfac", strength) for strength in (1, 0.1, 0.3, 3)],
+    "VCL": [
+        *({"method": "vcl", "method_options": {"kl_weight": w}} for w in (0.1, 1, 0.01)),
+        {"method": "vcl", "method_options": {"kl_weight": 0.1, "variance": 1e-3}},
+        {"method": "vcl", "method_options": {"kl_weight": 0.1, "variance_speed": 30}},
+    ],
     "Natural gradient": [_natural("diagonal", alpha) for alpha in (1e3, 1e2, 1e4)],
-    "Natural gradient, K-FAC": [_natural("kfac", alpha) for alpha in (1e3, 1e2, 1e4)],
+    "Natural gradient, K-FAC": [_natural("kfac", alpha) for alpha in (1e2, 1e3, 1e4)],
 }
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ PUBLISHED = {
     "mnist-der-500": "90.54 / 98.84",
     "mnist-derpp-200": "85.61 / 98.76",
     "mnist-derpp-500": "91.00 / 98.94",
+    "mnist-gem-500": "85.99 / 98.71",
+    "mnist-agem-500": "46.66 / 98.93",
     "mnist-icarl-500": "70.10 / 98.32",
     "mnist-joint": "95.57 / 99.51",
 }

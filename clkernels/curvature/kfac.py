@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from clkernels.curvature import closed_forms
 from clkernels.curvature.diagonal import DiagonalCollector
 from clkernels.curvature.layers import Use
+from clkernels.curvature.running import ByName
 from clkernels.curvature.samples import Batches, Targets, check_kind
 from clkernels.curvature.sweep import Trial, sweep, trained_parameters
 
@@ -91,7 +92,7 @@ def ekfac_scales(
     return {name: total.div_(count) for name, total in collector.totals.items()}
 
 
-def matrix_shape(layer: Layer, params: Mapping[str, Tensor]) -> tuple[int, int]:
+def matrix_shape(layer: Layer, params: Mapping[str, Tensor] | ByName) -> tuple[int, int]:
     height, *others = params[layer.weight].shape
     return height, math.prod(others) + (layer.bias is not None)
 

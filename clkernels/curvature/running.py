@@ -34,11 +34,22 @@ class Counted:
             yield batch
 
 
+class ByName:
+    """A model's parameters as they are now, also after one of its layers was replaced."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.model.get_parameter(name)
+
+
 class RunningDiagonal:
     """F ← decay·F + F_new. It follows a parameter that grows or moves to another device."""
 
     def __init__(self, model: nn.Module, kind: str, decay: float) -> None:
         self.model = model
+        self.params = ByName(model)
         self.kind = kind
         self.decay = decay
         self.fisher: dict[str, Tensor] = {}
@@ -66,6 +77,10 @@ class RunningDiagonal:
     def coverage(self) -> dict[str, str]:
         """For each measured parameter, its kind of curvature."""
         return dict.fromkeys(self.fisher, "diagonal")
+
+    def tied_together(self) -> list[list[str]]:
+        """The names of parameters that can only take a step together."""
+        return []
 
     def ascend(
         self,

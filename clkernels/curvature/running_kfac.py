@@ -41,8 +41,8 @@ class RunningKFAC(RunningDiagonal):
         self.corrected = corrected
         self.blocks: dict[str, Block] = {}
         self.fallbacks: dict[str, str] = {}
-        self._params: dict[str, Tensor] = {}
 
+    @torch.inference_mode(False)
     def update(self, batches: Batches, generator: torch.Generator | None) -> None:
         if self.corrected and isinstance(batches, Iterator):  # EKFAC reads them twice
             batches = list(batches)
@@ -50,13 +50,10 @@ class RunningKFAC(RunningDiagonal):
         new = kfac.kfac_factors(self.model, counted, kind=self.kind, generator=generator)
         for side in range(2):
             check_finite(new.diagonal | {name: pair[side] for name, pair in new.items()})
-        self._params = dict(self.model.named_parameters())
         old = self.fitted()
         for name, block in old.items():
-            if (
-                new.layers.get(name, block.layer) != block.layer
-                or block.layer.weight in new.fallbacks
-            ):
+            changed = new.layers.get(name, block.layer) != block.layer
+            if changed or any(own in new.fallbacks for own in block.layer):
                 raise ValueError(
                     f"{name} can no longer be factored as it was: freeze all of it or none"
                 )
@@ -90,11 +87,14 @@ class RunningKFAC(RunningDiagonal):
         factored = {name: own for block in self.blocks.values() for name in block.layer if name}
         return factored | {name: f"diagonal: {reason}" for name, reason in self.fallbacks.items()}
 
+    def tied_together(self) -> list[list[str]]:
+        return [list(filter(None, block.layer)) for block in self.blocks.values()]
+
     def fitted(self) -> dict[str, Block]:
         """The blocks, on their weights' device and with their number of outputs."""
         for name, block in self.blocks.items():
-            weight = self._params[block.layer.weight]
-            shape = kfac.matrix_shape(block.layer, self._params)
+            weight = self.params[block.layer.weight]
+            shape = kfac.matrix_shape(block.layer, self.params)
             if shape != block.factor.scales.shape or weight.device != block.a.device:
                 self.blocks[name] = _fit(name, block, shape, weight.device)
         return self.blocks
@@ -117,7 +117,7 @@ class RunningKFAC(RunningDiagonal):
         def take(name: str | None) -> tuple[Any, Any]:
             if name is None:
                 return None, None
-            param = self._params[name]
+            param = self.params[name]
             if param not in rest:  # a stand-in takes the step of one that must stay as it is
                 return torch.zeros_like(param), torch.zeros_like(param)
             return param, _at_its_norm(param, rest.pop(param)) if step.normalize else rest.pop(
@@ -125,9 +125,7 @@ class RunningKFAC(RunningDiagonal):
             )
 
         blocks = [
-            b
-            for b in self.fitted().values()
-            if any(self._params.get(n or "") in rest for n in b.layer)
+            b for b in self.fitted().values() if any(n and self.params[n] in rest for n in b.layer)
         ]
         weights, biases = ([take(block.layer[role]) for block in blocks] for role in range(2))
         # Where S is small beside λ, this is the noise of the normalised step, lr·√τ/λ.
@@ -161,7 +159,7 @@ class RunningKFAC(RunningDiagonal):
             shape = kfac.matrix_shape(block.layer, params)
             blocks[name] = _fit(name, block, shape, params[block.layer.weight].device)
         super().load_state_dict(state)
-        self._params, self.blocks, self.fallbacks = params, blocks, dict(state["fallbacks"])
+        self.blocks, self.fallbacks = blocks, dict(state["fallbacks"])
 
 
 def _in_basis(new: KroneckerFactor, old: KroneckerFactor) -> Tensor:

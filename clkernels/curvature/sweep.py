@@ -59,9 +59,14 @@ def sweep(
         remaining = read_batches(batches, device)
         if (first := next(remaining, None)) is None:
             raise ValueError("batches yielded no samples")
-        trial = _try(model, params, first[0])
+        ahead = [first]
+        if len(first[0]) == 1:  # the trial wants two samples. A loader may reuse its tensors.
+            ahead = [(first[0].clone(), first[1] if first[1] is None else first[1].clone())]
+            ahead += itertools.islice(remaining, 1)
+        alike = [inputs[:2] for inputs, _ in ahead if inputs.shape[1:] == ahead[-1][0].shape[1:]]
+        trial = _try(model, params, torch.cat(2 * alike)[:2])
         collector = make_collector(trial)
-        for inputs, labels in itertools.chain([first], remaining):
+        for inputs, labels in itertools.chain(ahead, remaining):
             count += len(inputs)
             with Taps(collector.watched(), len(inputs), collector.receive) as taps:
                 logits = _logits(model, inputs, together=trial.batched)
@@ -82,8 +87,6 @@ def _try(model: nn.Module, params: Mapping[str, Tensor], inputs: Tensor) -> Tria
     small sizes are tried, and in one only the first sample's logits send a gradient back.
     """
     rows = torch.tensor([0, 1])
-    if len(inputs) == 1:  # any other valid sample will do
-        inputs = torch.cat([inputs, inputs.roll(1)])
     uses: dict[str, Use] = {}
     mixed: set[str] = set()
 
@@ -100,7 +103,7 @@ def _try(model: nn.Module, params: Mapping[str, Tensor], inputs: Tensor) -> Tria
         taps.backward(logits, gradient)
         with Taps(params, len(rows) + 1, inspect) as larger:
             fit = larger.covered(logits_of(model, inputs[[*rows.tolist(), 0]]))
-    except RuntimeError:
+    except (RuntimeError, AssertionError):
         # Activation checkpointing cannot be tapped. A broken model fails again, sample by sample.
         return Trial({}, False)
     fit &= taps.covered(logits) - mixed

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from clkernels.curvature.running import fit
+from clkernels.curvature.running import ByName, fit
 from clkernels.curvature.running_kfac import Block, RunningKFAC, running_curvature
 from clkernels.curvature.samples import Batches, check_kind
 from clkernels.ops.penalty import quadratic_penalty, quadratic_penalty_
@@ -38,12 +38,12 @@ class WeightPenalty:
         self.model = model
         self._curvature = running_curvature(model, curvature, fisher_kind, fisher_decay)
         self._anchors: dict[str, Tensor] = {}
-        self._params: dict[str, Tensor] = {}
+        self._params = ByName(model)
 
+    @torch.inference_mode(False)
     def update(self, batches: Batches, *, generator: torch.Generator | None = None) -> None:
         """At a task's end: adds its Fisher, and anchors the weights where they are."""
         self._curvature.update(batches, generator)
-        self._params = dict(self.model.named_parameters())
         measured = [*self._curvature.fisher, *(n for b in self._blocks() for n in b.layer if n)]
         self._anchors = {name: self._params[name].detach().clone() for name in measured}
 
@@ -53,7 +53,8 @@ class WeightPenalty:
 
     def __call__(self, weight: float | Tensor = 1.0) -> Tensor:
         """The penalty, as a term of the loss."""
-        total = quadratic_penalty(*self._diagonal_operands(), weight=weight)
+        operands = self._diagonal_operands()
+        total = quadratic_penalty(*operands, weight=weight) if operands[0] else self._zero()
         with self._in_full_precision():
             for moved, pull, _ in self._factored():
                 total = total + weight * (moved * pull).sum()
@@ -66,7 +67,8 @@ class WeightPenalty:
         Under a `GradScaler`, unscale first.
         """
         operands = self._diagonal_operands()
-        total = quadratic_penalty_(list(map(_grad_of, operands[0])), *operands, weight=weight)
+        grads = list(map(_grad_of, operands[0]))
+        total = quadratic_penalty_(grads, *operands, weight=weight) if grads else self._zero()
         with self._in_full_precision():
             for moved, pull, params in self._factored():
                 pull *= weight
@@ -104,6 +106,9 @@ class WeightPenalty:
                 pull = block.tasks * block.g @ moved @ block.a
             yield moved, pull, [self._params[name] for name in names]
 
+    def _zero(self) -> Tensor:
+        return torch.zeros((), device=next(self.model.parameters()).device)
+
     def _in_full_precision(self) -> torch.autocast:
         return torch.autocast(next(self.model.parameters()).device.type, enabled=False)
 
@@ -117,7 +122,6 @@ class WeightPenalty:
                 f"this state has format {state['format']}: upgrade clkernels to load it"
             )
         self._curvature.load_state_dict(state["curvature"])
-        self._params = dict(self.model.named_parameters())
         self._anchors = {n: fit(n, old, self._params[n]) for n, old in state["anchors"].items()}
 
 

@@ -2,5 +2,6 @@
 
 from clkernels.optim.natural import NaturalGradient
 from clkernels.optim.refresh import Refresh
+from clkernels.optim.schedules import ConstantRate, ContinuousDecay, IntraTaskDecay
 
-__all__ = ["NaturalGradient", "Refresh"]
+__all__ = ["ConstantRate", "ContinuousDecay", "IntraTaskDecay", "NaturalGradient", "Refresh"]

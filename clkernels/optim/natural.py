@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
@@ -45,19 +45,22 @@ class NaturalGradient(Optimizer):
         if not isinstance(model, nn.Module):
             raise TypeError("NaturalGradient takes the parameters, then the model that holds them")
         check_kind(fisher_kind)
-        for name, value in {"alpha": alpha, "beta": beta}.items():
-            if not 0 < value < math.inf:
-                raise ValueError(f"{name} must be positive and finite, not {value}")
-        others = {"lr": lr, "weight_decay": weight_decay, "fisher_decay": fisher_decay}
-        for name, value in others.items():
-            if not 0 <= value < math.inf:
-                raise ValueError(f"{name} must be finite and at least 0, not {value}")
+        if not 0 <= fisher_decay < math.inf:
+            raise ValueError(f"fisher_decay must be finite and at least 0, not {fisher_decay}")
         super().__init__(
             params, {"lr": lr, "alpha": alpha, "beta": beta, "weight_decay": weight_decay}
         )
         self._curvature = running_curvature(model, curvature, fisher_kind, fisher_decay)
         self._generator = generator
         self._rng = torch.zeros(2, dtype=torch.int64)  # only rounds 16-bit weights
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        for name, value in (self.defaults | param_group).items():
+            if name in ("alpha", "beta") and not 0 < value < math.inf:
+                raise ValueError(f"{name} must be positive and finite, not {value}")
+            if name in ("lr", "weight_decay") and not 0 <= value < math.inf:
+                raise ValueError(f"{name} must be finite and at least 0, not {value}")
+        super().add_param_group(param_group)
 
     def update_curvature(self, batches: Batches) -> None:
         """Adds to the Fisher. `batches` yields (inputs, labels)."""
@@ -70,17 +73,31 @@ class NaturalGradient(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        for step, (params, grads) in self._by_step().items():
+            self._rng = self._rng.to(params[0].device)
+            self._curvature.ascend(params, grads, step, self._rng)
+        return loss
+
+    @torch.no_grad()
+    def _by_step(self) -> dict[Step, tuple[list[Tensor], list[Tensor]]]:
+        """Groups that differ only in their decay step as one: a layer's bias may lie apart."""
+        alike: dict[Step, tuple[list[Tensor], list[Tensor]]] = {}
         for group in self.param_groups:
             if not (params := [param for param in group["params"] if param.grad is not None]):
                 continue
             grads = [param.grad.to_dense() for param in params]
             if group["weight_decay"]:
-                with torch.no_grad():
-                    grads = list(torch._foreach_add(grads, params, alpha=group["weight_decay"]))
-            self._rng = self._rng.to(params[0].device)
+                grads = list(torch._foreach_add(grads, params, alpha=group["weight_decay"]))
             step = Step(-group["lr"] / group["alpha"], group["beta"] / group["alpha"], 0.0)
-            self._curvature.ascend(params, grads, step, self._rng)
-        return loss
+            earlier = alike.get(step, ([], []))
+            alike[step] = earlier[0] + params, earlier[1] + grads
+        steps = {param: step for step, (params, _) in alike.items() for param in params}
+        for names in self._curvature.tied_together() if len(alike) > 1 else []:
+            if len({steps.get(self._curvature.params[name]) for name in names} - {None}) > 1:
+                raise ValueError(
+                    f"{' and '.join(names)} share a factor, so they need one lr, alpha and beta"
+                )
+        return alike
 
     def state_dict(self) -> dict[str, Any]:
         own = {

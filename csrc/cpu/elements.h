@@ -5,25 +5,34 @@
 
 namespace clk::CLK_ISA {
 
-// A sum in float64, a lane at a time. Two halves, since a vector of doubles holds half as many.
+// A sum in float64, a lane at a time. A vector of floats makes two of doubles. With TwoChains
+// each has its own total, so that neither waits for the other; without, it takes fewer registers.
+template <bool TwoChains = true>
 struct WideSum {
-  typedef float Half __attribute__((vector_size(2 * kLanes)));
   typedef double Doubles __attribute__((vector_size(4 * kLanes)));
-  struct Halves {
-    Half low, high;
-  };
-  Doubles low = {}, high = {};
+  Doubles totals[1 + TwoChains] = {};
+
+  template <int Part>
+  static CLK_INLINE Doubles widened(Float x) {
+#if defined(__AVX512F__)
+    return _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, Part));
+#elif defined(__AVX2__)
+    return _mm256_cvtps_pd(_mm256_extractf128_ps(x, Part));
+#else
+    return Doubles{x[2 * Part], x[2 * Part + 1]};
+#endif
+  }
 
   // The product of two floats is exact in float64.
   CLK_INLINE void add_product(Float x, Float y) {
-    const Halves a = bit_cast<Halves>(x), b = bit_cast<Halves>(y);
-    low += __builtin_convertvector(a.low, Doubles) * __builtin_convertvector(b.low, Doubles);
-    high += __builtin_convertvector(a.high, Doubles) * __builtin_convertvector(b.high, Doubles);
+    totals[0] += widened<0>(x) * widened<0>(y);
+    totals[TwoChains] += widened<1>(x) * widened<1>(y);
   }
 
   CLK_INLINE double total() const {
     double sum = 0;
-    for (int lane = 0; lane < kLanes / 2; ++lane) sum += low[lane] + high[lane];
+    for (const Doubles& part : totals)
+      for (int lane = 0; lane < kLanes / 2; ++lane) sum += part[lane];
     return sum;
   }
 };

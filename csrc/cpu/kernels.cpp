@@ -2,6 +2,7 @@
 #include "kernels.h"
 
 #include "ascent.h"
+#include "dots.h"
 #include "etf.h"
 #include "ova.h"
 #include "penalty.h"
@@ -14,7 +15,7 @@ const CpuKernels kernels = {
     ascend_chunk,      sum_of_squares,      accumulate_squares_chunk, etf_loss_rows,
     best_allowed_rows, divide_by_norm_rows, normalize_backward_rows,  ova_scores_rows,
     ova_loss_rows,     prompt_keys_rows,    prompt_cosines_rows,      key_gradients_rows,
-    penalize_chunk,
+    penalize_chunk,    dots_chunk<1>,       dots_chunk<kGramSide>,    add_chunk,
 };
 
 }  // namespace clk::CLK_ISA

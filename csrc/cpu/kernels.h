@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../common/ascent.h"
+#include "../common/dots.h"
 #include "../common/penalty.h"
 #include "../common/squares.h"
 
@@ -100,6 +101,9 @@ struct CpuKernels {
   RowKernel<PromptCosines> prompt_cosines;
   RowKernel<KeyGradients> key_gradients;
   double (*penalize)(const Entry<kPenaltyOperands>&, const Chunk&, float weight, bool adds);
+  Dots<1> (*dot)(const Entry<2>&, const Chunk&);
+  Dots<kGramSide> (*gram)(const Entry<2 * kGramSide>&, const Chunk&);
+  void (*add)(const Entry<kAddOperands>&, const Chunk&, float alpha);
 };
 
 // kernels.cpp is compiled once for each.

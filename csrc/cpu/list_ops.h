@@ -9,15 +9,15 @@
 namespace clk {
 
 // Adds up what `work` returns for each chunk, in an order that the thread count does not change.
-template <int Operands, class Work>
-double sum_over_chunks(const Lists& lists, int threads, Work work) {
+template <int Operands, class Sum = double, class Work>
+Sum sum_over_chunks(const Lists& lists, int threads, Work work) {
   std::vector<size_t> first = {0};
   for (int64_t size : std::get<2>(lists)) first.push_back(first.back() + size / kChunkSize + 1);
-  std::vector<double> partials(first.back());
+  std::vector<Sum> partials(first.back());
   for_each_chunk<Operands>(lists, kChunkSize, threads, [&](auto& entry, const Chunk& chunk) {
     partials[first[entry.place] + chunk.begin / kChunkSize] = work(entry, chunk);
   });
-  return std::accumulate(partials.begin(), partials.end(), 0.0);
+  return std::accumulate(partials.begin(), partials.end(), Sum{});
 }
 
 // The norms of each parameter and of its gradient, the same for every thread count.
@@ -64,6 +64,25 @@ inline double quadratic_penalty(const Lists& lists, float weight, bool adds, int
   return weight * sum_over_chunks<kPenaltyOperands>(lists, threads, [&](auto& entry, auto& chunk) {
            return active->penalize(entry, chunk, weight, adds);
          });
+}
+
+template <int Side, class Kernel>
+std::vector<double> tile_of_dots(Kernel kernel, const Lists& lists, int threads) {
+  const auto dots = sum_over_chunks<2 * Side, Dots<Side>>(lists, threads, kernel);
+  std::vector<double> sums(Side * Side);
+  memcpy(sums.data(), dots.sum, sizeof(dots.sum));
+  return sums;
+}
+
+// One dot product of two lists, or a tile of them, row by row.
+inline std::vector<double> dots(const Lists& lists, int threads) {
+  return std::get<0>(lists).size() == 2 ? tile_of_dots<1>(active->dot, lists, threads)
+                                        : tile_of_dots<kGramSide>(active->gram, lists, threads);
+}
+
+inline void multi_add(const Lists& lists, float alpha, int threads) {
+  for_each_chunk<kAddOperands>(lists, kChunkSize, threads,
+                               [&](auto& entry, auto& chunk) { active->add(entry, chunk, alpha); });
 }
 
 }  // namespace clk

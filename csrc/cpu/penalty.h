@@ -11,7 +11,7 @@ static double penalize_span(const Entry<kPenaltyOperands>& entry, const Chunk& c
                             bool adds) {
   const Span<AllFloat32> param(entry, kWeights, chunk), anchor(entry, kAnchor, chunk),
       fisher(entry, kCurvature, chunk), gradient(entry, kGradient, chunk);
-  WideSum sum;
+  WideSum<> sum;
   for_each_vector(chunk.end - chunk.begin, [&](int64_t index, auto... count) {
     const Float moved = param(index, count...) - anchor(index, count...);
     const Float pull = fisher(index, count...) * moved;

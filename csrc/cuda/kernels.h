@@ -23,6 +23,11 @@ void accumulate_squares(const Lists& lists, int64_t rows, const Launch& launch);
 void quadratic_penalty(const Lists& lists, ScalarArgument weight, bool adds, uintptr_t partials,
                        const Launch& launch);
 
+// Of two lists, or of a tile of them. `partials` has room for the `Dots` of each thread.
+void dots(const Lists& lists, uintptr_t partials, const Launch& launch);
+
+void multi_add(const Lists& lists, ScalarArgument alpha, const Launch& launch);
+
 // Empty where this build can run on the device; else what the driver says.
 std::string unusable_because(int device);
 

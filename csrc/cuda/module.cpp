@@ -9,5 +9,7 @@ PYBIND11_MODULE(_cuda, module) {
   module.def("fisher_ascent", clk::fisher_ascent, without_gil);
   module.def("accumulate_squares", clk::accumulate_squares, without_gil);
   module.def("quadratic_penalty", clk::quadratic_penalty, without_gil);
+  module.def("dots", clk::dots, without_gil);
+  module.def("multi_add", clk::multi_add, without_gil);
   module.def("unusable_because", clk::unusable_because);
 }

@@ -42,12 +42,26 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
+    report = commands.add_parser("report", help="make one page of figures and tables from results")
+    report.add_argument("folders", nargs="+", metavar="DIR", help="Searched for results.json.")
+    report.add_argument("--out", metavar="DIR", help="Default: report/ in the first DIR.")
+    report.add_argument(
+        "--baseline", metavar="X", help="A setting's name or folder, for the paired differences."
+    )
     commands.add_parser("info", help="show which backend serves each op, and why")
     commands.add_parser("check", help="compare every op with its reference, on this machine")
 
     run.add_argument("--out", metavar="DIR", help="For results.json. Default: a new one in runs/.")
     run.add_argument("--overwrite", action="store_true", help="Replace the results in --out.")
-    flags = ["--out", "--overwrite"]
+    run.add_argument(
+        "--config",
+        metavar="FILE",
+        help="YAML with options, and maybe a sweep. A flag wins over it.",
+    )
+    run.add_argument(
+        "--seeds", metavar="X", help="Run each of these, as in 0,1,2. Done ones are skipped."
+    )
+    flags = ["--out", "--overwrite", "--config", "--seeds"]
     sections: list[tuple[str, str, dict[str, type]]] = [
         ("the run", "", {"": Config}),
         ("the method", "method.", {name: method.options for name, method in METHODS.items()}),
@@ -59,7 +73,8 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
         group = run.add_argument_group(title)
         for name, text in _help_texts(owners).items():
             flags.append(fields.flag(prefix + name))
-            group.add_argument(flags[-1], dest=prefix + name, metavar="X", help=text)
+            switch: Any = {"nargs": "?", "const": "true"} if prefix + name == "analyze" else {}
+            group.add_argument(flags[-1], dest=prefix + name, metavar="X", help=text, **switch)
     return parser, flags
 
 

@@ -44,19 +44,23 @@ class Config:
     standardize: bool | None = None
     """Zero mean and unit variance in each channel. If not given: on for colour images."""
     model: str = "mlp"
-    """mlp, convnet, resnet18, slim-resnet18, a timm name, or a checkpoint's hub name or folder."""
+    """mlp, convnet, alexnet, resnet18, slim-resnet18, a timm name, a hub name, or a folder."""
     weights: str = "pretrained"
     """For a model that is not built in: pretrained, random, or a file."""
     image_size: Side | None = None
     """Resize images to this many pixels a side. If not given: a pretrained model's own size."""
     epochs: Count = 5
     """Passes over each task."""
+    steps: Count | None = None
+    """Steps of each task, whatever its size, in place of --epochs."""
+    heads: Literal["shared", "per-task"] = "shared"
+    """shared trains one softmax over all classes. per-task trains each sample's own task's."""
     optimizer: Literal["sgd", "adam", "natural"] = "sgd"
     """sgd, adam, or natural for natural-gradient descent."""
     lr: Positive = 0.03
     """The learning rate."""
-    schedule: Literal["constant", "cosine"] = "constant"
-    """constant, or cosine to fall to 0 over each task."""
+    schedule: Literal["constant", "intra-task", "continuous", "cosine"] = "constant"
+    """constant, cosine, or lr / t: t counts a task's steps (intra-task) or all (continuous)."""
     milestones: tuple[Count, ...] = ()
     """After these epochs of each task the learning rate falls tenfold, as in 35,45."""
     momentum: Fraction = 0.0
@@ -71,6 +75,10 @@ class Config:
     """Samples scored at a time. It does not change the predictions."""
     buffer_size: Size = 500
     """Samples that the replay memory holds."""
+    analyze: bool = False
+    """Decompose the forgetting, and measure the gradients' alignment. Training stays the same."""
+    analyze_every: Count = 1
+    """Measure the alignment at every so many steps."""
     seed: Seed = 0
     """Seeds the weights, the order of the samples, replay and noise."""
     device: str = "auto"
@@ -141,6 +149,8 @@ def _check_together(config: Config, has_terms: bool) -> None:
         raise InputError("--tasks needs a number, or a list such as 3,2,5")
     if config.momentum and config.optimizer != "sgd":
         raise InputError("--momentum is an option of --optimizer sgd only")
+    if config.heads == "per-task" and config.method in ("icarl", "nct"):
+        raise InputError(f"{config.method} trains no softmax, so it cannot have one for each task")
     if has_terms != (config.method == "unified"):
         raise InputError("the method unified, and no other, takes cltrain.run(terms=[...])")
     if config.weight_decay and METHODS[config.method].own_head:
@@ -152,6 +162,8 @@ def _check_together(config: Config, has_terms: bool) -> None:
                 f"--add {name} does not go with {config.method}: choose a --method of {hosts}"
             )
     if config.scenario != "classes":
+        if config.augment:
+            raise InputError(f"--augment would mix up the tasks of --scenario {config.scenario}")
         if len(config.tasks) > 1:
             raise InputError(f"under --scenario {config.scenario}, --tasks is one number")
         parts = {config.method: METHODS[config.method]} | {n: PLUGINS[n] for n in config.add}

@@ -1,14 +1,25 @@
 """What a run shows in the terminal."""
 
+import shlex
+import statistics
 from pathlib import Path
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.table import Table
+from rich.table import Column, Table
+
+from cltrain.estimates import estimate
 
 BOX = box.SIMPLE_HEAD
+DECOMPOSITION = {
+    "igg": "IGG",
+    "empirical_forgetting": "Empirical forgetting",
+    "cgg": "CGG",
+    "expected_forgetting": "Expected forgetting",
+    "cga": "CGA",
+}
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -56,6 +67,10 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
             "".join(f"{title} {summary[key]:.2f}   " for key, title in titles.items())
             + f"forgetting {forgetting}   training {results['train_seconds']:.1f} s"
         )
+    if results.get("analysis", {}).get("expected_forgetting") is not None:
+        parts = {key: results["analysis"][key] for key in DECOMPOSITION}
+        shown = {key: "undefined" if own is None else f"{own:.3f}" for key, own in parts.items()}
+        output.print("   ".join(f"{title} {shown[key]}" for key, title in DECOMPOSITION.items()))
     if results["backends"]:
         output.print(
             "Backends: " + ", ".join(f"{op} on {b}" for op, b in results["backends"].items())
@@ -67,6 +82,23 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
                 "diagonal. The results list them, with the reasons."
             )
     output.print(f"Wrote {folder / 'results.json'}", soft_wrap=True)
+
+
+def show_sweep(outcomes: dict[str, list[dict[str, Any]]], folder: Path) -> None:
+    first = next(iter(outcomes.values()))[0]
+    titles = accuracy_titles(first["config"]["scenario"])
+    table = Table(Column("setting", overflow="fold"), "seeds", *titles.values(), box=BOX)
+    for name, runs in outcomes.items():
+        finished = [run for run in runs if run["status"] == "finished"]
+        diverged = f", {len(runs) - len(finished)} diverged" if len(finished) < len(runs) else ""
+        finals = (
+            [statistics.fmean(run["accuracy"][key][-1]) for run in finished] for key in titles
+        )
+        cells = (str(estimate(values)) for values in finals)
+        table.add_row(name or first["config"]["method"], f"{len(runs)}{diverged}", *cells)
+    output = console()
+    output.print(table)
+    output.print(f"To compare them: clkernels report {shlex.quote(str(folder))}", soft_wrap=True)
 
 
 def _matrix(rows: list[list[float]]) -> Table:

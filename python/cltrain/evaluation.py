@@ -8,7 +8,7 @@ import torch
 from cltrain.collapse import Collapse
 from cltrain.data.tasks import Task
 from cltrain.shift import FeatureShift
-from cltrain.strategies.base import Strategy
+from cltrain.strategies.base import Strategy, best_within
 
 
 @torch.no_grad()
@@ -36,3 +36,15 @@ def evaluate(
         rows["feature_shift"].append(shift.measure(task.index, features))
         collapse.add(features, labels)
     return rows, collapse
+
+
+@torch.no_grad()
+def evaluate_ahead(strategy: Strategy, task: Task, batch_size: int) -> dict[str, float]:
+    """The accuracies on a task that has not been learned yet, for forward transfer."""
+    allowed = range(task.classes.stop), task.classes
+    logits = torch.cat([outputs.logits for outputs in strategy.outputs(task.test, batch_size)])
+    hits = (int((own == task.test.labels).sum()) for own in best_within(logits, allowed))
+    return {
+        kind: 100 * count / len(logits)
+        for kind, count in zip(("class_il", "task_il"), hits, strict=True)
+    }

@@ -42,7 +42,7 @@ class FisherOptions:
 
 @dataclass(frozen=True)
 class NaturalOptions(FisherOptions):
-    alpha: Positive = 1000.0
+    alpha: Positive = 100.0
     """The step is lr times the gradient over (alpha * F + 1), with the past tasks' Fisher."""
 
 
@@ -75,6 +75,20 @@ class VCLOptions:
     """Each weight's variance at the start."""
     variance_speed: Positive = 10.0
     """Multiplies the log-variances' parameters, so that they can learn in a few epochs."""
+
+
+@dataclass(frozen=True)
+class GEMOptions:
+    margin: Weight = 0.5
+    """The least weight of each past task's gradient in a step that is turned."""
+
+
+@dataclass(frozen=True)
+class GPMOptions:
+    energy: Share = 0.97
+    """The share of a layer's inputs' squared norm that its basis must hold."""
+    samples: Count = 256
+    """Samples of a task whose inputs extend the bases."""
 
 
 @dataclass(frozen=True)
@@ -235,7 +249,7 @@ class Method(NamedTuple):
 
 
 def _prompt_method(strategy: str, options: type, plugins: tuple[str, ...] = ("ova",)) -> Method:
-    training = {"optimizer": "adam", "lr": 1e-3, "schedule": "cosine"}
+    training = {"optimizer": "adam", "lr": 1e-3, "schedule": "cosine", "heads": "per-task"}
     return Method(strategy, options, plugins, own_head=True, defaults=training)
 
 
@@ -259,6 +273,9 @@ METHODS = {
     "vcl": Method(
         "vcl:VCL", VCLOptions, ("cpr",), domains=True, defaults={"optimizer": "adam", "lr": 1e-3}
     ),
+    "agem": _general("gem:AGEM", NoOptions),
+    "gem": _general("gem:GEM", GEMOptions),
+    "gpm": Method("gpm:GPM", GPMOptions, ("cpr",), domains=True, defaults={"heads": "per-task"}),
     "unified": _general("unified:Unified", NoOptions),
     "icarl": Method("icarl:ICaRL", NoOptions, _GENERAL),
     "ncm": Method("ncm:NearestClassMean", FrozenOptions),

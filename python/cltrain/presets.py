@@ -26,6 +26,18 @@ _PROMPTS = {
     "lr": 1e-3,
     "schedule": "cosine",
 }
+# The stability analysis. Its paper compares the three values of --schedule.
+_STABILITY = {
+    "dataset": "cifar100",
+    "model": "alexnet",
+    "tasks": 10,
+    "heads": "per-task",
+    "lr": 0.1,
+    "epochs": 50,
+    "batch_size": 64,
+    "augment": False,
+    "analyze": True,
+}
 
 
 def _method(name: str, buffer_size: int, **options: float | str) -> dict[str, Any]:
@@ -47,6 +59,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "mnist-derpp-500": _mnist(0.03, 10) | _method("derpp", 500, alpha=1.0, beta=0.5),
     "mnist-ewc": _mnist(0.03, 10) | _method("ewc", 0, strength=90),
     "mnist-lwf": _mnist(0.03, 10) | _method("lwf", 0, alpha=1.0) | {"weight_decay": 5e-4},
+    "mnist-gem-500": _mnist(0.03, 10) | _method("gem", 500, margin=0.5),
+    "mnist-agem-500": _mnist(0.1, 128) | _method("agem", 500),
     "permuted-mnist-ewc": _DOMAINS | {"scenario": "permuted"} | _method("ewc", 0, strength=0.7),
     "rotated-mnist-ewc": _DOMAINS | {"scenario": "rotated"} | _method("ewc", 0, strength=0.7),
     "mnist-icarl-500": _mnist(0.1, 10) | _method("icarl", 500),
@@ -58,6 +72,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         f"cifar100-{name}": _PROMPTS | _method(name, 0)
         for name in ("l2p", "dualprompt", "coda", "koppa", "ranpac")
     },
+    "cifar100-stability": _STABILITY | _method("finetune", 500),
     # Not the paper's: what won on a validation split.
     "cifar100-koppa-plus": _PROMPTS | _method("koppa", 0, router="none", calibration="statistics"),
 }

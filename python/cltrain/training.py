@@ -1,11 +1,13 @@
 """Training one task: epochs, steps, and the watch on the loss."""
 
+import itertools
 import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+import clkernels as ck
 from cltrain.config import Config
 from cltrain.data.tasks import Task
 from cltrain.errors import DivergedError, InputError
@@ -13,6 +15,12 @@ from cltrain.strategies.descent import Descent
 
 # Reading a loss waits for the device, so they are read only at each progress update.
 _STEPS_BETWEEN_UPDATES = 50
+
+_SCHEDULES = {
+    "constant": ck.optim.ConstantRate,
+    "intra-task": ck.optim.IntraTaskDecay,
+    "continuous": ck.optim.ContinuousDecay,
+}
 
 Report = Callable[[int, int, float], None]
 """Gets the steps done, the task's steps, and the recent loss."""
@@ -27,19 +35,19 @@ def train_task(
     if len(samples) and not any(param.requires_grad for param in strategy.model.parameters()):
         raise InputError("the model has no parameter that requires a gradient")
     sizes = _batch_sizes(len(samples), config.batch_size)
-    total = config.epochs * len(sizes)
+    total = (config.steps or config.epochs * len(sizes)) if sizes else 0
+    epochs = math.ceil(total / len(sizes)) if sizes else 0
     done = 0
     losses: list[Tensor] = []
     strategy.model.train()
-    for epoch in range(config.epochs if total else 0):
-        strategy.begin_epoch(epoch, config.epochs)
+    for epoch in range(epochs):
+        strategy.begin_epoch(epoch, epochs)
         lr = config.lr * 0.1 ** sum(epoch >= after for after in config.milestones)
-        for batch in samples.batches(sizes, shuffle=generator):
-            share = (done + len(losses)) / total
+        batches = samples.batches(sizes, shuffle=generator)
+        for batch in itertools.islice(batches, total - epoch * len(sizes)):
+            factor = _decay(config.schedule, done + len(losses), total, descent.steps)
             for group in descent.optimizer.param_groups:
-                group["lr"] = lr * (
-                    0.5 + 0.5 * math.cos(math.pi * share) if config.schedule == "cosine" else 1
-                )
+                group["lr"] = lr * factor
             losses.append(descent.step(*batch))
             if len(losses) == _STEPS_BETWEEN_UPDATES or done + len(losses) == total:
                 values = torch.stack(losses).tolist()
@@ -51,6 +59,12 @@ def train_task(
     if not all(param.isfinite().all() for param in strategy.parameters()):
         raise _diverged("the weights stopped being finite", total, task, config)
     descent.end_task(task)
+
+
+def _decay(schedule: str, in_task: int, of_task: int, overall: int) -> float:
+    if schedule == "cosine":
+        return 0.5 + 0.5 * math.cos(math.pi * (in_task / of_task))
+    return _SCHEDULES[schedule].factor(in_task, overall)
 
 
 def _batch_sizes(samples: int, batch_size: int) -> list[int]:

@@ -5,8 +5,8 @@ from clkernels.objective import SquaredNorm
 from cltrain.config import resolve
 from cltrain.data.dataset import Dataset
 from cltrain.data.tasks import split
+from cltrain.experiment import Experiment
 from cltrain.options import METHODS
-from cltrain.runner import Experiment
 
 TINY_VIT = {"model": "test_vit", "weights": "random", "image_size": 32}
 TARGETS = ("labels", "logits", "teacher", "uniform", "weights")

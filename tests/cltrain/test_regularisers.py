@@ -156,6 +156,7 @@ def test_a_quarter_turn_is_exact():
         ({"scenario": "permuted", "method": "icarl"}, "icarl needs new classes in each task"),
         ({"scenario": "rotated", "add": "pronc"}, "pronc needs new classes"),
         ({"scenario": "rotated", "tasks": "3,3"}, "--tasks is one number"),
+        ({"scenario": "permuted", "augment": True}, "would mix up"),
         ({"method": "unified"}, "takes cltrain.run"),
         ({"method": "er", "terms": [cltrain.Term(SquaredNorm(), "logits")]}, "and no other"),
         ({"terms": [SquaredNorm()]}, "list of cltrain.Term"),

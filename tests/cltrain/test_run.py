@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 import cltrain
-from cltrain import results
 from cltrain.options import METHODS
 from tests.cltrain.experiments import suited
 from tests.helpers import flat
@@ -132,7 +131,3 @@ def test_bad_options_are_named_before_any_weight_changes(arrays, options, messag
 def test_a_model_that_does_not_fit(arrays, width, classes, message):
     with pytest.raises(cltrain.InputError, match=message):
         cltrain.run(model=nn.Sequential(nn.Flatten(), nn.Linear(width, classes)), dataset=arrays)
-
-
-def test_forgetting_is_the_best_earlier_accuracy_minus_the_last():
-    assert results.forgetting([[60], [80, 90], [85, 70, 95]]) == 7.5

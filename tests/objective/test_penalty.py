@@ -47,3 +47,14 @@ def test_new_rows_are_free_and_the_state_is_whole(curvature):
     grads = (flat(param.grad for param in each.model.parameters()) for each in (penalty, twin))
     assert relative_error(*grads) < 1e-5
     assert not network[3].weight.grad[3:].any()
+
+
+@pytest.mark.parametrize("curvature", ["diagonal", "kfac"])
+def test_an_update_in_inference_mode_and_a_replaced_head(curvature):
+    network = small_network()
+    penalty = ck.objective.WeightPenalty(network, curvature)
+    with torch.inference_mode():
+        penalty.update([BATCH]), penalty.update([BATCH])
+    network[3] = torch.nn.Linear(4, 3)
+    penalty().backward()
+    assert network[3].weight.grad.all()

@@ -111,3 +111,23 @@ def test_misuse_is_named(model):
     model[0].weight.data[0, 0] = torch.inf
     with pytest.raises(FloatingPointError, match=r"the Fisher of \S+ is not finite"):
         make("refresh", model, "kfac").update_curvature([BATCH])
+
+
+def test_biases_in_a_group_of_their_own_and_a_replaced_head_keep_their_factors(model):
+    def groups(own, **options):
+        params = list(own.parameters())
+        return [{"params": params[:-1]}, {"params": params[-1:], **options}]
+
+    whole, twin = make("natural", model, "kfac", alpha=100.0), copy.deepcopy(model)
+    split = ck.optim.NaturalGradient(
+        groups(twin), twin, curvature="kfac", alpha=100.0, fisher_kind="exact"
+    )
+    whole.update_curvature([BATCH]), split.update_curvature([BATCH])
+    twin[3] = copy.deepcopy(twin[3])
+    for group, new in zip(split.param_groups, groups(twin), strict=True):
+        group.update(new)
+    whole.step(closure_of(model)), split.step(closure_of(twin))
+    assert torch.equal(as_vector(model), as_vector(twin))
+    split.param_groups[1]["lr"] = 1.0
+    with pytest.raises(ValueError, match=r"3\.weight and 3\.bias share a factor"):
+        split.step()

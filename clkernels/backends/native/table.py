@@ -51,7 +51,7 @@ def scalar(value: Tensor, device: torch.device) -> tuple[int, float]:
     return (value.data_ptr(), 0.0) if value.device == device else (0, float(value))
 
 
-def partial_sums(tensors: Sequence[Tensor], tile: Tile, dtype: torch.dtype) -> Tensor:
+def partial_sums(tensors: Sequence[Tensor], tile: Tile, dtype: torch.dtype, *shape: int) -> Tensor:
     """A place for each thread. Adding them up in torch is, unlike atomics, the same in each run."""
     chunks = sum(-(-tensor.numel() // tile.chunk) for tensor in tensors)
-    return tensors[0].new_empty(chunks * tile.threads, dtype=dtype)
+    return tensors[0].new_empty(chunks * tile.threads, *shape, dtype=dtype)

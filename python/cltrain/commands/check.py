@@ -64,6 +64,13 @@ def _penalty(draw: Draw) -> list[Tensor]:
     return [*values, *(torch.cat([grad.flatten() for grad in each]) for each in both)]
 
 
+def _dots(draw: Draw) -> list[Tensor]:
+    lists = [[draw(*shape).abs() for shape in _SHAPES] for _ in range(5)]
+    outputs = [ck.multi_dot(*lists[:2]), ck.multi_gram(lists)]
+    ck.multi_add_(*lists[:2], alpha=-3)
+    return [*outputs, torch.cat([tensor.flatten() for tensor in lists[0]])]
+
+
 def _features(draw: Draw) -> list[tuple[Tensor, Tensor]]:
     """Features and vertices, for a training batch and for a large one."""
     return [(draw(rows, 200).requires_grad_(), draw(70, 200) / 200**0.5) for rows in (33, 300)]
@@ -141,6 +148,9 @@ CASES: dict[str, Callable[[Draw], list[Tensor]]] = {
     "quadratic_penalty": _penalty,
     "quadratic_penalty_": _penalty,
     "quadratic_penalty_backward": _penalty,
+    "multi_dot": _dots,
+    "multi_gram": _dots,
+    "multi_add_": _dots,
     "etf_loss": _etf_loss,
     "etf_classify": _etf_classify,
     "etf_logits": _etf_logits,

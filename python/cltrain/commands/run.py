@@ -1,27 +1,91 @@
-"""`clkernels run`."""
+"""`clkernels run`: one run, or a sweep. Torch is loaded only once the options are known good."""
 
 import itertools
+import json
 import time
 from pathlib import Path
 from typing import Any
 
-from cltrain.config import resolve
-from cltrain.errors import DivergedError
+from cltrain import results, sweep
+from cltrain.config import Settings
+from cltrain.errors import DivergedError, InputError
+
+# Beside a sweep's results: the options as they were asked for, before the data resolved the rest.
+_REQUEST = "request.json"
 
 
-def main(out: str | None = None, overwrite: bool = False, **given: Any) -> int:
-    settings = resolve(given)
-    # Only now, so that a mistyped option is answered at once.
+def main(
+    out: str | None = None, overwrite: bool = False, config: str | None = None, **flags: Any
+) -> int:
+    stored = {} if config is None else sweep.read_config(Path(config).expanduser())
+    stored_out = stored.pop("out", None)
+    folder = Path(str(out or stored_out)) if out or stored_out else None
+    try:
+        planned = sweep.plan(stored, flags)
+    except InputError as error:
+        raise InputError(f"{error} (with {config})" if config else str(error)) from error
+    if isinstance(planned, Settings):
+        return _run_one(planned, folder or _new_folder(planned.config.method), overwrite)
+    if folder is None:  # a config's folder keeps its name, so that running it again goes on
+        method = planned[0].settings.config.method
+        folder = Path("runs", Path(config).stem) if config else _new_folder(method)
+    return _run_all(planned, folder, overwrite)
+
+
+def _run_one(settings: Settings, folder: Path, overwrite: bool) -> int:
     from cltrain import display, runner
 
-    folder = Path(out) if out else _new_folder(settings.config.method)
     try:
-        results = runner.execute(settings, out=folder, overwrite=overwrite, progress=True)
+        outcome = runner.execute(settings, out=folder, overwrite=overwrite, progress=True)
     except DivergedError as error:
         display.show_results(error.results, folder)
         raise
-    display.show_results(results, folder)
+    display.show_results(outcome, folder)
     return 0
+
+
+def _run_all(planned: list[sweep.Planned], root: Path, overwrite: bool) -> int:
+    done = [None if overwrite else _done(run, root / run.folder) for run in planned]
+    from cltrain import display, runner
+
+    console = display.console(stderr=True)
+    outcomes: dict[str, list[dict[str, Any]]] = {}
+    for number, (run, outcome) in enumerate(zip(planned, done, strict=True), 1):
+        folder = root / run.folder
+        state = "" if outcome is None else ": done already"
+        console.print(f"run {number}/{len(planned)}, {folder}{state}", soft_wrap=True)
+        if outcome is None:
+            results.claim(folder, overwrite=True)
+            # Old results must not come to lie beside the new request.
+            (folder / "results.json").unlink(missing_ok=True)
+            (folder / _REQUEST).write_text(json.dumps(run.settings.as_dict()))
+            try:
+                outcome = runner.execute(run.settings, out=folder, overwrite=True, progress=True)
+            except DivergedError as error:
+                console.print(str(error))
+                outcome = error.results
+        outcomes.setdefault(run.name, []).append(outcome)
+    display.show_sweep(outcomes, root)
+    return int(any(each["status"] == "diverged" for own in outcomes.values() for each in own))
+
+
+def _done(run: sweep.Planned, folder: Path) -> dict[str, Any] | None:
+    """The run's results, if it has ended. Those of other options are never taken for its own."""
+    if not (folder / "results.json").exists():
+        return None
+    remedy = "choose another --out, or --overwrite"
+    try:
+        earlier = dict(json.loads((folder / _REQUEST).read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"{folder} holds results that no sweep left there: {remedy}") from error
+    wanted = json.loads(json.dumps(run.settings.as_dict()))
+    for key in sorted(earlier.keys() & wanted.keys()):
+        if earlier[key] != wanted[key]:
+            raise InputError(
+                f"{folder} holds results for {key} {earlier[key]}, not {wanted[key]}: {remedy}"
+            )
+    outcome = results.read(folder / "results.json")
+    return None if outcome["status"] == "unfinished" else outcome
 
 
 def _new_folder(method: str) -> Path:

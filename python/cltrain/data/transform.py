@@ -27,7 +27,9 @@ class Transform:
     ) -> None:
         images = first_task.dim() == 4
         colour = images and first_task.shape[1] == 3 and first_task.dtype == torch.uint8
-        self.augments = colour if config.augment is None else config.augment
+        self.augments = config.augment
+        if self.augments is None:  # a crop or a flip would undo a task's own change
+            self.augments = colour and config.scenario == "classes"
         self.standardizes = config.standardize
         if self.standardizes is None:
             self.standardizes = colour or (expected is not None and first_task.dtype == torch.uint8)

@@ -10,11 +10,12 @@ from cltrain.data.transform import Transform
 from cltrain.errors import InputError
 from cltrain.models.network import Network
 from cltrain.models.resnet import resnet18
-from cltrain.models.small import convnet, mlp
+from cltrain.models.small import alexnet, convnet, mlp
 from cltrain.options import METHODS
 
 _CONVOLUTIONAL: dict[str, Callable[[Sequence[int], int], nn.Module]] = {
     "convnet": convnet,
+    "alexnet": alexnet,
     "resnet18": lambda shape, classes: resnet18(shape[0], classes, width=64),
     "slim-resnet18": lambda shape, classes: resnet18(shape[0], classes, width=20),
 }

@@ -1,9 +1,11 @@
-"""Models that train in seconds on a CPU."""
+"""The plain models: an MLP, and two stacks of convolutions."""
 
 import math
 from collections.abc import Sequence
 
 from torch import nn
+
+from cltrain.errors import InputError
 
 
 def mlp(sample_shape: Sequence[int], classes: int) -> nn.Module:
@@ -27,3 +29,27 @@ def convnet(sample_shape: Sequence[int], classes: int) -> nn.Module:
         layers.append(nn.AdaptiveAvgPool2d((height, width)))
     features = [nn.Flatten(), nn.Linear(64 * height * width, 256), nn.ReLU()]
     return nn.Sequential(*layers, *features, nn.Linear(256, classes))
+
+
+def alexnet(sample_shape: Sequence[int], classes: int) -> nn.Module:
+    """The five-layer AlexNet that continual learning uses for 32 × 32 (Serrà et al., 2018)."""
+    channels, *sides = sample_shape
+    if min(sides) < 23:
+        raise InputError(f"alexnet needs 23 pixels a side, not {min(sides)}: give --image-size 32")
+    layers: list[nn.Module] = []
+    for before, after, kernel, dropout in (
+        (channels, 64, 4, 0.2),
+        (64, 128, 3, 0.2),
+        (128, 256, 2, 0.5),
+    ):
+        layers += [
+            nn.Conv2d(before, after, kernel),
+            nn.ReLU(),
+            nn.Dropout(dropout),
+            nn.MaxPool2d(2),
+        ]
+        sides = [(side - kernel + 1) // 2 for side in sides]
+    layers.append(nn.Flatten())
+    for before in (256 * math.prod(sides), 2048):
+        layers += [nn.Linear(before, 2048), nn.ReLU(), nn.Dropout(0.5)]
+    return nn.Sequential(*layers, nn.Linear(2048, classes))

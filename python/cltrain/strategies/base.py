@@ -18,6 +18,7 @@ from cltrain.strategies.memory import Memory
 from cltrain.strategies.objective import (
     Batch,
     OutputTerm,
+    PerTaskHeads,
     Source,
     Term,
     all_samples,
@@ -37,6 +38,8 @@ class Step:
     """By source. The first one starts with the new samples."""
     together: Batch | None
     """All of them as one, where a term's source is `all_samples`."""
+    constraints: Sequence[Batch] = ()
+    """Batches that only `adjust_gradients` reads."""
 
 
 class Loss(NamedTuple):
@@ -55,6 +58,8 @@ class Setting:
     generator: torch.Generator
     task_sizes: tuple[int, ...]
     """New classes by task: known in advance only to refuse a run early, or to define a method."""
+    tasks: int
+    own_heads: bool
 
 
 class Plugin:
@@ -105,6 +110,10 @@ class Strategy:
         self.model = setting.network.model
         self.transform = setting.transform
         self.memory = setting.memory
+        self.label_loss = NegativeEntropy()
+        """The cross-entropy, under one softmax or one for each task."""
+        if setting.own_heads:
+            self.label_loss = PerTaskHeads(setting.task_sizes, setting.network.example.device)
         self.plugins: list[Plugin] = []
         self.classes = range(0)
         """The current task's."""
@@ -123,7 +132,7 @@ class Strategy:
 
     def main_term(self) -> Term:
         """The term on the new samples."""
-        return OutputTerm(NegativeEntropy(), new_samples)
+        return OutputTerm(self.label_loss, new_samples)
 
     def terms(self) -> list[Term]:
         """What the method adds to it in the current task."""
@@ -178,9 +187,13 @@ class Strategy:
         )
         return Loss(sum(others, first), outputs[0].logits[: len(step.stored)])
 
-    def adjust_gradients(self) -> Tensor | None:
+    def adjust_gradients(self, step: Step) -> Tensor | None:
         """After each backward pass, and as repeatable. Returns what it added to the loss."""
         return None
+
+    def task_loss(self, outputs: Outputs, labels: Tensor) -> Tensor:
+        """The loss whose forgetting --analyze explains."""
+        return self.label_loss.loss(labels, outputs.logits)
 
     def record(self, step: Step, logits: Tensor) -> None:
         """`logits` are the new samples', from before the step changed the weights."""

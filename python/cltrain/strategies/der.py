@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from clkernels.objective import NegativeEntropy, SquaredNorm
+from clkernels.objective import SquaredNorm
 from cltrain.options import DEROptions, DERPlusPlusOptions
 from cltrain.strategies.base import Step, Strategy
 from cltrain.strategies.objective import OutputTerm, Term
@@ -24,5 +24,5 @@ class DERPlusPlus(DER):
     options: DERPlusPlusOptions
 
     def terms(self) -> list[Term]:
-        labels = OutputTerm(NegativeEntropy(), self.memory.labels, weight=self.options.beta)
+        labels = OutputTerm(self.label_loss, self.memory.labels, weight=self.options.beta)
         return [*super().terms(), labels]

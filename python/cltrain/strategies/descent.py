@@ -15,6 +15,8 @@ class Descent:
 
     def __init__(self, strategy: Strategy, settings: Settings, seed: int) -> None:
         self.strategy = strategy
+        self.tracker: ck.analysis.ForgettingTracker | None = None
+        self.steps = 0
         self.natural = settings.natural
         config, params = settings.config, strategy.parameters()
         if self.natural is not None:
@@ -38,7 +40,12 @@ class Descent:
     def step(self, *columns: Tensor) -> Tensor:
         """`columns` are one of `Samples.batches`."""
         step = self.strategy.draw(*columns)
+        if self.tracker is not None:
+            self.tracker.before_step()
         loss = self.descend(step)
+        if self.tracker is not None:
+            self.tracker.after_step()
+        self.steps += 1
         self.strategy.record(step, loss.logits.detach())
         return loss.total.detach()
 
@@ -51,7 +58,7 @@ class Descent:
         self.optimizer.zero_grad()
         loss = self.strategy.loss(step)
         loss.total.backward()
-        added = self.strategy.adjust_gradients()
+        added = self.strategy.adjust_gradients(step)
         return loss if added is None else loss._replace(total=loss.total.detach() + added)
 
     def end_task(self, task: Task) -> None:

@@ -5,7 +5,7 @@ from torch import Tensor
 import clkernels as ck
 from cltrain.data.tasks import Task
 from cltrain.options import EWCOptions
-from cltrain.strategies.base import Setting, Strategy
+from cltrain.strategies.base import Setting, Step, Strategy
 from cltrain.strategies.fisher import fisher_batches
 
 
@@ -23,7 +23,7 @@ class OnlineEWC(Strategy):
             fisher_decay=options.fisher_decay,
         )
 
-    def adjust_gradients(self) -> Tensor | None:
+    def adjust_gradients(self, step: Step) -> Tensor | None:
         return self.penalty.add_to_grads_(self.options.strength) if self.tasks_done else None
 
     def end_task(self, task: Task) -> None:

@@ -35,7 +35,16 @@ def fisher_batches(
     samples = task.train
     if most is not None:
         samples = samples[torch.randperm(len(samples), generator=generator)[:most]]
+
+    def only_its_head(_model: object, _inputs: object, logits: Tensor) -> Tensor:
+        classes = torch.arange(logits.shape[1], device=logits.device)
+        others = (classes < task.classes.start) | (classes >= task.classes.stop)
+        return logits.masked_fill(others, -torch.inf) if strategy.setting.own_heads else logits
+
+    hook = strategy.model.register_forward_hook(only_its_head)
     try:
         yield _PlainBatches(samples, strategy.transform)
     except FloatingPointError as error:
         raise DivergedError(f"after task {task.index + 1}, {error}. Lower --lr") from error
+    finally:
+        hook.remove()

@@ -14,7 +14,7 @@ class LwF(Strategy):
         self.distills = True
 
     def main_term(self) -> Term:
-        return OwnHead(range(self.classes.stop))
+        return super().main_term() if self.setting.own_heads else OwnHead(range(self.classes.stop))
 
     def terms(self) -> list[Term]:
         if self.teacher is None:

@@ -4,7 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import clkernels as ck
 from cltrain.data.tasks import Task
+from cltrain.models.network import Outputs
 from cltrain.options import ETFOptions
 from cltrain.strategies.base import Setting
 from cltrain.strategies.etf import ETFTerm, make_head
@@ -34,6 +36,9 @@ class NCT(HerdingStrategy):
     def begin_epoch(self, epoch: int, epochs: int) -> None:
         """A new class's target moves from its mean, and is at its vertex in the last epoch."""
         self.targets = F.normalize(self.start.lerp(self.terminus, (epoch + 1) / epochs))
+
+    def task_loss(self, outputs: Outputs, labels: Tensor) -> Tensor:
+        return ck.etf_loss(outputs.features, self.terminus, labels)
 
     def vertices(self) -> Tensor:
         return self.terminus

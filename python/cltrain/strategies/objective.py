@@ -1,6 +1,6 @@
 """An objective is a list of terms, each a divergence between the model's outputs and a target."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from clkernels.objective import Potential
+from clkernels.objective import NegativeEntropy, Potential
 from cltrain.models.network import Outputs
 
 
@@ -106,6 +106,22 @@ class WeightTerm:
 
     def __call__(self, batch: Batch, outputs: Outputs) -> Tensor:
         return self.weight * self.divergence()
+
+
+class PerTaskHeads(NegativeEntropy):
+    """The cross-entropy of each sample among its own task's classes."""
+
+    def __init__(self, task_sizes: Sequence[int], device: torch.device) -> None:
+        super().__init__()
+        self.tasks = torch.repeat_interleave(torch.tensor(task_sizes)).to(device)
+
+    def masked(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """A model may have more outputs than there are classes, or fewer while its head grows."""
+        logits, tasks = logits[:, : len(self.tasks)], self.tasks[: logits.shape[1]]
+        return logits.masked_fill(tasks != tasks[labels, None], -torch.inf)
+
+    def loss(self, targets: Tensor, logits: Tensor, *, reverse: bool = False) -> Tensor:
+        return super().loss(targets, self.masked(logits, targets), reverse=reverse)
 
 
 def flat(params: Iterable[Tensor]) -> Tensor:

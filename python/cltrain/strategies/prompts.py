@@ -16,7 +16,7 @@ from cltrain.errors import InputError
 from cltrain.models.network import Network, Outputs
 from cltrain.models.prompted import Prompted
 from cltrain.strategies.base import FEATURE_BATCH, Setting, Step, Strategy
-from cltrain.strategies.objective import Batch, OwnHead, Source, Term, new_samples
+from cltrain.strategies.objective import Batch, Source, new_samples
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,6 @@ class PromptStrategy(Strategy):
         super().__init__(dataclasses.replace(setting, network=network), options)
         self._last_features: tuple[Samples, Tensor] | None = None
         self._queries = weakref.WeakKeyDictionary[Samples, Tensor]()
-
-    def main_term(self) -> Term:
-        return OwnHead(self.classes)
 
     def queries(self, samples: Samples) -> Tensor:
         """Without augmentation. They are computed once, since the network is frozen."""

@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 import clkernels as ck
 from cltrain.config import Settings
@@ -48,7 +47,7 @@ class RefreshDescent(Descent):
             # All of the method's passes run, so that BatchNorm moves as it would without refresh.
             self.optimizer.zero_grad()
             loss = self.strategy.loss(step)
-            F.cross_entropy(loss.logits, step.stored.labels).backward()
+            self.strategy.label_loss.loss(step.stored.labels, loss.logits).backward()
             return loss
 
         whole = self.options.ascent_loss == "whole"

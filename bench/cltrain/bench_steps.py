@@ -1,0 +1,36 @@
+import pytest
+import torch
+
+from bench import timing
+from cltrain.config import resolve
+from cltrain.data import sources
+from cltrain.data.tasks import split
+from cltrain.experiment import Experiment
+from cltrain.training import train_task
+
+METHODS = {
+    "ER": {"preset": "mnist-er-500"},
+    "DER++": {"preset": "mnist-derpp-500"},
+    "EWC": {"preset": "mnist-ewc"},
+    "CPR": {"preset": "mnist-finetune", "method": "cpr"},
+}
+
+
+def two_steps(options, device):
+    """In the second task. Refresh takes every second step."""
+    settings = resolve(options | {"dataset": "fashion-sample"})  # of MNIST's shape
+    dataset = sources.load(settings.config)
+    tasks = split(dataset, settings.config, device)
+    run = Experiment(settings, dataset.class_names, tasks, None)
+    train_task(run.descent, tasks[0], settings.config, run.order, lambda *_: None)
+    run.descent.strategy.begin_task(tasks[1], run.descent.optimizer)
+    run.descent.optimizer.param_groups[0]["lr"] = 1e-6  # so that the batch stays new
+    batch = next(tasks[1].train.batches(10, torch.Generator()))
+    return lambda: [run.descent.step(*batch) for _ in range(2)]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_steps(compare, device, method):
+    kinds = {timing.OURS: "none", "diagonal refresh": "diagonal", "K-FAC refresh": "kfac"}
+    steps = {n: two_steps(METHODS[method] | {"refresh": kind}, device) for n, kind in kinds.items()}
+    compare(f"Two steps of {method}, Split MNIST's setting", steps)

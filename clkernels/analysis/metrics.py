@@ -1,0 +1,48 @@
+"""The usual summaries of an accuracy matrix."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+
+def accuracy_metrics(
+    rows: Sequence[Sequence[float]],
+    *,
+    before: Sequence[float] | None = None,
+    untrained: Sequence[float] | None = None,
+) -> dict[str, float | None]:
+    """Accuracy, transfer, and the four things that "forgetting" means. What is undefined is None.
+
+    Args:
+        rows: row t holds the accuracies on tasks 0..t after task t. Further entries are ignored.
+        before, untrained: for each task, the accuracy just before its training, and that of the
+            untrained model. Forward transfer needs both.
+    """
+    for number, row in enumerate(rows):
+        if len(row) <= number:
+            raise ValueError(f"row {number} has {len(row)} accuracies, but needs {number + 1}")
+    rows = [[float(value) for value in row[: number + 1]] for number, row in enumerate(rows)]
+    gains = []
+    if before is not None and untrained is not None:
+        if not len(before) == len(untrained) == len(rows):
+            raise ValueError(
+                f"before and untrained need one accuracy for each of {len(rows)} tasks"
+            )
+        gains = [float(now - then) for now, then in zip(before, untrained, strict=True)][1:]
+    histories = [[row[task] for row in rows[task:]] for task in range(len(rows) - 1)]
+    drops = (fmean(old) - fmean(new[:-1]) for old, new in itertools.pairwise(rows))
+    return {
+        "final_accuracy": _mean(rows[-1] if rows else []),
+        "average_accuracy": _mean(map(fmean, rows)),
+        "backward_transfer": _mean(own[-1] - own[0] for own in histories),
+        "forward_transfer": _mean(gains),
+        "forgetting": _mean(max(own[:-1]) - own[-1] for own in histories),
+        "forgetting_from_peak": _mean(max(own) - own[-1] for own in histories),
+        "forgetting_from_first": _mean(own[0] - own[-1] for own in histories),
+        "forgetting_stepwise": _mean(drops),
+    }
+
+
+def _mean(values: Iterable[float]) -> float | None:
+    listed = list(values)
+    return fmean(listed) if listed else None

@@ -1,0 +1,46 @@
+// Dot products and the scaled add, on one chunk.
+#pragma once
+
+#include "../common/dots.h"
+#include "elements.h"
+
+namespace clk::CLK_ISA {
+
+template <int Side, bool AllFloat32, int... Operand>
+static Dots<Side> dots_span(const Entry<2 * Side>& entry, const Chunk& chunk,
+                            std::integer_sequence<int, Operand...>) {
+  const Span<AllFloat32> spans[] = {{entry, Operand, chunk}...};
+  WideSum<Side == 1> sums[Side][Side];
+  for_each_vector(chunk.end - chunk.begin, [&](int64_t index, auto... count) {
+    const auto read = [&](const auto& span) { return span.data ? span(index, count...) : Float{}; };
+    const Float values[] = {read(spans[Operand])...};
+    CLK_UNROLL
+    for (int pair = 0; pair < Side * Side; ++pair)
+      sums[pair / Side][pair % Side].add_product(values[pair / Side], values[Side + pair % Side]);
+  });
+  Dots<Side> dots;
+  for (int i = 0; i < Side; ++i)
+    for (int j = 0; j < Side; ++j) dots.sum[i][j] = sums[i][j].total();
+  return dots;
+}
+
+template <int Side>
+static Dots<Side> dots_chunk(const Entry<2 * Side>& entry, const Chunk& chunk) {
+  const std::make_integer_sequence<int, 2 * Side> operands;
+  return entry.all_float32() ? dots_span<Side, true>(entry, chunk, operands)
+                             : dots_span<Side, false>(entry, chunk, operands);
+}
+
+template <bool AllFloat32>
+static void add_span(const Entry<kAddOperands>& entry, const Chunk& chunk, float alpha) {
+  const Span<AllFloat32> sum(entry, kSum, chunk), addend(entry, kAddend, chunk);
+  for_each_vector(chunk.end - chunk.begin, [&](int64_t index, auto... count) {
+    sum.set(index, sum(index, count...) + alpha * addend(index, count...), count...);
+  });
+}
+
+static void add_chunk(const Entry<kAddOperands>& entry, const Chunk& chunk, float alpha) {
+  (entry.all_float32() ? add_span<true> : add_span<false>)(entry, chunk, alpha);
+}
+
+}  // namespace clk::CLK_ISA

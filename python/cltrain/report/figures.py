@@ -1,0 +1,242 @@
+"""The report's figures, each as PNG and PDF."""
+
+import io
+import itertools
+import math
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from cltrain.display import DECOMPOSITION
+from cltrain.estimates import estimate
+from cltrain.report import tables
+from cltrain.report.runs import Group
+
+_WIDTH = 10
+_STYLE: Any = {
+    "text.parse_math": False,  # a "$" in a name is text
+    "text.usetex": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e4e4e4",
+    "legend.frameon": False,
+    "pdf.fonttype": 42,
+}
+# Okabe and Ito's colours, which those with a colour-vision deficiency can tell apart.
+_COLOURS = ["#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#000000"]
+_MOST_NUMBERED_TASKS = 12
+
+
+class Picture(NamedTuple):
+    stem: str
+    caption: str
+    png: bytes
+    pdf: bytes
+
+    def files(self) -> dict[str, bytes]:
+        return {f"{self.stem}.png": self.png, f"{self.stem}.pdf": self.pdf}
+
+
+def build(groups: Sequence[Group]) -> dict[str, Picture]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables show such a name whole
+        return {stem: Picture(stem, text, *_saved(figure)) for stem, text, figure in _drawn(groups)}
+
+
+def _drawn(groups: Sequence[Group]) -> Iterator[tuple[str, str, Figure]]:
+    yield (
+        "methods",
+        "Each seed's final accuracy, and the mean with its standard deviation.",
+        _side_by_side(groups),
+    )
+    yield (
+        "accuracy",
+        "The mean accuracy on the tasks so far. A band is one standard deviation.",
+        _curves(groups),
+    )
+    for key, title in tables.titles(groups).items():
+        caption = f"{title} accuracy (%) on each task after each task, averaged over seeds."
+        yield f"matrix-{title.lower()}", caption, _matrices(groups, key)
+    if any(map(_parts, groups)):
+        caption = "The three parts of forgetting. The two gaps usually have opposite signs."
+        yield "decomposition", caption, _decomposition([group for group in groups if _parts(group)])
+        caption = "One point for each task and seed. On the line, the two are equal."
+        yield "alignment", caption, _alignment(groups)
+
+
+def _saved(figure: Figure) -> tuple[bytes, bytes]:
+    png, pdf = io.BytesIO(), io.BytesIO()
+    figure.savefig(png, format="png", dpi=150)
+    figure.set_layout_engine("none")  # it is laid out now
+    figure.savefig(pdf, format="pdf")
+    return png.getvalue(), pdf.getvalue()
+
+
+def _figure(height: float) -> Figure:
+    return Figure(figsize=(_WIDTH, height), layout="constrained")
+
+
+def _label(group: Group, width: int = 60) -> str:
+    # A legend drops a label that starts with an underscore.
+    return textwrap.fill(group.name, width, max_lines=3, placeholder=" …").replace("_", " ")
+
+
+def _styled(groups: Sequence[Group]) -> Iterator[tuple[Group, dict[str, Any]]]:
+    looks = zip(itertools.cycle("osD^vP"), itertools.cycle(["-", "--", ":", "-."]))
+    styles = ((look, colour) for look in looks for colour in _COLOURS)
+    for group, ((marker, line), colour) in zip(groups, styles, strict=False):
+        yield group, {"color": colour, "marker": marker, "linestyle": line, "markersize": 4}
+
+
+def _legend_below(figure: Figure, axes: Any, count: int) -> None:
+    columns = min(count, 3)
+    figure.set_figheight(figure.get_figheight() + 0.24 * math.ceil(count / columns))
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=columns)
+
+
+def _name_rows(axes: Any, groups: Sequence[Group]) -> None:
+    axes.set_yticks(range(len(groups)), [_label(group) for group in groups])
+    axes.set_ylim(len(groups) - 0.5, -0.5)
+
+
+def _side_by_side(groups: Sequence[Group]) -> Figure:
+    figure, titles = _figure(0.8 + 0.3 * len(groups)), tables.titles(groups)
+    panels = figure.subplots(1, len(titles), sharey=True, squeeze=False)[0]
+    for axes, (key, title) in zip(panels, titles.items(), strict=True):
+        for row, group in enumerate(groups):
+            finals = [tables.final(outcome, key) for outcome in group.outcomes]
+            mean, spread, *_ = estimate(finals)
+            axes.plot(finals, [row] * len(finals), "o", color="#b0b0b0", markersize=3)
+            axes.errorbar(mean, row, xerr=spread, fmt="o", color=_COLOURS[0], capsize=3)
+        axes.set_xlabel(f"{title} accuracy (%)")
+        axes.grid()
+    _name_rows(panels[0], groups)
+    return figure
+
+
+def _curves(groups: Sequence[Group]) -> Figure:
+    figure, titles = _figure(3.6), tables.titles(groups)
+    panels = figure.subplots(1, len(titles), squeeze=False)[0]
+    for axes, (key, title) in zip(panels, titles.items(), strict=True):
+        for group, style in _styled(groups):
+            curves = np.array(
+                [[np.mean(row) for row in own["accuracy"][key]] for own in group.outcomes]
+            )
+            tasks, mean = np.arange(1, curves.shape[1] + 1), curves.mean(0)
+            axes.plot(tasks, mean, label=_label(group, 48), **style)
+            if len(curves) > 1:
+                spread = curves.std(0, ddof=1)
+                axes.fill_between(
+                    tasks, mean - spread, mean + spread, color=style["color"], alpha=0.12, lw=0
+                )
+        axes.set(xlabel="After task", ylabel=f"{title} accuracy (%)")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.grid()
+    _legend_below(figure, panels[0], len(groups))
+    return figure
+
+
+def _matrices(groups: Sequence[Group], key: str) -> Figure:
+    tasks, columns = len(groups[0].outcomes[0]["classes"]), min(len(groups), 3)
+    rows = math.ceil(len(groups) / columns)
+    figure = _figure(3.2 * rows)
+    panels = figure.subplots(rows, columns, squeeze=False)
+    for axes, group in zip(panels.flat, groups, strict=False):
+        matrix = np.full((tasks, tasks), np.nan)
+        for after in range(tasks):
+            matrix[after, : after + 1] = np.mean(
+                [own["accuracy"][key][after] for own in group.outcomes], 0
+            )
+        edges = (0.5, tasks + 0.5, tasks + 0.5, 0.5)
+        image = axes.imshow(matrix, cmap="Blues", vmin=0, vmax=100, extent=edges)
+        axes.set(xlabel="Task", ylabel="After task")
+        axes.set_title(_label(group, 38), fontsize=9)
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        for after, task in np.argwhere(~np.isnan(matrix)) if tasks <= _MOST_NUMBERED_TASKS else ():
+            value = matrix[after, task]
+            colour = "white" if value > 60 else "black"
+            axes.text(
+                task + 1,
+                after + 1,
+                f"{value:.0f}",
+                ha="center",
+                va="center",
+                color=colour,
+                size=7,
+                in_layout=False,
+            )
+    for axes in panels.flat[len(groups) :]:
+        axes.set_axis_off()
+    figure.colorbar(image, ax=panels[0], shrink=0.8, label="%")
+    return figure
+
+
+def _parts(group: Group) -> dict[str, float]:
+    """The signed means, or nothing where one is undefined."""
+    means = {
+        key: estimate(own[key] for own in tables.analyses(group)).mean for key in DECOMPOSITION
+    }
+    known = {key: mean for key, mean in means.items() if mean is not None}
+    return known if len(known) == len(means) else {}
+
+
+def _decomposition(groups: Sequence[Group]) -> Figure:
+    figure, parts = _figure(0.9 + 0.3 * len(groups)), list(map(_parts, groups))
+    axes, rows = figure.subplots(), np.arange(len(groups))
+    above, below = np.zeros((2, len(groups)))
+    for key, colour in zip(("igg", "empirical_forgetting", "cgg"), _COLOURS, strict=False):
+        values = np.array([own[key] for own in parts])
+        start = np.where(values < 0, below, above)
+        axes.barh(rows, values, 0.65, start, color=colour, label=DECOMPOSITION[key])
+        above, below = above + values.clip(min=0), below + values.clip(max=0)
+    sums = [own["expected_forgetting"] for own in parts]
+    axes.plot(
+        sums,
+        rows,
+        "D",
+        color="black",
+        markeredgecolor="white",
+        label="Expected forgetting, their sum",
+    )
+    axes.axvline(0, color="black", linewidth=0.8)
+    axes.use_sticky_edges = False
+    axes.set_xlabel("Loss")
+    axes.grid(axis="x")
+    _name_rows(axes, groups)
+    figure.set_figheight(figure.get_figheight() + 0.3)
+    figure.legend(loc="outside upper center", ncols=4)
+    return figure
+
+
+def _alignment(groups: Sequence[Group]) -> Figure:
+    figure, shown = _figure(4.4), 0
+    axes = figure.subplots()
+    for group, style in _styled(groups):
+        if _parts(group):
+            cga, forgetting = (
+                np.array(
+                    [value for own in tables.analyses(group) for value in own["per_task"][key]],
+                    float,
+                )
+                for key in ("cga", "empirical_forgetting")
+            )
+            axes.plot(
+                -cga, forgetting, label=_label(group, 48), alpha=0.7, **style | {"linestyle": ""}
+            )
+            shown += 1
+    axes.axline((0, 0), slope=1, color="#606060", linewidth=0.8)
+    axes.set(
+        xlabel="−CGA: the forgetting that the gradients predict", ylabel="Empirical forgetting"
+    )
+    axes.grid()
+    _legend_below(figure, axes, shown)
+    return figure

@@ -1,0 +1,179 @@
+"""Finding runs, making sure that they can be compared, and grouping them by their options."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Any, NamedTuple
+
+from cltrain import results
+from cltrain.config import Config
+from cltrain.errors import InputError, check_known
+
+MOST_GROUPS = 100
+# They do not change what a run learns.
+_INCIDENTAL = ("seed", "device", "data_dir", "dataset", "eval_batch_size", "preset", "analyze")
+
+
+class Run(NamedTuple):
+    file: Path
+    results: dict[str, Any]
+
+
+@dataclass
+class Group:
+    """Runs that differ in their seed alone."""
+
+    name: str
+    by_seed: dict[int, Run]
+
+    @property
+    def outcomes(self) -> list[dict[str, Any]]:
+        return [run.results for run in self.by_seed.values()]
+
+
+class Comparison(NamedTuple):
+    groups: list[Group]
+    """The first is the baseline."""
+    left_out: list[tuple[Path, str]]
+
+
+def gather(paths: Sequence[Path], baseline: str | None) -> Comparison:
+    files = {file.resolve(): file for path in paths for file in _files(path)}
+    runs = [Run(file, results.read(file)) for file in files.values()]
+    finished = [run for run in runs if run.results["status"] == "finished"]
+    left_out = [
+        (file, str(own.get("error", "it has not finished")))
+        for file, own in runs
+        if own["status"] != "finished"
+    ]
+    if not finished:
+        raise InputError(f"no run has finished. {left_out[0][0]}: {left_out[0][1]}")
+    for run in finished[1:]:
+        _check_comparable(finished[0], run)
+    groups = _grouped(finished)
+    if len(groups) > MOST_GROUPS:
+        raise InputError(
+            f"there are {len(groups)} settings, and a report takes at most {MOST_GROUPS}"
+        )
+    if baseline is not None:
+        chosen = [
+            group
+            for group in groups
+            if group.name == baseline
+            or any(
+                run.file.resolve().is_relative_to(Path(baseline).resolve())
+                for run in group.by_seed.values()
+            )
+        ]
+        if len(chosen) != 1:
+            check_known("baseline", baseline, [group.name for group in groups])
+        groups.sort(key=lambda group: group is not chosen[0])
+    return Comparison(groups, left_out)
+
+
+def _files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if not (found := sorted(path.rglob("results.json"))):
+        raise InputError(
+            f"{path} holds no results.json" if path.is_dir() else f"{path} does not exist"
+        )
+    return found
+
+
+def dataset_name(own: dict[str, Any]) -> str:
+    """Without the folder, which may differ between machines. A Windows path also splits at "/"."""
+    return PureWindowsPath(str(own["config"].get("dataset"))).name
+
+
+def _scoring(own: dict[str, Any]) -> dict[str, Any]:
+    """What the accuracies were measured on."""
+    config = own["config"]
+    return {
+        "data set": re.sub(r"[-_]|\.npz$", "", dataset_name(own).lower()),
+        "scenario": config.get("scenario", "classes"),
+        "number of tasks": len(own["classes"]),
+        "tasks' classes": own["classes"],
+        "samples scored": own["scored_on"],
+        "--validation": config.get("validation"),
+        "--test-per-class": None if config.get("validation") else config.get("test_per_class"),
+        "--train-per-class": config.get("train_per_class") if config.get("validation") else None,
+    }
+
+
+def _check_comparable(first: Run, other: Run) -> None:
+    ours, theirs = _scoring(first.results), _scoring(other.results)
+    for aspect, value in ours.items():
+        if theirs[aspect] != value:
+            shown = "" if isinstance(value, list) else f", {theirs[aspect]} and {value}"
+            raise InputError(
+                f"{other.file} cannot be compared with {first.file}: "
+                f"they differ in their {aspect}{shown}"
+            )
+
+
+def flat_options(own: dict[str, Any]) -> dict[str, Any]:
+    """Flat. An option that came after a run was stored had its default there."""
+    config = json.loads(json.dumps(vars(Config()))) | own["config"]
+    nested = {
+        key.removesuffix("_options"): config.pop(key)
+        for key in list(config)
+        if key.endswith("_options")
+    }
+    nested |= nested.pop("add", {})
+    for part, options in nested.items():
+        config |= {f"{part}.{name}": value for name, value in options.items()}
+    config["terms"] = own.get("terms", [])
+    return {key: value for key, value in config.items() if key not in _INCIDENTAL}
+
+
+def _grouped(runs: list[Run]) -> list[Group]:
+    alike: dict[str, list[Run]] = {}
+    for run in runs:
+        alike.setdefault(json.dumps(flat_options(run.results), sort_keys=True), []).append(run)
+    options = [flat_options(own[0].results) for own in alike.values()]
+    groups = []
+    for name, own in zip(_names(options), alike.values(), strict=True):
+        # One seed twice means that something else differs, such as a model given from Python.
+        repeats = len({run.results["config"]["seed"] for run in own}) < len(own)
+        by_folder: dict[str, Group] = {}
+        for run in own:
+            folder = run.file.parent
+            folder = folder.parent if re.fullmatch(r"seed-\d+", folder.name) else folder
+            label = f"{name} in {folder}" if repeats else name
+            group, seed = (
+                by_folder.setdefault(label, Group(label, {})),
+                run.results["config"]["seed"],
+            )
+            if seed in group.by_seed:
+                raise InputError(
+                    f"{run.file} has the options and the seed of {group.by_seed[seed].file}"
+                )
+            group.by_seed = dict(sorted((group.by_seed | {seed: run}).items()))
+        groups += by_folder.values()
+    return groups
+
+
+def _names(settings: list[dict[str, Any]]) -> list[str]:
+    """The method, and each option that is not as in most of the settings that have it."""
+
+    def telling(key: str, own: dict[str, Any]) -> bool:
+        family = [
+            s for s in settings if s["method"] == own["method"] or not key.startswith("method.")
+        ]
+        values = [repr(other[key]) for other in family if key in other]
+        counts = {value: values.count(value) for value in values}
+        usual = [value for value, count in counts.items() if count == max(counts.values())]
+        return key != "method" and usual != [repr(own[key])]
+
+    def shown(value: Any) -> str:
+        return "+".join(map(str, value)) or "none" if isinstance(value, list) else str(value)
+
+    return [
+        ", ".join(
+            [str(own["method"]), *(f"{k} {shown(v)}" for k, v in own.items() if telling(k, own))]
+        )
+        for own in settings
+    ]

@@ -1,0 +1,196 @@
+"""The report's tables, and their CSV, Markdown and LaTeX forms. Text stays text in each."""
+
+import csv
+import io
+import re
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import scipy.stats
+
+from cltrain import results
+from cltrain.display import DECOMPOSITION, accuracy_titles
+from cltrain.estimates import Estimate, estimate
+from cltrain.report.runs import Group, flat_options
+
+_METRICS = {
+    "final_accuracy": "Final accuracy",
+    "average_accuracy": "Average accuracy",
+    "backward_transfer": "Backward transfer",
+    "forward_transfer": "Forward transfer",
+    "forgetting": "Forgetting",
+    "forgetting_from_peak": "From peak",
+    "forgetting_from_first": "From first",
+    "forgetting_stepwise": "Stepwise",
+}
+_LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    # After a row's \\, these two would be read as its arguments.
+    "[": "{[}",
+    "*": "{*}",
+    "±": r"$\pm$",
+    "Δ": r"$\Delta$",
+    "−": "$-$",
+}
+
+
+def paired(group: Group, baseline: Group, key: str) -> Estimate:
+    """The mean difference on the seeds that both have, with Student's 95% interval."""
+    seeds = sorted(group.by_seed.keys() & baseline.by_seed.keys())
+    finals = (
+        [final(own.by_seed[seed].results, key) for seed in seeds] for own in (group, baseline)
+    )
+    mean, spread, *_ = estimate(ours - theirs for ours, theirs in zip(*finals, strict=True))
+    if spread is not None:
+        spread *= float(scipy.stats.t.ppf(0.975, len(seeds) - 1)) / len(seeds) ** 0.5
+    return Estimate(mean, spread, interval=True)
+
+
+def final(outcome: dict[str, Any], key: str) -> float:
+    return statistics.fmean(outcome["accuracy"][key][-1])
+
+
+def titles(groups: Sequence[Group]) -> dict[str, str]:
+    return accuracy_titles(groups[0].outcomes[0]["config"].get("scenario", "classes"))
+
+
+def analyses(group: Group) -> list[dict[str, Any]]:
+    return [outcome["analysis"] for outcome in group.outcomes if "analysis" in outcome]
+
+
+@dataclass(frozen=True)
+class Table:
+    stem: str
+    note: str
+    head: list[str]
+    rows: list[list[str | Estimate]]
+
+    def files(self) -> dict[str, bytes]:
+        # With the mark of UTF-8, without which a spreadsheet misreads names that are not ASCII.
+        forms = {"csv": "\ufeff" + self._csv(), "md": self._markdown(), "tex": self._latex()}
+        return {
+            f"{self.stem}.{suffix}": text.encode(errors="replace") for suffix, text in forms.items()
+        }
+
+    def _csv(self) -> str:
+        """An estimate is two columns of plain numbers."""
+        columns: list[list[Any]] = []
+        for title, *cells in zip(self.head, *self.rows, strict=True):
+            if not (estimates := [cell for cell in cells if isinstance(cell, Estimate)]):
+                columns.append(
+                    [title, *(re.sub(r"^(?=\s*[-=+@]|[\t\r])", "'", str(c)) for c in cells)]
+                )
+                continue
+            spread = "95% half-width" if estimates[0].interval else "sd"
+            for name, part in ((title, "mean"), (f"{title} {spread}", "spread")):
+                columns.append([name, *(getattr(cell, part, None) for cell in cells)])
+        csv.writer(text := io.StringIO()).writerows(zip(*columns, strict=True))
+        return text.getvalue()
+
+    def _lines(
+        self, escape: Callable[[str], str], numbers: Callable[[str], str]
+    ) -> list[list[str]]:
+        return [
+            [
+                numbers(str(c)) if isinstance(c, Estimate) else escape(" ".join(c.split()))
+                for c in row
+            ]
+            for row in [self.head, *self.rows]
+        ]
+
+    def _markdown(self) -> str:
+        head, *rows = self._lines(lambda text: re.sub(r"[\\`*_\[\]<>|&~$!]", r"\\\g<0>", text), str)
+        return "".join(f"| {' | '.join(row)} |\n" for row in [head, ["---"] * len(head), *rows])
+
+    def _latex(self) -> str:
+        def escape(text: str) -> str:
+            return text.translate(str.maketrans(_LATEX))
+
+        lines = self._lines(escape, lambda text: escape(text.replace("-", "−")))
+        head, *rows = (" & ".join(row) + r" \\" for row in lines)
+        sides = "".join("r" if isinstance(cell, Estimate) else "l" for cell in self.rows[-1])
+        body = [r"\hline", head, r"\hline", *rows, r"\hline"]
+        return "\n".join([rf"\begin{{tabular}}{{{sides}}}", *body, r"\end{tabular}", ""])
+
+
+def build(groups: Sequence[Group]) -> dict[str, Table]:
+    tables = [_side_by_side(groups), *(_metrics(groups, *item) for item in titles(groups).items())]
+    if analysed := [group for group in groups if analyses(group)]:
+        tables.append(_decomposition(analysed))
+    classes = groups[0].outcomes[0]["classes"]
+    rows: list[Any] = [[str(task), ", ".join(names)] for task, names in enumerate(classes, 1)]
+    tables.append(Table("tasks", "", ["Task", "Classes"], rows))
+    first, *others = (flat_options(group.outcomes[0]) for group in groups)
+    shared = [key for key in first if all(key in own and own[key] == first[key] for own in others)]
+    rows = [[key, str(first[key])] for key in shared] or [["", ""]]
+    tables.append(Table("options", "", ["Option", "Value"], rows))
+    rows = [[g.name, str(seed), str(run.file)] for g in groups for seed, run in g.by_seed.items()]
+    tables.append(Table("runs", "", ["Setting", "Seed", "File"], rows))
+    return {table.stem: table for table in tables}
+
+
+def _side_by_side(groups: Sequence[Group]) -> Table:
+    keys, baseline = titles(groups), groups[0]
+    compared = keys if groups[1:] else {}
+    rows: list[list[str | Estimate]] = [
+        [
+            group.name,
+            str(len(group.by_seed)),
+            *(estimate(final(outcome, key) for outcome in group.outcomes) for key in keys),
+            *(
+                "baseline" if group is baseline else paired(group, baseline, key)
+                for key in compared
+            ),
+            estimate((outcome["train_seconds"] for outcome in group.outcomes), 1),
+        ]
+        for group in groups
+    ]
+    note = "Accuracy (%) after the last task: the mean ± the standard deviation over seeds."
+    if compared:
+        note += (
+            " Δ is the difference from the baseline on the same seeds, with Student's 95% interval."
+        )
+    differences = (f"Δ {title}" for title in compared.values())
+    head = ["Setting", "Seeds", *keys.values(), *differences, "Training (s)"]
+    return Table("methods", note, head, rows)
+
+
+def _metrics(groups: Sequence[Group], key: str, title: str) -> Table:
+    rows: list[list[str | Estimate]] = []
+    for group in groups:
+        by_seed = [results.metrics(outcome)[key] for outcome in group.outcomes]
+        rows.append([group.name, *(estimate(own[name] for own in by_seed) for name in _METRICS)])
+    note = (
+        "Forgetting is a task's best earlier accuracy minus its last. From peak also counts the "
+        "last in the best, from first starts where the task was just learned, and stepwise is the "
+        "mean drop from one task to the next."
+    )
+    return Table(f"metrics-{title.lower()}", note, ["Setting", *_METRICS.values()], rows)
+
+
+def _decomposition(groups: Sequence[Group]) -> Table:
+    rows: list[list[str | Estimate]] = [
+        [
+            group.name,
+            *(estimate((own[key] for own in analyses(group)), 3) for key in DECOMPOSITION),
+            *(
+                estimate((own["absolute"][key] for own in analyses(group)), 3)
+                for key in ("igg", "cgg")
+            ),
+        ]
+        for group in groups
+    ]
+    note = (
+        "In units of the loss, averaged over all tasks but the last. IGG is the training loss "
+        "minus the test loss just after a task, and CGG the test loss minus the training loss at "
+        "the end. With the rise of the training loss, they add up to the rise of the test loss."
+    )
+    head = ["Setting", *DECOMPOSITION.values(), "Absolute IGG", "Absolute CGG"]
+    return Table("decomposition", note, head, rows)
