@@ -10,7 +10,7 @@ import torch
 
 import clkernels as ck
 from bench import timing, workloads
-from clkernels.backends.native import ascent, squares
+from clkernels.backends.native import ascent, dots, penalty, squares
 from clkernels.backends.native.table import Tile
 from clkernels.backends.triton import launching
 
@@ -47,9 +47,12 @@ def sweep_lists() -> None:
     name, shapes = workloads.parameter_shapes(DEVICE)
     operands = workloads.ascent_operands(shapes, DEVICE)
     values = [torch.randn(4, *shape, device=DEVICE) for shape in shapes]
+    grads = [torch.zeros_like(param) for param in operands[0]]
     runs = {
         ascent: lambda: ck.fisher_ascent_(*operands, lr=1e-3, damping=1.0),
         squares: lambda: ck.accumulate_squares_(operands[2], values),
+        penalty: lambda: ck.quadratic_penalty_(grads, *operands, weight=1e-3),
+        dots: lambda: ck.multi_dot(*operands[:2]),
     }
     for module, run in runs.items():
         sweep(f"{module.__name__}, {name}", vars(module), "TILE", LIST_TILES, run)

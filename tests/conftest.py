@@ -21,7 +21,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# tools/check_gpu_code.py sets this to the CUDA module that it built for the host.
+# tools/check_cuda_code.py sets this to the CUDA module that it built for the host.
 EMULATOR = os.environ.get("CLKERNELS_EMULATOR")
 CPU = ["cpu-avx512", "cpu-avx2", "cpu-portable"]
 CUDA = [pytest.param("cuda", marks=pytest.mark.gpu), *(["emulated"] if EMULATOR else [])]

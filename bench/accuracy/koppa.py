@@ -25,7 +25,7 @@ DATA = {"model": "facebook/dinov2-small", "image_size": 56, "tasks": 10, "augmen
 TEST = DATA | {"train_per_class": 20, "test_per_class": 30}
 VALIDATION = DATA | {"train_per_class": 50, "validation": 0.6}
 TRAINING = {"epochs": 4, "batch_size": 16, "lr": 0.02}
-SEEDS = range(3)
+SEEDS = range(2)
 
 GAUSSIANS = {"router": "none", "calibration": "statistics"}
 ROUTERS: dict[str, Options] = {
@@ -81,7 +81,8 @@ def train_and_score(options: Options) -> Results:
         outputs = [next(strategy.outputs(task.test, len(task.test))) for task in tasks]
     moved = shift.measure(0, outputs[0].features)
     figures = {}
-    for name, judge in (routers or {"": strategy}).items():
+    judges: dict[str, Any] = dict(routers) if routers else {"": strategy}
+    for name, judge in judges.items():
         rows = [
             _figures(judge, own, task.test.labels, task.classes, tasks[-1].classes.stop)
             for own, task in zip(outputs, tasks, strict=True)

@@ -2,10 +2,11 @@
 #   clkernels run --config bench/accuracy/stability.yaml --dataset FILE && clkernels report runs/stability
 preset: cifar100-stability
 model: mlp
+image-size: 16
 train-per-class: 50
 test-per-class: 50
-steps: 128  # 16 epochs of 500 samples
-lr: 0.1
+steps: 64  # 8 epochs of 500 samples
+lr: 0.03
 buffer-size: 640
 replay-size: 64
 seeds: [0, 1, 2]
@@ -13,8 +14,8 @@ sweep:
   - schedule: &schedules [constant, intra-task, continuous]
     method: [finetune, agem, gem]
   - schedule: *schedules
-    lr: [0.01, 0.03]
+    lr: [0.01, 0.1]
   - schedule: *schedules
-    steps: [32, 256]
+    steps: [16, 128]
   - schedule: *schedules
     train-per-class: [15, 200]

@@ -1,8 +1,5 @@
 """The decomposition of forgetting, and the cumulative gradient alignment (CGA), in any loop."""
 
-import contextlib
-import random
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from statistics import fmean
@@ -12,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from clkernels.curvature.samples import Batches, measuring, read_batches
+from clkernels.analysis.traceless import leaving_its_generators, unnoticed, without_hooks
+from clkernels.curvature.samples import Batches, read_batches
 from clkernels.ops.dots import multi_dot
 
 Loss = Callable[[Tensor, Any, int], Tensor]
@@ -66,7 +64,7 @@ class ForgettingTracker:
                 raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
         self.model = model
         self.every = every
-        self._loss = loss or (lambda inputs, labels, _: F.cross_entropy(model(inputs), labels))
+        self._loss = loss or self._cross_entropy
         self._buffer_shape = buffer_batches, buffer_batch_size
         self._generator = torch.Generator().manual_seed(0) if generator is None else generator
         self._tasks: list[_Task] = []
@@ -85,10 +83,10 @@ class ForgettingTracker:
     def before_step(self) -> None:
         if self._params or not self._tasks:
             return
-        params = [param for param in self.model.parameters() if param.requires_grad]
+        params: list[Tensor] = [param for param in self.model.parameters() if param.requires_grad]
         if not params:
             return
-        with self._unnoticed():
+        with unnoticed(self.model), without_hooks(params):
             gradients = []
             for number, task in enumerate(self._tasks):
                 inputs, labels = task.buffer[self._measurements % len(task.buffer)]
@@ -115,7 +113,7 @@ class ForgettingTracker:
                 `report`, so an iterator is held as a list.
         """
         self._add_alignment()
-        with self._unnoticed():
+        with unnoticed(self.model):
             train, test = (list(own) if isinstance(own, Iterator) else own for own in (train, test))
             buffer = _Buffer(*self._buffer_shape, self._generator)
             number = len(self._tasks)
@@ -132,7 +130,7 @@ class ForgettingTracker:
             and `per_task` the lists.
         """
         rows = []
-        with self._unnoticed():
+        with unnoticed(self.model):
             pending = self._alignments()
             for number, task in enumerate(self._tasks[:-1]):
                 train, test = (self._mean_loss(own, number) for own in (task.train, task.test))
@@ -172,7 +170,7 @@ class ForgettingTracker:
         self, batches: Batches, task: int, see: Callable[[Tensor, Any], None] | None = None
     ) -> float:
         total, count = torch.zeros((), dtype=self._sum_dtype, device=self._device), 0
-        for inputs, labels in read_batches(batches, self._device):
+        for inputs, labels in read_batches(leaving_its_generators(batches), self._device):
             if see is not None:
                 see(inputs, labels)
             loss = self._loss(inputs.clone(), labels, task)  # a model may change its input in place
@@ -183,6 +181,11 @@ class ForgettingTracker:
             raise ValueError(f"the batches of task {task} yielded no samples")
         return float(total) / count
 
+    def _cross_entropy(self, inputs: Tensor, labels: Tensor, _task: int) -> Tensor:
+        if inputs.is_floating_point():  # autocast is off
+            inputs = inputs.to(next(self.model.parameters()).dtype)
+        return F.cross_entropy(self.model(inputs), labels)
+
     @property
     def _device(self) -> torch.device:
         return next(self.model.parameters()).device
@@ -190,22 +193,6 @@ class ForgettingTracker:
     @property
     def _sum_dtype(self) -> torch.dtype:
         return torch.float32 if self._device.type == "mps" else torch.float64
-
-    @contextlib.contextmanager
-    def _unnoticed(self) -> Iterator[None]:
-        """A loader that shuffles, or a model that draws in eval mode, must not move a generator."""
-        device, numpy = self._device, sys.modules.get("numpy.random")
-        states = random.getstate(), numpy.get_state() if numpy else None
-        try:
-            with (
-                torch.random.fork_rng([device] if device.type == "cuda" else []),
-                measuring(self.model, device),
-            ):
-                yield
-        finally:
-            random.setstate(states[0])
-            if numpy:
-                numpy.set_state(states[1])
 
 
 class _Buffer:

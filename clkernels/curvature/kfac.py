@@ -98,7 +98,8 @@ def matrix_shape(layer: Layer, params: Mapping[str, Tensor] | ByName) -> tuple[i
 
 
 def _assign(factors: Factors, params: Mapping[str, Tensor], trial: Trial, widest: int) -> None:
-    reasons, too_wide = {}, []
+    reasons: dict[str, str] = {}
+    too_wide = []
     for name, use in trial.uses.items():
         if use.kind not in ("linear", "conv2d") or params[name].dim() < 2:
             reasons.setdefault(

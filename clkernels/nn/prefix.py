@@ -20,7 +20,7 @@ class PrefixViT(nn.Module):
     values. Where the features are the class token's, the last block computes no other token.
     """
 
-    def __init__(self, vit: nn.Module) -> None:
+    def __init__(self, vit: Any) -> None:
         super().__init__()
         known = hasattr(vit, "blocks") and hasattr(vit, "forward_head")
         if not known or not isinstance(getattr(vit, "embed_dim", None), int):

@@ -1,6 +1,7 @@
 """The checks that stand between every op and its kernels, which get raw pointers."""
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -8,6 +9,9 @@ from torch import Tensor
 
 INTEGERS = frozenset({torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8})
 FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64})
+_DTYPE, _DEVICE, _IS_CPU, _LAYOUT, _IS_NESTED = map(
+    operator.attrgetter, ("dtype", "device", "is_cpu", "layout", "is_nested")
+)
 _SCALARS = ("temperature", "positive", "align", "distill")
 _LARGEST = torch.finfo(torch.float32).max
 
@@ -55,12 +59,13 @@ def check_lists(lists: Mapping[str, Sequence[Tensor]]) -> set[torch.dtype]:
         if len(tensors) != len(leading):
             raise ValueError(f"{name} has {len(tensors)} tensors, but {first} has {len(leading)}")
     every = [tensor for tensors in lists.values() for tensor in tensors]
-    dtypes = {tensor.dtype for tensor in every}
+    dtypes = set(map(_DTYPE, every))
     # Whole-list tests are several times quicker; the loop is there to name the culprit.
     if not (
         dtypes <= FLOATS
-        and len({tensor.device for tensor in every}) == 1
-        and all(tensor.layout is torch.strided and not tensor.is_nested for tensor in every)
+        and (all(map(_IS_CPU, every)) or len(set(map(_DEVICE, every))) == 1)
+        and set(map(_LAYOUT, every)) <= {torch.strided}
+        and not any(map(_IS_NESTED, every))
         and all(map(Tensor.data_ptr, every))
     ):
         for name, tensors in lists.items():

@@ -57,9 +57,12 @@ def _lined_up(lists: dict[str, Tensors]) -> tuple[list[Tensors], set[torch.dtype
     (first, leading), *others = lists.items()
     if not leading:
         raise ValueError(f"{first} has no tensors")
-    shapes, dense = [tensor.shape for tensor in leading], memory.densely(leading)
     for name, tensors in others:
-        checks.check_shapes(name, tensors, shapes)
+        if not all(map(Tensor.is_same_size, tensors, leading)):
+            checks.check_shapes(name, tensors, [tensor.shape for tensor in leading])
+    if all(all(map(Tensor.is_contiguous, tensors)) for tensors in lists.values()):
+        return list(lists.values()), dtypes
+    dense = memory.densely(leading)
     return [dense, *(memory.laid_out_like(tensors, dense) for _, tensors in others)], dtypes
 
 

@@ -191,7 +191,8 @@ class _Workspace:
         # Each starts at a multiple of 64 bytes, as the quickest products need.
         sizes = [-(-math.prod(shape) // 16) * 16 for shape in stacked]
         self.flat = torch.empty(sum(sizes), dtype=dtype, device=device)
-        self.stacks, by_layer, start = [], {}, 0
+        by_layer: dict[int, Tensor] = {}
+        self.stacks, start = [], 0
         for group, shape, size in zip(groups, stacked, sizes, strict=True):
             strides = (shape[-2] * shape[-1], shape[-1], 1)[-len(shape) :]
             self.stacks.append(stack := self.flat.as_strided(shape, strides, start))
@@ -237,7 +238,7 @@ def _matrix_shapes(params: Tensors, biases: Tensors, biased: list[int]) -> list[
 
 def _check_factors(shapes: list[tuple[int, int]], *factors: Tensors) -> None:
     for index, ((height, width), *own) in enumerate(zip(shapes, *factors, strict=True)):
-        found = [tuple(part.shape) for part in own]  # type: ignore[attr-defined]
+        found = [tuple(part.shape) for part in own]
         if found != [(width, width), (height, height), (height, width)]:
             raise ValueError(
                 f"factors[{index}] has shapes {found}, but its layer has {height} outputs and "

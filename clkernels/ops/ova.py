@@ -180,10 +180,12 @@ class _LossGradient(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * 7
-        slopes, along, features, weight, *others = ctx.saved_tensors
+        slopes, along, features, weight, labels, temperature, positive = ctx.saved_tensors
         if torch.is_grad_enabled():  # a second derivative may follow
             scale = checks.reduction_scale(ctx.reduction, features.shape[0])
-            _, slopes, along = reference.loss(features, weight, *others, scale)  # type: ignore[call-arg, arg-type]
+            slopes, along = reference.loss(features, weight, labels, temperature, positive, scale)[
+                1:
+            ]
         grad = grad[:, None] if ctx.reduction == "none" else grad
         slopes, features = slopes * grad, features.to(slopes.dtype)
         by_features = by_weight = None

@@ -104,8 +104,8 @@ def _backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
         if trained is None or like is None:
             return grad.new_empty(0)
         gradient = like.new_empty(like.shape)
-        gradient[:, :frozen] = 0
-        gradient.flatten(2)[:, frozen:] = trained
+        held, own = gradient.flatten(2).tensor_split([frozen], 1)
+        held.zero_(), own.copy_(trained)
         return gradient
 
     flat = grad.flatten(2).to(dtype)

@@ -21,7 +21,9 @@ class _TaskSchedule(LRScheduler):
         return [lr * factor for lr in self.base_lrs]
 
     def next_task(self) -> None:
-        """Call it between two tasks."""
+        """Call it between two tasks, after adding any group of parameters, such as a new head."""
+        for group in self.optimizer.param_groups[len(self.base_lrs) :]:
+            self.base_lrs.append(group.setdefault("initial_lr", group["lr"]))
         self.task_start = self.last_epoch
         self.last_epoch -= 1
         self.step()

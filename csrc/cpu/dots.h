@@ -12,7 +12,11 @@ static Dots<Side> dots_span(const Entry<2 * Side>& entry, const Chunk& chunk,
   const Span<AllFloat32> spans[] = {{entry, Operand, chunk}...};
   WideSum<Side == 1> sums[Side][Side];
   for_each_vector(chunk.end - chunk.begin, [&](int64_t index, auto... count) {
-    const auto read = [&](const auto& span) { return span.data ? span(index, count...) : Float{}; };
+    const auto read = [&](const auto& span) {
+      if (Side > 1 && !span.data) return Float{};
+      span.prefetch(index);
+      return span(index, count...);
+    };
     const Float values[] = {read(spans[Operand])...};
     CLK_UNROLL
     for (int pair = 0; pair < Side * Side; ++pair)
@@ -35,6 +39,7 @@ template <bool AllFloat32>
 static void add_span(const Entry<kAddOperands>& entry, const Chunk& chunk, float alpha) {
   const Span<AllFloat32> sum(entry, kSum, chunk), addend(entry, kAddend, chunk);
   for_each_vector(chunk.end - chunk.begin, [&](int64_t index, auto... count) {
+    sum.prefetch(index), addend.prefetch(index);
     sum.set(index, sum(index, count...) + alpha * addend(index, count...), count...);
   });
 }

@@ -55,6 +55,11 @@ struct Span {
     return load_floats(data + index * width_of(dtype()), dtype(), count...);
   }
 
+  // The processor's own prefetcher stops at the end of each page.
+  CLK_INLINE void prefetch(int64_t index) const {
+    __builtin_prefetch(reinterpret_cast<char*>(uintptr_t(data) + index * width_of(dtype()) + 2048));
+  }
+
   CLK_INLINE void set(int64_t index, Float values, int64_t count = kLanes) const {
     if (dtype() == Dtype::kFloat32) return void(memcpy(data + 4 * index, &values, size_t(4 * count)));
     const HalfWord bits = __builtin_convertvector(round_to_nearest<Simd>(values, dtype()), HalfWord);

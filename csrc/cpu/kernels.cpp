@@ -6,16 +6,31 @@
 #include "etf.h"
 #include "ova.h"
 #include "penalty.h"
+#include "product.h"
 #include "prompts.h"
 #include "squares.h"
 
 namespace clk::CLK_ISA {
 
 const CpuKernels kernels = {
-    ascend_chunk,      sum_of_squares,      accumulate_squares_chunk, etf_loss_rows,
-    best_allowed_rows, divide_by_norm_rows, normalize_backward_rows,  ova_scores_rows,
-    ova_loss_rows,     prompt_keys_rows,    prompt_cosines_rows,      key_gradients_rows,
-    penalize_chunk,    dots_chunk<1>,       dots_chunk<kGramSide>,    add_chunk,
+    ascend_chunk,
+    sum_of_squares,
+    accumulate_squares_chunk,
+    etf_loss_rows,
+    best_allowed_rows,
+    divide_by_norm_rows,
+    normalize_backward_rows,
+    product_rows,
+    difference_panels,
+    ova_scores_rows,
+    ova_loss_rows,
+    prompt_keys_rows,
+    prompt_cosines_rows,
+    key_gradients_rows,
+    penalize_chunk,
+    dots_chunk<1>,
+    dots_chunk<kGramSide>,
+    add_chunk,
 };
 
 }  // namespace clk::CLK_ISA

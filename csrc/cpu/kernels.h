@@ -39,7 +39,23 @@ struct RowUpdate {
   int64_t columns;
 };
 
-// `products` is features × (in − out), [rows, classes], and ends in a spare vector's worth of room.
+constexpr int kPanel = 16;
+
+// out = left × a matrix that is laid out as [columns / kPanel, depth, kPanel].
+struct PanelProduct {
+  const float *left, *panels;
+  int64_t left_stride, depth, columns;
+  float* out;
+};
+
+struct DifferencePanels {
+  const float* weight;
+  int64_t classes, depth;
+  float* panels;
+};
+
+// `products` is features × (in − out), [rows, classes], and may have spare columns.
+// It ends in a spare vector's worth of room.
 struct OvaRows {
   Matrix features;
   int64_t width;
@@ -76,8 +92,8 @@ struct PromptCosines {
   int64_t columns;
 };
 
-// For the trained components, in place: from the gradients of `weighted` and `squared` to those of
-// the keys and the attention.
+// For the trained components, in place: from the gradient of `weighted`, and -2 times that of
+// `squared`, to those of the keys and the attention.
 struct KeyGradients {
   const float *fresh, *attention;
   int64_t width;
@@ -95,6 +111,8 @@ struct CpuKernels {
   RowKernel<EtfLoss> etf_loss;
   RowKernel<BestAllowed> best_allowed;
   RowKernel<RowUpdate> divide_by_norm, normalize_backward;
+  RowKernel<PanelProduct> product;
+  RowKernel<DifferencePanels> difference_panels;
   RowKernel<OvaScores> ova_scores;
   RowKernel<OvaLoss> ova_loss;
   RowKernel<PromptKeys> prompt_keys;

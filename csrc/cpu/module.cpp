@@ -17,12 +17,14 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("divide_by_norm", clk::update_rows<&clk::CpuKernels::divide_by_norm>, without_gil);
   module.def("normalize_backward", clk::update_rows<&clk::CpuKernels::normalize_backward>,
              without_gil);
+  module.def("difference_panels", clk::difference_panels, without_gil);
   module.def("ova_scores", clk::ova_scores, without_gil);
   module.def("ova_loss", clk::ova_loss, without_gil);
   module.def("prompt_keys", clk::prompt_keys, without_gil);
   module.def("prompt_cosines", clk::prompt_cosines, without_gil);
   module.def("key_gradients", clk::key_gradients, without_gil);
   module.def("instruction_sets", clk::instruction_sets);
+  module.def("is_portable", [] { return clk::active == &clk::portable::kernels; });
   module.def("use_instruction_set", clk::use_instruction_set);
 #ifdef _OPENMP
   module.attr("threaded") = true;

@@ -1,6 +1,8 @@
 // The quadratic penalty on one chunk.
 #pragma once
 
+#include <initializer_list>
+
 #include "../common/penalty.h"
 #include "elements.h"
 
@@ -13,6 +15,7 @@ static double penalize_span(const Entry<kPenaltyOperands>& entry, const Chunk& c
       fisher(entry, kCurvature, chunk), gradient(entry, kGradient, chunk);
   WideSum<> sum;
   for_each_vector(chunk.end - chunk.begin, [&](int64_t index, auto... count) {
+    for (const auto* span : {&param, &anchor, &fisher}) span->prefetch(index);
     const Float moved = param(index, count...) - anchor(index, count...);
     const Float pull = fisher(index, count...) * moved;
     sum.add_product(pull, moved);

@@ -50,7 +50,7 @@ static void key_gradients_rows(const KeyGradients& task, int64_t begin, int64_t 
       if (task.attention) {
         const Float attention = floats(task.attention + start + column, count...);
         float* other = task.by_squared + start + column;
-        store(other, by_unit * unit + 2.0f * attention * floats(other, count...), count...);
+        store(other, by_unit * unit - attention * floats(other, count...), count...);
         by_unit *= attention;
         store(gradient + column, by_unit, count...);
       }

@@ -51,13 +51,29 @@ void update_rows(MatrixArgument features, int64_t rows, int64_t width, uintptr_t
   for_each_row(active->*Kernel, task, rows, width + columns, threads);
 }
 
+inline void difference_panels(uintptr_t weight, int64_t classes, int64_t depth, uintptr_t panels,
+                              int threads) {
+  for_each_row(active->difference_panels, {at(weight), classes, depth, at(panels)},
+               (classes + kPanel - 1) / kPanel, kPanel * depth, threads);
+}
+
+// With `panels`, the products are yet to be made: a few rows at a time, just before they are read.
 inline void ova_scores(MatrixArgument features, int64_t rows, int64_t width, uintptr_t products,
                        int64_t classes, float temperature, const std::vector<int64_t>& task_sizes,
-                       uintptr_t scores, MatrixArgument logits, uintptr_t winners, int threads) {
+                       uintptr_t scores, MatrixArgument logits, uintptr_t winners,
+                       uintptr_t panels, int threads) {
   const OvaScores task = {{matrix(features), width, at(products), classes, temperature},
                           task_sizes.data(), int64_t(task_sizes.size()), at(scores), matrix(logits),
                           at<int64_t>(winners)};
-  for_each_row(active->ova_scores, task, rows, width + classes, threads);
+  if (!panels) return for_each_row(active->ova_scores, task, rows, width + classes, threads);
+  const PanelProduct product = {at(std::get<0>(features)), at(panels), std::get<2>(features),
+                                width, classes, at(products)};
+  constexpr int64_t kHeight = 48;  // whole tiles of every instruction set
+#pragma omp parallel for schedule(static) num_threads(threads)
+  for (int64_t begin = 0; begin < rows; begin += kHeight) {
+    active->product(product, begin, lesser(begin + kHeight, rows));
+    active->ova_scores(task, begin, lesser(begin + kHeight, rows));
+  }
 }
 
 inline void ova_loss(MatrixArgument features, int64_t rows, int64_t width, uintptr_t products,

@@ -46,12 +46,17 @@ CLK_INLINE Float floats(const float* address, Count... count) {
 }
 
 CLK_INLINE float inverse_norm(const Row<true>& row, int64_t width) {
-  Float squares = {};
-  for_each_vector(width, [&](int64_t column, auto... count) {
-    const Float x = row(column, count...);
-    squares += x * x;
+  Float squares[4] = {};  // so that an addition need not wait for the last
+  int64_t start = 0;
+  for (; start + 4 * kLanes <= width; start += 4 * kLanes) {
+    CLK_UNROLL
+    for (int k = 0; k < 4; ++k) squares[k] += row(start + k * kLanes) * row(start + k * kLanes);
+  }
+  for_each_vector(width - start, [&](int64_t column, auto... count) {
+    const Float x = row(start + column, count...);
+    squares[0] += x * x;
   });
-  return inverse_norm(squares);
+  return inverse_norm((squares[0] + squares[1]) + (squares[2] + squares[3]));
 }
 
 static void divide_by_norm_rows(const RowUpdate& task, int64_t begin, int64_t end) {

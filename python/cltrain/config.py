@@ -140,7 +140,7 @@ def resolve(given: Mapping[str, Any], terms: Sequence[Any] = ()) -> Settings:
     plugins = {n: part(n, p.options, n in config.add, f"--add {n}") for n, p in PLUGINS.items()}
     refresh = part("refresh", RefreshOptions, config.refresh != "none", "--refresh diagonal")
     natural = part("natural", NaturalOptions, config.optimizer == "natural", "--optimizer natural")
-    added = {name: plugins[name] for name in config.add}
+    added: dict[str, Any] = {name: plugins[name] for name in config.add}
     return Settings(config, method, added, refresh, natural, terms)
 
 
@@ -167,9 +167,9 @@ def _check_together(config: Config, has_terms: bool) -> None:
         if len(config.tasks) > 1:
             raise InputError(f"under --scenario {config.scenario}, --tasks is one number")
         parts = {config.method: METHODS[config.method]} | {n: PLUGINS[n] for n in config.add}
-        for name in (name for name, entry in parts.items() if not entry.domains):
+        if unfit := [name for name, entry in parts.items() if not entry.domains]:
             raise InputError(
-                f"{name} needs new classes in each task, which --scenario {config.scenario} lacks"
+                f"{unfit[0]} needs new classes in each task, which {config.scenario} tasks lack"
             )
 
 

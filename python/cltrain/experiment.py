@@ -65,6 +65,7 @@ class Experiment:
         self.shift = FeatureShift()
         self.collapse: list[dict[str, float | None]] = []
         self.train_seconds = 0.0
+        self.checksums: dict[str, str] = {}
         self.analysis = None
         if config.analyze:
             self.analysis = Analysis(self.descent, config.analyze_every, measured)
@@ -133,6 +134,7 @@ class Experiment:
             "status": status,
             "config": self.settings.as_dict(),
             "classes": [[self.class_names[c] for c in task.classes] for task in self.tasks],
+            "checksums": self.checksums,
             "scored_on": "validation" if self.settings.config.validation else "test",
             **accuracies,
             "summary": results.summarize(self.accuracy),

@@ -111,6 +111,7 @@ _REQUIREMENTS: dict[str, Callable[[Any, dict[str, Any]], bool]] = {
         )
     ),
     "scored_on": lambda part, _: part in ("test", "validation"),
+    "checksums": lambda sums, _: sums is None or all(type(x) is str for x in sums.values()),
     "accuracy": _is_accuracy,
     "accuracy_before": _is_one_a_task,
     "accuracy_untrained": _is_one_a_task,

@@ -1,7 +1,7 @@
 """One experiment, from its settings to its results."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +84,9 @@ def execute(
     out: Path | None,
     overwrite: bool,
     progress: bool,
+    on_start: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
+    """`on_start` is called once the input has been found good."""
     config = settings.config
     device = _device(config.device)
     if model is None:
@@ -97,6 +99,8 @@ def execute(
         experiment = Experiment(settings, dataset.class_names, tasks, model)
         if out is not None:
             results.claim(out, overwrite=overwrite)
+        on_start()
+        experiment.checksums = dataset.checksums()
         return experiment.train(out, progress)
 
 

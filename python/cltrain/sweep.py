@@ -69,7 +69,7 @@ def _flattened(contents: Any) -> dict[str, Any]:
     """Also takes a part's options nested, as `results.json` holds them."""
     if not isinstance(contents, dict):
         raise InputError("it must hold lines of the form `option: value`, as must a sweep")
-    options = {}
+    options: dict[str, Any] = {}
     for key, value in contents.items():
         name = _option_name(key)
         if name == "add_options" and isinstance(value, dict):

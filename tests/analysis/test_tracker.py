@@ -58,13 +58,15 @@ def train(tracked, refresh):
     model = nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 4))
     optimizer, tracker, losses = OPTIMIZERS["momentum"](model), ForgettingTracker(model), []
     optimizer = ck.optim.Refresh(optimizer, model) if refresh else optimizer
+    shared, history = torch.Generator().manual_seed(0) if refresh else None, torch.zeros(4)
+    model[3].bias.register_hook(lambda grad: history.lerp_(grad, 0.5).clone())
     if tracked:
         tracker.watch(optimizer)
     tasks = [
         [Jittered(torch.randn(n, 5), torch.randint(4, (n,))) for n in (40, 9)] for _ in range(3)
     ]
     for sets in tasks:
-        loaders = [DataLoader(own, 8, shuffle=True) for own in sets]
+        loaders = [DataLoader(own, 8, shuffle=True, generator=shared) for own in sets]
         for batch in loaders[0]:
 
             def closure(batch=batch):

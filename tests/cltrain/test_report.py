@@ -112,13 +112,23 @@ def test_one_task_is_undefined_and_an_earlier_report_alone_is_replaced(tmp_path,
     assert main(["report", str(tmp_path)]) == main(["report", str(tmp_path / "results.json")]) == 0
     assert (tmp_path / "report/metrics-class-il.md").read_text().count("undefined") == 6
     (tmp_path / "methods.tex").write_text("mine")
+    edit(tmp_path / "results.json", lambda own: own.pop("analysis"))
+    assert main(["report", str(tmp_path)]) == 0
+    assert not list(tmp_path.glob("report/decomposition.*"))
     assert main(["report", str(tmp_path), "--out", str(tmp_path)]) == 2
     assert (tmp_path / "methods.tex").read_text() == "mine"
 
 
 def test_results_without_the_optional_keys_still_compare(folder):
     def strip(own):
-        for key in ("analysis", "metrics", "accuracy_before", "accuracy_untrained", "terms"):
+        for key in (
+            "analysis",
+            "metrics",
+            "accuracy_before",
+            "accuracy_untrained",
+            "terms",
+            "checksums",
+        ):
             del own[key]
         for key in ("scenario", "schedule", "heads", "natural_options"):
             del own["config"][key]
@@ -141,7 +151,8 @@ def test_results_without_the_optional_keys_still_compare(folder):
         (lambda own: own["config"].update(seed="0"), '"config"'),
         (lambda own: own.update(scored_on="validation"), "samples scored, validation and test"),
         (lambda own: own["classes"].reverse(), "differ in their tasks' classes"),
-        (lambda own: own["config"].update(dataset="mnist"), "differ in their data set"),
+        (lambda own: own["checksums"].update(test="0"), "differ in their data sets' checksums"),
+        (lambda own: own.pop("checksums") and own["config"].update(dataset="x"), "their data set"),
         (lambda own: own["config"].update(seed=1), "has the options and the seed of"),
     ],
 )

@@ -53,6 +53,8 @@ def test_a_sweep_runs_each_setting_once_and_goes_on_where_it_stopped(command, mo
     assert command("--config", "grid.yaml", "--epochs", "2") == 2
     assert "holds results for epochs 1, not 2" in capsys.readouterr().err
     assert len(ran) == 1
+    assert command("--config", "grid.yaml", "--overwrite", "--dataset", "typo.npz") == 2
+    assert list(stored()) == list(first)
 
 
 def test_seeds_repeat_single_runs_and_a_divergence_does_not_stop_the_others(command, capsys):

@@ -106,3 +106,52 @@ def test_the_pipelined_product_at_full_size(monkeypatch, precision, tolerance):
         cosines = ck.etf_logits(features, vertices)
     expected = torch.nn.functional.normalize(features.double()) @ vertices.double().T
     assert relative_error(cosines, expected) < tolerance
+
+
+def list_ops_step():
+    xs, ys, fishers = ([torch.rand(40, 30, device="cuda") for _ in range(3)] for _ in range(3))
+    factors = [ck.kronecker_factor(x.T @ x, x @ x.T) for x in xs]
+
+    def step():
+        moved = [x.clone() for x in xs]
+        ck.kfac_ascent_(moved, ys, factors, lr=1.0, damping=1.0, temperature=0.0)
+        value = ck.quadratic_penalty_(moved, xs, ys, fishers)
+        ck.multi_add_(moved, ys, alpha=-ck.multi_dot(xs, ys) / value)
+        return ck.multi_gram([moved, xs, ys])
+
+    return xs[0], step
+
+
+def prompt_ops_step():
+    queries, basis = torch.randn(64, 384, device="cuda"), torch.eye(20, 384, device="cuda")
+    shapes = (2, 10, 384), (2, 10, 2, 384), (7, 2, 384)
+    keys, prompts, weight = trained = [
+        torch.randn(s, device="cuda", requires_grad=True) for s in shapes
+    ]
+    labels = torch.arange(64, device="cuda") % 7
+
+    def step():
+        features = ck.prompt_mix(queries, keys, prompts, basis=basis, frozen=5).sum((0, 2))
+        grads = torch.autograd.grad(ck.ova_loss(features, weight, labels), trained)
+        features, sizes = features.detach(), [3, 2, 2]
+        scores = ck.ova_scores(features, weight.detach(), sizes)
+        return *grads, scores, ck.ova_predict(features, weight, features[:, :7], sizes)
+
+    return queries, step
+
+
+@pytest.mark.parametrize(
+    ("backend", "make"), [("cuda", list_ops_step), ("triton", prompt_ops_step)]
+)
+def test_a_step_of_the_other_ops_replays_in_a_graph(backend, make):
+    """Capture also fails on any wait for the device."""
+    (source, step), stream, graph = make(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with ck.use_backend(backend):
+        with torch.cuda.stream(stream):
+            step()
+        with torch.cuda.graph(graph, stream=stream):
+            replayed = step()
+        source.uniform_()
+        graph.replay()
+        torch.testing.assert_close(replayed, step())

@@ -27,3 +27,12 @@ def test_the_rates_of_two_tasks_also_through_a_state_dict(schedule, divisors):
             scheduler = schedule(optimizer)
             optimizer.load_state_dict(own), scheduler.load_state_dict(state)
     assert rates == pytest.approx([0.6 / divisor for divisor in divisors])
+
+
+def test_a_new_head_joins_the_schedule():
+    optimizer = torch.optim.SGD([torch.ones(1)], lr=0.6)
+    scheduler = ContinuousDecay(optimizer)
+    optimizer.step(), scheduler.step()
+    optimizer.add_param_group({"params": [torch.ones(1)]})
+    scheduler.next_task()
+    assert scheduler.get_last_lr() == [0.3, 0.3]

@@ -1,4 +1,4 @@
-"""One `torch.mm`, then one fused pass. The `out=` form is never autocast."""
+"""One product, then one fused pass. The `out=` form of `torch.mm` is never autocast."""
 
 from typing import Any
 
@@ -9,13 +9,30 @@ from clkernels.backends.native import modules
 from clkernels.backends.native.table import address, matrix, with_dense_rows
 from clkernels.backends.reference.ova import differences
 
-_SPARE = 16  # the kernels read whole vectors
+_PANEL = 16  # `kPanel` of csrc/cpu/kernels.h, and the most that a kernel reads past the end
+# The kernel's own product needs rows to repay laying the weights out, and those in its cache.
+_FEWEST_OWN_ROWS, _MOST_OWN_WEIGHTS = 256, 200_000
 
 
-def _products(features: Tensor, weight: Tensor, spare: int) -> Tensor:
-    rows, classes = len(features), len(weight)
-    products = features.new_empty(rows * classes + spare).resize_(rows, classes)
-    return torch.mm(features, differences(weight).T, out=products)
+def _room(features: Tensor, columns: int) -> Tensor:
+    return features.new_empty(len(features) * columns + _PANEL).resize_(len(features), columns)
+
+
+def _products(features: Tensor, weight: Tensor) -> Tensor:
+    return torch.mm(features, differences(weight).T, out=_room(features, len(weight)))
+
+
+def _panels(features: Tensor, weight: Tensor) -> Tensor | None:
+    """None where BLAS is the quicker, as it always is without wide vectors."""
+    small = len(weight) * weight.shape[2] <= _MOST_OWN_WEIGHTS
+    if not small or len(features) < _FEWEST_OWN_ROWS or modules.load("cpu").is_portable():
+        return None
+    weight, (classes, _, width) = weight.float().contiguous(), weight.shape
+    panels = features.new_empty(-(-classes // _PANEL), width, _PANEL)
+    modules.load("cpu").difference_panels(
+        address(weight), classes, width, address(panels), torch.get_num_threads()
+    )
+    return panels
 
 
 def _rows(features: Tensor, products: Tensor, temperature: Tensor) -> tuple[Any, ...]:
@@ -33,7 +50,10 @@ def _route(
     winners: Tensor | None = None,
 ) -> Tensor:
     features = with_dense_rows(features.float())
-    products = _products(features, weight, _SPARE)
+    panels = _panels(features, weight)
+    products = (
+        _products(features, weight) if panels is None else _room(features, _PANEL * len(panels))
+    )
     scores = features.new_empty(len(features), len(task_sizes))
     modules.load("cpu").ova_scores(
         *_rows(features, products, temperature),
@@ -41,6 +61,7 @@ def _route(
         address(scores),
         matrix(logits),
         address(winners),
+        address(panels),
         torch.get_num_threads(),
     )
     return scores
@@ -66,7 +87,7 @@ def loss(
     scale: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     features, labels = with_dense_rows(features.float()), labels.long().contiguous()
-    slopes, along = _products(features, weight, 0), features.new_empty(len(features), 1)
+    slopes, along = _products(features, weight), features.new_empty(len(features), 1)
     losses = features.new_empty((len(features),) if scale is None else ())
     modules.load("cpu").ova_loss(
         *_rows(features, slopes, temperature),

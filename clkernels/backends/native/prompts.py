@@ -60,7 +60,7 @@ def prompt_mix_backward(by_cosines: Tensor, pool: Pool, saved: Saved) -> tuple[T
         attention = pool.attention[:, pool.frozen :].float().contiguous()
         cosines, inverse = (tensor[..., pool.frozen :] for tensor in saved[:2])
         by_dots *= inverse
-        by_attention = over_batch((by_dots * cosines).mul_(inverse).mul_(-0.5), queries.square())
+        by_attention = over_batch((by_dots * cosines).mul_(inverse), queries.square())
     by_keys = over_batch(by_dots, queries)
     module.key_gradients(
         *map(address, (fresh, attention)),

@@ -1,5 +1,6 @@
 """`clkernels run`: one run, or a sweep. Torch is loaded only once the options are known good."""
 
+import functools
 import itertools
 import json
 import time
@@ -55,18 +56,22 @@ def _run_all(planned: list[sweep.Planned], root: Path, overwrite: bool) -> int:
         state = "" if outcome is None else ": done already"
         console.print(f"run {number}/{len(planned)}, {folder}{state}", soft_wrap=True)
         if outcome is None:
-            results.claim(folder, overwrite=True)
-            # Old results must not come to lie beside the new request.
-            (folder / "results.json").unlink(missing_ok=True)
-            (folder / _REQUEST).write_text(json.dumps(run.settings.as_dict()))
+            begin = functools.partial(_note_request, run.settings, folder)
             try:
-                outcome = runner.execute(run.settings, out=folder, overwrite=True, progress=True)
+                outcome = runner.execute(
+                    run.settings, out=folder, overwrite=True, progress=True, on_start=begin
+                )
             except DivergedError as error:
                 console.print(str(error))
                 outcome = error.results
         outcomes.setdefault(run.name, []).append(outcome)
     display.show_sweep(outcomes, root)
     return int(any(each["status"] == "diverged" for own in outcomes.values() for each in own))
+
+
+def _note_request(settings: Settings, folder: Path) -> None:
+    (folder / "results.json").unlink(missing_ok=True)  # it must not lie beside another request
+    (folder / _REQUEST).write_text(json.dumps(settings.as_dict()))
 
 
 def _done(run: sweep.Planned, folder: Path) -> dict[str, Any] | None:

@@ -1,5 +1,6 @@
 """A checked data set: inputs as they are stored, and labels that count from 0."""
 
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -52,6 +53,16 @@ class Dataset:
     train: Samples
     test: Samples
     class_names: list[str]
+
+    def checksums(self) -> dict[str, str]:
+        """They tell data sets apart that have the same name."""
+        sums = {}
+        for part, samples in (("train", self.train), ("test", self.test)):
+            value = 0
+            for column in (samples.inputs, samples.labels):
+                value = zlib.crc32(column.cpu().contiguous().view(torch.uint8).numpy().data, value)
+            sums[part] = f"{value:08x}"
+        return sums
 
     @classmethod
     def from_arrays(cls, arrays: Arrays, *, images: bool = False) -> "Dataset":

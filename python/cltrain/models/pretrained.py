@@ -43,6 +43,7 @@ def check_name(name: str, built_in: list[str]) -> None:
 
 def build(config: Config, classes: int) -> tuple[nn.Module, ImageFormat]:
     """The model with a new head, set up for --image-size, and the images that it expects."""
+    model: Any
     name, published = config.model, config.weights == "pretrained"
     file = None if config.weights in ("pretrained", "random") else Path(config.weights).expanduser()
     with _reading(name):

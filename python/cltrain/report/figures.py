@@ -229,9 +229,8 @@ def _alignment(groups: Sequence[Group]) -> Figure:
                 )
                 for key in ("cga", "empirical_forgetting")
             )
-            axes.plot(
-                -cga, forgetting, label=_label(group, 48), alpha=0.7, **style | {"linestyle": ""}
-            )
+            style.update(linestyle="", alpha=0.7)
+            axes.plot(-cga, forgetting, label=_label(group, 48), **style)
             shown += 1
     axes.axline((0, 0), slope=1, color="#606060", linewidth=0.8)
     axes.set(

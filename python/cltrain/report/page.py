@@ -2,6 +2,7 @@
 
 import base64
 import mimetypes
+import re
 from pathlib import Path
 
 import jinja2
@@ -38,6 +39,10 @@ def write(comparison: Comparison, folder: Path) -> Path:
         ours = page.is_file() and _MARK.encode() in page.read_bytes()
         if taken := [name for name in files if (folder / name).exists() and not ours]:
             raise InputError(f"{folder} holds {taken[0]} but no report: choose another --out")
+        if ours:  # or a part that this report lacks would stay, and look current
+            for name in re.findall(r'download="([\w-]+\.\w+)"', page.read_text("utf-8")):
+                for own in (name, name.replace(".pdf", ".png")):
+                    (folder / own).unlink(missing_ok=True)
         folder.mkdir(parents=True, exist_ok=True)
         for name, contents in reversed(files.items()):  # the page first, as it marks the folder
             (folder / name).write_bytes(contents)

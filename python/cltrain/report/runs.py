@@ -103,8 +103,17 @@ def _scoring(own: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _checksum(run: Run, part: str) -> str | None:
+    return (run.results.get("checksums") or {}).get(part)
+
+
 def _check_comparable(first: Run, other: Run) -> None:
     ours, theirs = _scoring(first.results), _scoring(other.results)
+    part = "test" if first.results["scored_on"] == "test" else "train"
+    if all(sums := [_checksum(run, part) for run in (first, other)]):
+        for scoring, own in zip((ours, theirs), sums, strict=True):
+            del scoring["data set"]
+            scoring["data sets' checksums"] = own
     for aspect, value in ours.items():
         if theirs[aspect] != value:
             shown = "" if isinstance(value, list) else f", {theirs[aspect]} and {value}"
@@ -131,10 +140,15 @@ def flat_options(own: dict[str, Any]) -> dict[str, Any]:
 
 def _grouped(runs: list[Run]) -> list[Group]:
     alike: dict[str, list[Run]] = {}
+    # The same test set may come with other training samples, such as ones with noisy labels.
+    several = len({_checksum(run, "train") for run in runs} - {None}) > 1
     for run in runs:
-        alike.setdefault(json.dumps(flat_options(run.results), sort_keys=True), []).append(run)
-    options = [flat_options(own[0].results) for own in alike.values()]
-    groups = []
+        data = {"training data": _checksum(run, "train")} if several else {}
+        alike.setdefault(json.dumps(flat_options(run.results) | data, sort_keys=True), []).append(
+            run
+        )
+    options = list(map(json.loads, alike))
+    groups: list[Group] = []
     for name, own in zip(_names(options), alike.values(), strict=True):
         # One seed twice means that something else differs, such as a model given from Python.
         repeats = len({run.results["config"]["seed"] for run in own}) < len(own)

@@ -97,12 +97,13 @@ class Table:
     def _lines(
         self, escape: Callable[[str], str], numbers: Callable[[str], str]
     ) -> list[list[str]]:
+        rows: list[Sequence[str | Estimate]] = [self.head, *self.rows]
         return [
             [
                 numbers(str(c)) if isinstance(c, Estimate) else escape(" ".join(c.split()))
                 for c in row
             ]
-            for row in [self.head, *self.rows]
+            for row in rows
         ]
 
     def _markdown(self) -> str:

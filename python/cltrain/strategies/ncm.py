@@ -1,12 +1,18 @@
 import torch
+from torch import Tensor
 
+import clkernels as ck
 from cltrain.data.tasks import Task
+from cltrain.models.network import Outputs
 from cltrain.strategies.frozen import FrozenFeatures
 from cltrain.strategies.means import MeanClassifier, mean_directions
 
 
 class NearestClassMean(FrozenFeatures, MeanClassifier):
     """The nearest class mean on frozen features. No sample is stored, and no mean goes stale."""
+
+    def task_loss(self, outputs: Outputs, labels: Tensor) -> Tensor:
+        return self.label_loss.loss(labels, ck.etf_logits(outputs.features, self.means))
 
     def end_task(self, task: Task) -> None:
         new = mean_directions(self.features(task.train), task.train.labels, task.classes)

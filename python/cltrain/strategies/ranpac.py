@@ -21,6 +21,8 @@ class RanPAC(FrozenFeatures):
     outnumber the width, the system to solve is only as large as they are many.
     """
 
+    options: RanPACOptions
+
     def __init__(self, setting: Setting, options: RanPACOptions) -> None:
         super().__init__(setting, options)
         shape, device = (self.network.use_features(), options.width), self.network.example.device
@@ -56,6 +58,10 @@ class RanPAC(FrozenFeatures):
             _STRENGTHS,
             key=lambda s: float((across @ _solve(gram, known, s) - targets[held]).norm()),
         )
+
+    def task_loss(self, outputs: Outputs, labels: Tensor) -> Tensor:
+        scores = self.expanded(outputs.features) @ self.readout
+        return (scores - F.one_hot(labels, scores.shape[1])).square().sum(1).mean()
 
     def predict(self, outputs: Outputs, allowed: Sequence[range]) -> list[Tensor]:
         return best_within(self.expanded(outputs.features) @ self.readout, allowed)

@@ -10,7 +10,7 @@ from cltrain.data.tasks import Task
 from cltrain.models.network import Outputs
 from cltrain.options import VCLOptions
 from cltrain.strategies.base import Setting, Step, Strategy
-from cltrain.strategies.objective import Batch, Term, WeightTerm, flat, new_samples
+from cltrain.strategies.objective import Batch, Source, Term, WeightTerm, flat, new_samples
 
 
 class VCL(Strategy):
@@ -51,10 +51,13 @@ class VCL(Strategy):
     def draw(self, inputs: Tensor, labels: Tensor, queries: Tensor | None = None) -> Step:
         step = super().draw(inputs, labels)
         noise = torch.empty_like(self.spread).normal_(generator=self.noise)
-        batches = {new_samples: step.batches[new_samples]._replace(noise=noise)}
+        batches: dict[Source, Batch] = {
+            new_samples: step.batches[new_samples]._replace(noise=noise)
+        }
         return dataclasses.replace(step, batches=batches)
 
     def forward(self, batch: Batch) -> Outputs:
+        assert batch.noise is not None
         sizes = [mean.numel() for mean in self.means.values()]
         offsets = ((0.5 * self.log_variance()).exp() * batch.noise).split(sizes)
         pairs = zip(self.means.items(), offsets, strict=True)

@@ -1,0 +1,68 @@
+// Many rows times a small matrix that stays in the cache. BLAS would first copy all of the rows,
+// and whatever reads them next would fetch them from memory again.
+#pragma once
+
+#include "rows.h"
+
+namespace clk::CLK_ISA {
+
+// As many sums as the registers hold, beside one row of the matrix and a broadcast value.
+constexpr int kTileRows = kLanes == 16 ? 8 : 6, kTileVectors = kLanes == 16 ? 3 : 2;
+
+template <int Vectors>
+static void product_tile(const PanelProduct& task, int64_t top, int64_t last, int64_t column,
+                         int64_t coming) {
+  const float *rows[kTileRows], *columns[Vectors];
+  for (int r = 0; r < kTileRows; ++r)  // past the end, the last row is computed again
+    rows[r] = task.left + lesser(top + r, last) * task.left_stride;
+  for (int v = 0; v < Vectors; ++v) {
+    const int64_t own = column + v * kLanes;
+    columns[v] = task.panels + own / kPanel * task.depth * kPanel + own % kPanel;
+  }
+  // Meanwhile two of the rows to come are fetched, from the row `coming` on.
+  const uintptr_t next = uintptr_t(task.left) + sizeof(float) * task.left_stride * coming;
+  Float sums[kTileRows][Vectors] = {};
+  for (int64_t k = 0; k < task.depth; ++k) {
+    __builtin_prefetch(reinterpret_cast<const char*>(next + 2 * sizeof(float) * k), 0, 2);
+    Float right[Vectors];
+    CLK_UNROLL
+    for (int v = 0; v < Vectors; ++v) right[v] = floats(columns[v] + k * kPanel);
+    CLK_UNROLL
+    for (int r = 0; r < kTileRows; ++r) {
+      CLK_UNROLL
+      for (int v = 0; v < Vectors; ++v) sums[r][v] += rows[r][k] * right[v];
+    }
+  }
+  CLK_UNROLL
+  for (int r = 0; r < kTileRows; ++r) {
+    CLK_UNROLL
+    for (int v = 0; v < Vectors; ++v)
+      store(task.out + lesser(top + r, last) * task.columns + column + v * kLanes, sums[r][v]);
+  }
+}
+
+// Columns outermost, so that the rows and a tile's panels fit in the cache together.
+static void product_rows(const PanelProduct& task, int64_t begin, int64_t end) {
+  for (int64_t column = 0; column < task.columns;) {
+    const int64_t left = (task.columns - column) / kLanes;
+    // Two tiles of two are quicker than one of three and one of one.
+    const int64_t vectors = left == 4 ? 2 : lesser<int64_t>(left, kTileVectors);
+    const auto tile = vectors == 1 ? product_tile<1>
+                      : vectors == 2 ? product_tile<2> : product_tile<kTileVectors>;
+    const int64_t ahead = end - begin + (end - begin) * column / task.columns;
+    for (int64_t top = begin; top < end; top += kTileRows)
+      tile(task, top, end - 1, column, begin + ahead + (top - begin) / kTileRows * 2);
+    column += vectors * kLanes;
+  }
+}
+
+// Lays out the differences of [classes, 2, depth] dense weights. The panels are [begin, end).
+static void difference_panels(const DifferencePanels& task, int64_t begin, int64_t end) {
+  for (int64_t column = begin * kPanel; column < end * kPanel; ++column) {
+    float* out = task.panels + column / kPanel * task.depth * kPanel + column % kPanel;
+    const float* inside = task.weight + 2 * lesser(column, task.classes - 1) * task.depth;
+    for (int64_t k = 0; k < task.depth; ++k) out[k * kPanel] = inside[k] - inside[task.depth + k];
+  }
+}
+
+}  // namespace clk::CLK_ISA
