@@ -16,6 +16,6 @@ sweep:
   - schedule: *schedules
     lr: [0.01, 0.1]
   - schedule: *schedules
-    steps: [16, 128]
+    steps: [16, 32]
   - schedule: *schedules
     train-per-class: [15, 200]

@@ -112,7 +112,7 @@ def resolve(given: Mapping[str, Any], terms: Sequence[Any] = ()) -> Settings:
     values = preset | dict(given)
     if "method" not in values:
         values.setdefault("refresh", "diagonal")
-    if method_entry := METHODS.get(str(values.get("method")).lower()):
+    if method_entry := METHODS.get(str(values.get("method")).strip().lower()):
         values = dict(method_entry.defaults) | values
     names = ("", "method", "refresh", "natural", *PLUGINS)
     groups: dict[str, dict[str, Any]] = {name: {} for name in names}
@@ -123,7 +123,9 @@ def resolve(given: Mapping[str, Any], terms: Sequence[Any] = ()) -> Settings:
 
     config = fields.build(Config, groups[""])
     config = dataclasses.replace(
-        config, method=config.method.lower(), replay_size=config.replay_size or config.batch_size
+        config,
+        method=config.method.strip().lower(),
+        replay_size=config.replay_size or config.batch_size,
     )
     check_known("method", config.method, METHODS)
     _check_together(config, bool(terms))
@@ -151,6 +153,8 @@ def _check_together(config: Config, has_terms: bool) -> None:
         raise InputError("--momentum is an option of --optimizer sgd only")
     if config.heads == "per-task" and config.method in ("icarl", "nct"):
         raise InputError(f"{config.method} trains no softmax, so it cannot have one for each task")
+    if config.analyze_every > 1 and not config.analyze:
+        raise InputError("--analyze-every has no effect without --analyze")
     if has_terms != (config.method == "unified"):
         raise InputError("the method unified, and no other, takes cltrain.run(terms=[...])")
     if config.weight_decay and METHODS[config.method].own_head:

@@ -44,7 +44,7 @@ class Experiment:
             config.buffer_size, config.replay_size or config.batch_size, transform, replay
         )
         generator = torch.Generator().manual_seed(own)
-        own_heads = config.heads == "per-task" or METHODS[config.method].own_head
+        own_heads = config.heads == "per-task"
         setting = Setting(network, transform, memory, generator, sizes, len(tasks), own_heads)
         strategy = strategies.build(settings, setting)
         if settings.refresh is None:
