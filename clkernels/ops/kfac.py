@@ -1,7 +1,5 @@
 """The ascent step under Kronecker-factored curvature."""
 
-import math
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,13 +9,10 @@ from torch import Tensor
 from clkernels.backends.reference.rows import result_dtype
 from clkernels.ops import ascent, checks, memory
 from clkernels.ops.dispatch import Kernels
+from clkernels.ops.kfac_workspace import Layout, plan
 from clkernels.ops.library import as_list, as_scalar, define
 
 _KERNELS = Kernels("kfac_ascent_", ascent.BACKENDS)
-# Layers of one shape share their products if their factors are at most this wide. Stacking copies
-# the factors, which pays only where a product is too small to fill the device.
-_WIDEST_STACKED = {"cpu": 128}
-_WIDEST_STACKED_ON_DEVICE = 1025
 Tensors = list[Tensor]
 
 
@@ -119,13 +114,15 @@ def _run(
     read = {"grads": grads, "a_vectors": a_vectors, "g_vectors": g_vectors, "scales": scales}
     dtypes = checks.check_lists({"params": params} | read)
     device = ascent.check_step(params, lr, damping, temperature, rng)
-    shapes = _matrix_shapes(params, biases, biased)
+    _check_layers(params, biases, biased)
     dtypes |= checks.check_lists({"biases": biases, "bias_grads": bias_grads})
     for bias in biases[:1]:
         checks.check_tensor("biases", bias, device)
     checks.check_shapes("grads", grads, [param.shape for param in params])
     checks.check_shapes("bias_grads", bias_grads, [bias.shape for bias in biases])
-    _check_factors(shapes, a_vectors, g_vectors, scales)
+    dtype = torch.float64 if torch.float64 in dtypes else torch.float32
+    layout = Layout(tuple(param.shape for param in params), tuple(biased), dtype, device)
+    _check_factors(layout.matrices(), a_vectors, g_vectors, scales)
     # The gradients and the factors are all read before a weight is written.
     memory.check_no_overlap({"params": params, "biases": biases}, {})
     kernel = _KERNELS.choose(device, dtypes)
@@ -134,81 +131,28 @@ def _run(
     if not params:
         rng[1] += 1
         return
-    dtype = torch.float64 if torch.float64 in dtypes else torch.float32
     with torch.no_grad():
-        groups = _groups(shapes, a_vectors, g_vectors, dtype)
-        first, second = (_Workspace(groups, shapes, dtype, device) for _ in range(2))
-        torch._foreach_copy_(first.parts(params, biased), grads + bias_grads)
-        for group, rotated, half in zip(groups, first.stacks, second.stacks, strict=True):
-            torch.matmul(
-                torch.matmul(group.g_vectors.mT, rotated, out=half), group.a_vectors, out=rotated
-            )
+        groups, first, second = plan(layout)
+        a_stacks, g_stacks = (
+            [_stacked(own, g, dtype) for g in groups] for own in (a_vectors, g_vectors)
+        )
+        products = list(zip(a_stacks, g_stacks, first.stacks, second.stacks, strict=True))
+        torch._foreach_copy_(first.parts, grads + bias_grads)
+        for a, g, rotated, half in products:
+            torch.matmul(torch.matmul(g.mT, rotated, out=half), a, out=rotated)
         second.flat.zero_()
         operands = [second.matrices, first.matrices, [part.contiguous() for part in scales], []]
         state = rng.clone()
         kernel(operands, [lr, damping, temperature], state, False)
-        for group, half, update in zip(groups, first.stacks, second.stacks, strict=True):
-            torch.matmul(
-                torch.matmul(group.g_vectors, update, out=half), group.a_vectors.mT, out=update
-            )
-        _add(kernel, params + biases, second.parts(params, biased), rng)
+        for a, g, half, update in products:
+            torch.matmul(torch.matmul(g, update, out=half), a.mT, out=update)
+        _add(kernel, params + biases, second.parts, rng)
         rng.copy_(state)
 
 
-class _Group(NamedTuple):
-    layers: list[int]
-    a_vectors: Tensor
-    g_vectors: Tensor
-    """Stacked, where there are several layers."""
-
-
-def _groups(
-    shapes: list[tuple[int, int]], a_vectors: Tensors, g_vectors: Tensors, dtype: torch.dtype
-) -> list[_Group]:
-    widest = _WIDEST_STACKED.get(a_vectors[0].device.type, _WIDEST_STACKED_ON_DEVICE)
-    alike: dict[object, list[int]] = defaultdict(list)
-    for layer, shape in enumerate(shapes):
-        alike[shape if max(shape) <= widest else layer].append(layer)
-
-    def of(layers: list[int], vectors: Tensors) -> Tensor:
-        own = [vectors[layer].detach().to(dtype) for layer in layers]
-        return torch.stack(own) if len(own) > 1 else own[0]
-
-    return [_Group(group, of(group, a_vectors), of(group, g_vectors)) for group in alike.values()]
-
-
-class _Workspace:
-    """A matrix [out, in] for each layer. The four products pass them between two of these."""
-
-    def __init__(
-        self,
-        groups: list[_Group],
-        shapes: list[tuple[int, int]],
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> None:
-        stacked = [(*group.a_vectors.shape[:-2], *shapes[group.layers[0]]) for group in groups]
-        # Each starts at a multiple of 64 bytes, as the quickest products need.
-        sizes = [-(-math.prod(shape) // 16) * 16 for shape in stacked]
-        self.flat = torch.empty(sum(sizes), dtype=dtype, device=device)
-        by_layer: dict[int, Tensor] = {}
-        self.stacks, start = [], 0
-        for group, shape, size in zip(groups, stacked, sizes, strict=True):
-            strides = (shape[-2] * shape[-1], shape[-1], 1)[-len(shape) :]
-            self.stacks.append(stack := self.flat.as_strided(shape, strides, start))
-            by_layer.update(zip(group.layers, stack if len(shape) > 2 else [stack], strict=True))
-            start += size
-        self.matrices = [by_layer[layer] for layer in range(len(shapes))]
-
-    def parts(self, params: Tensors, biased: list[int]) -> Tensors:
-        """Views in the shapes of the weights, and then of the biases."""
-        weights = list(self.matrices)
-        for layer in biased:
-            weights[layer] = weights[layer][:, :-1]
-        shaped = (
-            w if p.dim() == 2 else w.view(p.shape) for w, p in zip(weights, params, strict=True)
-        )
-        return [*shaped, *(self.matrices[layer].select(1, -1) for layer in biased)]
+def _stacked(vectors: Tensors, layers: list[int], dtype: torch.dtype) -> Tensor:
+    own = [vectors[layer].to(dtype) for layer in layers]
+    return torch.stack(own) if len(own) > 1 else own[0]
 
 
 def _add(kernel: Any, params: Tensors, updates: Tensors, rng: Tensor) -> None:
@@ -223,7 +167,7 @@ def _add(kernel: Any, params: Tensors, updates: Tensors, rng: Tensor) -> None:
     memory.write_back(params, dense)
 
 
-def _matrix_shapes(params: Tensors, biases: Tensors, biased: list[int]) -> list[tuple[int, int]]:
+def _check_layers(params: Tensors, biases: Tensors, biased: list[int]) -> None:
     if len(biased) != len(biases) or biased != sorted(set(biased) & set(range(len(params)))):
         raise ValueError("biased must list the layers of the biases, in rising order")
     for index, param in enumerate(params):
@@ -233,7 +177,6 @@ def _matrix_shapes(params: Tensors, biases: Tensors, biased: list[int]) -> list[
             )
     for layer, bias in zip(biased, biases, strict=True):
         checks.check_shape(f"biases[{layer}]", bias, params[layer].shape[:1])
-    return [(p.shape[0], math.prod(p.shape[1:]) + (n in biased)) for n, p in enumerate(params)]
 
 
 def _check_factors(shapes: list[tuple[int, int]], *factors: Tensors) -> None:

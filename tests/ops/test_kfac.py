@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import clkernels as ck
-from clkernels.ops import kfac
+from clkernels.ops import kfac_workspace
 from tests.helpers import DTYPES, LAYOUTS, flat, laid_out, relative_error
 
 WEIGHT_SHAPES = st.sampled_from([(3, 4), (3, 4), (1, 1), (2, 3, 2, 2), (5, 2, 3), (0, 2)])
@@ -33,7 +33,7 @@ def joined(weight, bias):
 def test_the_step_is_the_dense_inverse_times_the_gradient(
     device, monkeypatch, layers, dtype, layouts, widest_stacked
 ):
-    monkeypatch.setitem(kfac._WIDEST_STACKED, device.type, widest_stacked)
+    monkeypatch.setitem(kfac_workspace._WIDEST_STACKED, device.type, widest_stacked)
 
     def draw(shape, layout):
         return laid_out(torch.randn(shape).to(device, dtype), layout)
@@ -81,6 +81,18 @@ def test_with_unit_factors_it_is_the_diagonal_op_noise_and_all(device):
         results.append(weights := [torch.zeros_like(grad) for grad in grads])
         op(weights, grads, curvature, lr=1.0, damping=0.1)
     assert relative_error(*map(flat, results)) < 1e-6
+
+
+def test_a_second_call_reuses_the_workspaces_also_after_inference_mode():
+    weight, factors = torch.zeros(50, 60), [ck.kronecker_factor(covariance(60), covariance(50))]
+    arguments, options = ([weight], [weight + 1], factors), {"lr": 1.0, "damping": 1.0}
+    with ck.use_backend("cpu"):
+        with torch.inference_mode():
+            ck.kfac_ascent_(*arguments, **options)
+        ck.kfac_ascent_(*arguments, **options)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            ck.kfac_ascent_(*arguments, **options)
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 1000
 
 
 def test_small_steps_add_up_in_bf16(fused_device):
