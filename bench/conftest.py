@@ -39,12 +39,8 @@ def compare(benchmark, device):
         def ours():
             timing.time_once(contenders[timing.OURS], device)
 
-        if benchmark.extra_info:  # the fixture times one comparison of a test
-            for _ in range(rounds):
-                one_round()
-        else:
-            benchmark.pedantic(ours, setup=one_round, rounds=rounds)
-        benchmark.extra_info[title] = seconds
+        benchmark.pedantic(ours, setup=one_round, rounds=rounds)
+        benchmark.extra_info["seconds"] = seconds
         if rounds > 1 and not benchmark.disabled:
             COMPARISONS.append(timing.Comparison(f"{title}, {device.type}", seconds))
 

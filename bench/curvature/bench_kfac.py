@@ -10,7 +10,8 @@ from cltrain import models
 
 curvlinops = pytest.importorskip("curvlinops", reason='needs pip install ".[bench]"')
 
-CASES = {"mlp": ((1, 28, 28), 1024, 128), "resnet18": ((3, 32, 32), 16, 16)}
+CASES = {"mlp": ((1, 28, 28), 1024, 128), "resnet18": ((3, 32, 32), 32, 32)}
+ROUNDS = {"mlp": 15, "resnet18": 3}
 DAMPING = 1e-2
 
 
@@ -18,8 +19,8 @@ def assert_close(ours, theirs, tolerance):
     assert (ours - theirs).norm() <= tolerance * theirs.norm()
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_kfac(compare, device, name):
+def problem(name, device):
+    """The layers, and our estimate and theirs, each as a function."""
     shape, samples, batch_size = CASES[name]
     model = models.build(name, shape, 10).to(device, memory_format=torch.contiguous_format).eval()
     layers = {n: m for n, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)}
@@ -45,15 +46,25 @@ def test_kfac(compare, device, name):
         operator.compute_kronecker_factors()
         return operator
 
-    factors, operator = ours(), theirs()
-    state = operator.state_dict()
+    return layers, ours, theirs
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_estimate(compare, device, name):
+    (_, samples, batch_size), (_, ours, theirs) = CASES[name], problem(name, device)
+    factors, state = ours(), theirs().state_dict()
     for layer, (a, g) in factors.items():
         assert_close(a, state["input_covariances"][layer], 1e-5)
         assert_close(g, state["gradient_covariances"][layer], 1e-5)
-    rounds = 15 if name == "mlp" else 3
     title = f"`kfac_factors`, {name}, {samples} samples in batches of {batch_size}"
-    compare(title, {timing.OURS: ours, "curvlinops": theirs}, rounds=rounds)
+    compare(title, {timing.OURS: ours, "curvlinops": theirs}, rounds=ROUNDS[name])
 
+
+@pytest.mark.parametrize("name", CASES)
+def test_inverse_product(compare, device, name):
+    layers, ours, theirs = problem(name, device)
+    factors, operator = ours(), theirs()
+    params = [param for layer in layers.values() for param in layer.parameters()]
     # Exact damping is (G ⊗ A + λI)⁻¹, as ours. Both keep their decompositions between calls.
     inverse = curvlinops.KFACInverseLinearOperator(operator, DAMPING, use_exact_damping=True)
     decomposed = [ck.kronecker_factor(*factors[layer]) for layer in layers]
@@ -79,4 +90,4 @@ def test_kfac(compare, device, name):
     for found, expected in zip(sums.values(), inverse @ list(grads.values()), strict=True):
         assert_close(found, expected, 1e-3)
     title = f"K-FAC's inverse product, added to the weights, {name}"
-    compare(title, {timing.OURS: our_step, "curvlinops": their_step}, rounds=rounds)
+    compare(title, {timing.OURS: our_step, "curvlinops": their_step}, rounds=ROUNDS[name])

@@ -1,4 +1,4 @@
-"""The three large products of `prompt_mix`. They are plain ones, so every backend uses BLAS.
+"""The three large products of `prompt_mix`. They are plain ones, which BLAS does best.
 
 The `out=` form of a product is never autocast.
 """

@@ -12,14 +12,13 @@ from torch import Tensor, nn
 from clkernels.curvature import closed_forms
 from clkernels.curvature.diagonal import DiagonalCollector
 from clkernels.curvature.layers import Use
+from clkernels.curvature.moments import SecondMoments
 from clkernels.curvature.running import ByName
 from clkernels.curvature.samples import Batches, Targets, check_kind
 from clkernels.curvature.sweep import Trial, sweep, trained_parameters
 
 # Past ResNet-50's 4,608 and ViT-H's 5,120. Such a factor and its eigenvectors take 0.5 GB.
 WIDEST = 8192
-# A factor is symmetric, so only its blocks on and above the diagonal are computed.
-_BLOCK = 192
 # Patches at a time. A product needs a depth of some thousands to run at full speed.
 _PATCH_ELEMENTS = 1 << 23
 
@@ -71,7 +70,7 @@ def kfac_factors(
 
     collector, count = sweep(model, batches, kind, generator, make_collector)
     for name, (a, g) in collector.sums.items():
-        factors[name] = _mirrored(a, count), _mirrored(g, count)
+        factors[name] = a.mean(count), g.mean(count)
     factors.diagonal = collector.rest.means(count)
     return factors
 
@@ -180,7 +179,10 @@ class _FactorCollector(_LayerCollector):
         super().__init__(params, layers)
         self.rest = rest
         self.sums = {
-            name: [self.zeros(name, size, size) for size in matrix_shape(layer, params)[::-1]]
+            name: [
+                SecondMoments(self.zeros(name, size, size))
+                for size in matrix_shape(layer, params)[::-1]
+            ]
             for name, layer in layers.items()
         }
         self.inputs_counted: set[str] = set()
@@ -199,16 +201,12 @@ class _FactorCollector(_LayerCollector):
         if name is None or not (delta.numel() and inputs.numel()):
             return
         a, g = self.sums[name]
-        _add_upper_blocks(g, _by_position(use, delta.to(g.dtype)).flatten(0, 1), 1.0)
+        g.add(_by_position(use, delta.to(g.total.dtype)).flatten(0, 1))
         if name in self.inputs_counted:  # the exact kind takes a backward pass for each class
             return
         self.inputs_counted.add(name)
-        for part in self.seen_by(name, use, inputs.to(a.dtype)):
-            rows, share, width = part.flatten(0, 1), 1 / part.shape[1], part.shape[2]
-            _add_upper_blocks(a[:width, :width], rows, share)
-            if len(a) > width:
-                a[:width, width].add_(rows.sum(0), alpha=share)
-                a[width, width] += len(part)
+        for part in self.seen_by(name, use, inputs.to(a.total.dtype)):
+            a.add(part.flatten(0, 1), 1 / part.shape[1])
 
     def end_batch(self, inputs: Tensor, targets: Targets) -> None:
         self.rest.end_batch(inputs, targets)
@@ -239,16 +237,3 @@ class _MomentCollector(_LayerCollector):
             seen = F.linear(part, a_vectors[:width].T, bias)
             closed_forms.add_products(total, rotated[done : done + len(part)].mT, seen)
             done += len(part)
-
-
-def _add_upper_blocks(total: Tensor, rows: Tensor, share: float) -> None:
-    # A GPU wants few launches, and eight blocks save most of what there is to save.
-    block = max(_BLOCK if total.is_cpu else 4 * _BLOCK, len(total) // 128 * 16)
-    for start in range(0, len(total), block):
-        left = rows[:, start : start + block]
-        total[start : start + block, start:].addmm_(left.T, rows[:, start:], alpha=share)
-
-
-@torch.inference_mode(False)
-def _mirrored(upper: Tensor, count: int) -> Tensor:
-    return upper.triu_().div_(count).add_(upper.triu(1).T)

@@ -100,25 +100,32 @@ def _backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
         checks.check_tensor(name, tensor, device, frozenset({dtype}))
         checks.check_shape(name, tensor, shape)
 
-    def whole(trained: Tensor | None, like: Tensor | None) -> Tensor:
-        if trained is None or like is None:
+    def whole(like: Tensor | None, wanted: bool) -> Tensor:
+        """With zeros for the frozen components."""
+        if like is None or not wanted:
             return grad.new_empty(0)
         gradient = like.new_empty(like.shape)
-        held, own = gradient.flatten(2).tensor_split([frozen], 1)
-        held.zero_(), own.copy_(trained)
+        gradient[:, :frozen].zero_()
         return gradient
 
-    flat = grad.flatten(2).to(dtype)
-    by_keys = by_attention = None
-    if of_keys:
-        kernel = kernel if saved.fresh.numel() else reference.prompt_mix_backward
-        by_keys, by_attention = kernel(mixing.by_cosines(flat, pool.prompts, frozen), pool, saved)
-    by_prompts = mixing.by_prompts(flat, saved.cosines, frozen) if of_prompts else None
-    return (
-        whole(by_keys, pool.keys),
-        whole(by_prompts, pool.prompts),
-        whole(by_attention, pool.attention),
-    )
+    by_keys, by_attention = whole(pool.keys, of_keys), whole(pool.attention, of_keys)
+    by_prompts, flat = whole(pool.prompts, of_prompts), grad.flatten(2).to(dtype)
+    if (
+        of_keys
+        and of_prompts
+        and kernel is native.prompt_mix_backward
+        and native.fuses_mixing(pool)
+    ):
+        by_cosines = native.mixing_gradients(flat, pool, saved.cosines, by_prompts)
+    else:
+        by_cosines = mixing.by_cosines(flat, pool.prompts, frozen) if of_keys else flat
+        if of_prompts:
+            by_prompts.flatten(2)[:, frozen:] = mixing.by_prompts(flat, saved.cosines, frozen)
+    if of_keys and saved.fresh.numel():
+        by_keys[:, frozen:], trained_attention = kernel(by_cosines, pool, saved)
+        if pool.attention is not None:
+            by_attention[:, frozen:] = trained_attention
+    return by_keys, by_prompts, by_attention
 
 
 def _fake_backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:

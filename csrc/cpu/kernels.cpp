@@ -4,6 +4,7 @@
 #include "ascent.h"
 #include "dots.h"
 #include "etf.h"
+#include "mixing.h"
 #include "ova.h"
 #include "penalty.h"
 #include "product.h"
@@ -27,6 +28,7 @@ const CpuKernels kernels = {
     prompt_keys_rows,
     prompt_cosines_rows,
     key_gradients_rows,
+    mixing_pieces,
     penalize_chunk,
     dots_chunk<1>,
     dots_chunk<kGramSide>,

@@ -100,6 +100,17 @@ struct KeyGradients {
   float *by_weighted, *by_squared;
 };
 
+// A piece of this many columns, of the prompts and of their gradient, stays in the cache.
+constexpr int64_t kMixPiece = 2048;
+
+// All are dense. A prompt has `length` elements, in `pieces` pieces, and each piece leaves its own
+// part of the cosines' gradient: [layers, pieces, batch, trained components].
+struct MixingGradients {
+  const float *grad, *prompts, *cosines;
+  int64_t layers, batch, components, frozen, length, pieces;
+  float *by_prompts, *by_cosines;
+};
+
 template <class Task>
 using RowKernel = void (*)(const Task&, int64_t begin, int64_t end);
 
@@ -118,6 +129,7 @@ struct CpuKernels {
   RowKernel<PromptKeys> prompt_keys;
   RowKernel<PromptCosines> prompt_cosines;
   RowKernel<KeyGradients> key_gradients;
+  RowKernel<MixingGradients> mixing_gradients;
   double (*penalize)(const Entry<kPenaltyOperands>&, const Chunk&, float weight, bool adds);
   Dots<1> (*dot)(const Entry<2>&, const Chunk&);
   Dots<kGramSide> (*gram)(const Entry<2 * kGramSide>&, const Chunk&);

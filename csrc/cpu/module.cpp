@@ -23,6 +23,8 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("prompt_keys", clk::prompt_keys, without_gil);
   module.def("prompt_cosines", clk::prompt_cosines, without_gil);
   module.def("key_gradients", clk::key_gradients, without_gil);
+  module.def("mixing_gradients", clk::mixing_gradients, without_gil);
+  module.attr("mixing_piece") = clk::kMixPiece;
   module.def("instruction_sets", clk::instruction_sets);
   module.def("is_portable", [] { return clk::active == &clk::portable::kernels; });
   module.def("use_instruction_set", clk::use_instruction_set);

@@ -6,19 +6,24 @@
 
 namespace clk::CLK_ISA {
 
-// As in torch, NaN wins.
-CLK_INLINE Float larger(Float a, Float b) { return (a > b) | (a != a) ? a : b; }
+// Between a float's bits and an integer that sorts as the float does. It is its own inverse.
+template <class Signed>
+CLK_INLINE Signed in_order(Signed bits) {
+  return bits ^ (bits >> 31 & INT32_MAX);
+}
 
-// Reads up to one vector past the end, and ignores it.
+// Reads up to one vector past the end, and ignores it. As in torch, NaN wins.
 CLK_INLINE float largest(const float* values, int64_t count) {
-  Float best = Float{} - INFINITY;
+  const auto larger = [](SignedWord a, SignedWord b) { return a > b ? a : b; };
+  const auto key = [](Float x) { return x != x ? SignedWord{} + INT32_MAX : in_order(SignedWord(x)); };
+  SignedWord best = SignedWord{} + INT32_MIN;
   int64_t left = count;
-  for (; left > kLanes; left -= kLanes, values += kLanes) best = larger(floats(values), best);
-  best = lane_numbers(EachLane{}) < uint32_t(left) ? larger(floats(values), best) : best;
+  for (; left > kLanes; left -= kLanes, values += kLanes) best = larger(key(floats(values)), best);
+  best = lane_numbers(EachLane{}) < uint32_t(left) ? larger(key(floats(values)), best) : best;
   CLK_UNROLL
   for (int pass = 1; pass < kLanes; pass *= 2)
     best = larger(zip<0>(best, best, EachLane{}), zip<kLanes / 2>(best, best, EachLane{}));
-  return best[0];
+  return bit_cast<float>(in_order<int32_t>(best[0]));
 }
 
 CLK_INLINE int64_t best_routed(const OvaScores& task, int64_t row) {

@@ -22,8 +22,7 @@ static void product_tile(const PanelProduct& task, int64_t top, int64_t last, in
   // Meanwhile two of the rows to come are fetched, from the row `coming` on.
   const uintptr_t next = uintptr_t(task.left) + sizeof(float) * task.left_stride * coming;
   Float sums[kTileRows][Vectors] = {};
-  for (int64_t k = 0; k < task.depth; ++k) {
-    __builtin_prefetch(reinterpret_cast<const char*>(next + 2 * sizeof(float) * k), 0, 2);
+  const auto step = [&](int64_t k) __attribute__((always_inline)) {
     Float right[Vectors];
     CLK_UNROLL
     for (int v = 0; v < Vectors; ++v) right[v] = floats(columns[v] + k * kPanel);
@@ -32,7 +31,14 @@ static void product_tile(const PanelProduct& task, int64_t top, int64_t last, in
       CLK_UNROLL
       for (int v = 0; v < Vectors; ++v) sums[r][v] += rows[r][k] * right[v];
     }
+  };
+  int64_t k = 0;
+  for (; k + 8 <= task.depth; k += 8) {
+    __builtin_prefetch(reinterpret_cast<const char*>(next + 2 * sizeof(float) * k), 0, 2);
+    CLK_UNROLL
+    for (int offset = 0; offset < 8; ++offset) step(k + offset);
   }
+  for (; k < task.depth; ++k) step(k);
   CLK_UNROLL
   for (int r = 0; r < kTileRows; ++r) {
     CLK_UNROLL
@@ -58,11 +64,16 @@ static void product_rows(const PanelProduct& task, int64_t begin, int64_t end) {
 
 // Lays out the differences of [classes, 2, depth] dense weights. The panels are [begin, end).
 static void difference_panels(const DifferencePanels& task, int64_t begin, int64_t end) {
-  for (int64_t column = begin * kPanel; column < end * kPanel; ++column) {
-    float* out = task.panels + column / kPanel * task.depth * kPanel + column % kPanel;
-    const float* inside = task.weight + 2 * lesser(column, task.classes - 1) * task.depth;
-    for (int64_t k = 0; k < task.depth; ++k) out[k * kPanel] = inside[k] - inside[task.depth + k];
-  }
+  constexpr int64_t kDepth = 64;  // this much of a panel stays in the first-level cache
+  const int64_t depth = task.depth;
+  for (int64_t panel = begin; panel < end; ++panel)
+    for (int64_t start = 0; start < depth; start += kDepth)
+      for (int64_t column = 0; column < kPanel; ++column) {
+        float* out = task.panels + panel * depth * kPanel + column;
+        const float* inside = task.weight + 2 * lesser(panel * kPanel + column, task.classes - 1) * depth;
+        for (int64_t k = start; k < lesser(start + kDepth, depth); ++k)
+          out[k * kPanel] = inside[k] - inside[depth + k];
+      }
 }
 
 }  // namespace clk::CLK_ISA

@@ -105,4 +105,13 @@ inline void key_gradients(uintptr_t fresh, uintptr_t attention, int64_t rows, in
   for_each_row(active->key_gradients, task, rows, width, threads);
 }
 
+inline void mixing_gradients(uintptr_t grad, uintptr_t prompts, uintptr_t cosines, int64_t batch,
+                             int64_t layers, int64_t components, int64_t frozen, int64_t length,
+                             uintptr_t by_prompts, uintptr_t by_cosines, int threads) {
+  const int64_t pieces = (length + kMixPiece - 1) / kMixPiece;
+  const MixingGradients task = {at(grad), at(prompts), at(cosines), layers, batch, components,
+                                frozen, length, pieces, at(by_prompts), at(by_cosines)};
+  for_each_row(active->mixing_gradients, task, layers * pieces, batch * kMixPiece, threads);
+}
+
 }  // namespace clk

@@ -8,7 +8,7 @@ import torchvision
 from torch import nn
 
 import clkernels as ck
-from clkernels.curvature import kfac
+from clkernels.curvature import kfac, moments
 from clkernels.curvature.running_kfac import running_curvature
 from tests.curvature import networks
 from tests.helpers import flat, relative_error
@@ -96,7 +96,9 @@ def test_for_one_sample_of_a_linear_layer_it_is_the_exact_fisher(kind):
 def test_neither_batches_nor_blocks_change_it_and_the_model_is_untouched(monkeypatch, name, size):
     model = networks.build(name)
     whole = ck.curvature.kfac_factors(model, batches(11), kind="exact")
-    monkeypatch.setattr(kfac, "_BLOCK", 5)
+    monkeypatch.setattr(moments, "_BLOCK", 5)
+    monkeypatch.setattr(moments, "_STRIP", 4)
+    monkeypatch.setattr(moments, "_DEPTH", 30)
     monkeypatch.setattr(kfac, "_PATCH_ELEMENTS", 1000)
     with torch.inference_mode():
         parts = ck.curvature.kfac_factors(model, iter(batches(size)), kind="exact")
@@ -140,17 +142,19 @@ def test_ekfac_is_the_second_moment_in_the_eigenbasis_summed_over_tasks(name, la
     running.update(iter(batches()), None)
     first = running.blocks[layer].factor
 
-    def moments(factor):
+    def measured(factor):
         gradients = torch.stack(list(gradient_matrices(model, model.get_submodule(layer))))
         return (factor.g_vectors.T @ gradients @ factor.a_vectors).square().mean(0)
 
-    assert relative_error(first.scales, moments(first)) < 1e-4
+    assert relative_error(first.scales, measured(first)) < 1e-4
     nn.init.normal_(model[0 if name != "mlp" else 1].weight, std=0.2)
     running.update(batches(), None)
     second = running.blocks[layer].factor
     old, new = (torch.kron(factor.g_vectors, factor.a_vectors) for factor in (first, second))
     carried = (new.T @ old @ first.scales.flatten().diag() @ old.T @ new).diagonal()
-    assert relative_error(second.scales.flatten(), moments(second).flatten() + 0.5 * carried) < 1e-4
+    assert (
+        relative_error(second.scales.flatten(), measured(second).flatten() + 0.5 * carried) < 1e-4
+    )
 
 
 def test_the_running_fisher_grows_with_the_tasks_and_not_with_their_square():

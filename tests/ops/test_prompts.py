@@ -78,6 +78,15 @@ def test_many_tiles_with_bf16_queries_under_autocast(row_device, left_out):
         check(tensors | {"queries": tensors["queries"].bfloat16()}, frozen=10)
 
 
+@pytest.mark.parametrize("trained", [4, 7, 10, 11])
+def test_long_prompts_and_any_number_of_trained_components(row_device, trained):
+    tensors = problem(row_device, batch=7, layers=2, components=12)
+    check(
+        tensors | {"prompts": torch.randn(2, 12, 3, 1401).to(row_device).requires_grad_()},
+        12 - trained,
+    )
+
+
 @pytest.mark.parametrize("name", ["queries", "keys", "prompts", "basis", "attention"])
 def test_each_gradient_alone(row_device, name):
     check({n: t.detach().requires_grad_(n == name) for n, t in problem(row_device).items()}, 1)
@@ -115,14 +124,14 @@ def test_an_empty_dimension(row_device, empty):
 
 def test_the_backward_does_no_arithmetic_for_frozen_components():
     def operations(components):
-        tensors, frozen = problem(components=components), components - 2
+        tensors, frozen = problem(components=components), components - 12
         with ck.use_backend("cpu"), torch.no_grad():
             mixed, *saved = ops._mix(*tensors.values(), frozen)
             with FlopCounterMode(display=False) as counter:
                 ops._backward(mixed, *saved, *tensors.values(), frozen, True, True)
         return counter.get_total_flops()
 
-    assert operations(2) == operations(50) > 0
+    assert operations(12) == operations(50) > 0
 
 
 def test_gradcheck():

@@ -9,6 +9,9 @@ from clkernels.backends.native.projection import project_keys
 from clkernels.backends.native.table import address, matrix
 from clkernels.backends.reference.prompts import Pool, Saved
 
+# Two of the kernel's tiles: a task's usual share. More make products that are wide enough for BLAS.
+_MOST_FUSED_COMPONENTS = 10
+
 
 def prompt_mix(pool: Pool) -> tuple[Tensor, Saved]:
     module, threads = modules.load("cpu"), torch.get_num_threads()
@@ -41,6 +44,31 @@ def _against(queries: Tensor, keys: Tensor) -> Tensor:
     dots = queries.new_empty(len(queries), *keys.shape[:2])
     torch.mm(queries, keys.flatten(0, 1).T, out=dots.flatten(1))
     return dots
+
+
+def fuses_mixing(pool: Pool) -> bool:
+    """Whether `mixing_gradients` can serve, and is quicker than two products."""
+    trained = pool.prompts.shape[1] - pool.frozen
+    plain = pool.prompts.dtype == torch.float32 and pool.prompts.numel() > 0
+    return plain and 0 < trained <= _MOST_FUSED_COMPONENTS
+
+
+def mixing_gradients(grad: Tensor, pool: Pool, cosines: Tensor, by_prompts: Tensor) -> Tensor:
+    """Fills the trained part of the dense `by_prompts`, and returns `mixing.by_cosines`."""
+    module, (layers, batch, length) = modules.load("cpu"), grad.shape
+    operands = [tensor.contiguous() for tensor in (grad, pool.prompts, cosines)]
+    pieces = -(-length // module.mixing_piece)
+    parts = grad.new_empty(layers, pieces, batch, pool.prompts.shape[1] - pool.frozen)
+    module.mixing_gradients(
+        *map(address, operands),
+        *cosines.shape,
+        pool.frozen,
+        length,
+        address(by_prompts),
+        address(parts),
+        torch.get_num_threads(),
+    )
+    return parts.sum(1)
 
 
 def prompt_mix_backward(by_cosines: Tensor, pool: Pool, saved: Saved) -> tuple[Tensor, Tensor]:
