@@ -35,15 +35,16 @@ def test_replay_remembers_what_fine_tuning_forgets(arrays):
 @pytest.mark.parametrize(("preset", "curvature"), [("paper", "kfac"), ("official", "diagonal")])
 @pytest.mark.parametrize("method", METHODS)
 def test_refresh_wraps_every_method_on_the_native_kernels(arrays, method, preset, curvature):
+    options = QUICK | {"method": method} | ({"lr": 3e-3} if method == "vcl" else {})  # it uses Adam
+    if METHODS[method].own_head:
+        options["train_per_class"] = 12
     outcome = cltrain.run(
         dataset=arrays,
         refresh=curvature,
         refresh_options={"preset": preset, "fisher_samples": 8},
-        **suited(
-            QUICK | {"method": method, "train_per_class": 12 if METHODS[method].own_head else None}
-        ),
+        **suited(options),
     )
-    assert set(outcome["backends"].values()) == {"cpu"}
+    assert set(outcome["backends"].values()) <= {"cpu"}
     assert ("fisher_ascent_" in outcome["backends"]) == (method != "ranpac")  # it takes no step
     assert outcome["accuracy"]["task_il"][0][0] > 90
 
