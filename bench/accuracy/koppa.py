@@ -25,7 +25,8 @@ DATA = {"model": "facebook/dinov2-small", "image_size": 56, "tasks": 10, "augmen
 TEST = DATA | {"train_per_class": 20, "test_per_class": 30}
 VALIDATION = DATA | {"train_per_class": 50, "validation": 0.6}
 TRAINING = {"epochs": 4, "batch_size": 16, "lr": 0.02}
-SEEDS = range(2)
+# A run that trains prompts takes minutes, so these have one seed, and the others two.
+ONE_SEED = ("L2P", "DualPrompt", "KOPPA, no projection", "KOPPA, the paper's SVD")
 
 GAUSSIANS = {"router": "none", "calibration": "statistics"}
 ROUTERS: dict[str, Options] = {
@@ -123,9 +124,13 @@ def run(
 
 
 def print_table(rows: Mapping[str, list[Results]], **titles: str) -> None:
-    print_head("Method", *titles.values())
+    print_head("Method", "Seeds", *titles.values())
     for name, runs in rows.items():
-        print_row(name, *(mean_and_spread(runs, key, 3 if key == "shift" else 2) for key in titles))
+        print_row(
+            name,
+            len(runs),
+            *(mean_and_spread(runs, key, 3 if key == "shift" else 2) for key in titles),
+        )
 
 
 if __name__ == "__main__":
@@ -136,7 +141,10 @@ if __name__ == "__main__":
             found = run(study, "KOPPA", VALIDATION | {"lr": lr}, [100])
             rows |= {f"{name} (lr {lr})": runs for name, runs in found.items()}
     for name in {"tune": ["RanPAC", "Nearest class mean"], "leak": ["KOPPA"]}.get(study.part, RUNS):
-        rows |= run(study, name, *((VALIDATION, [100]) if study.part == "tune" else (TEST, SEEDS)))
+        if study.part == "tune":
+            rows |= run(study, name, VALIDATION, [100])
+        else:
+            rows |= run(study, name, TEST, range(1 if name in ONE_SEED else 2))
     if study.part == "leak":
         titles = {"class_il": "Per sample", "leaked": "Batch average: a LEAK", "task_il": "Task-IL"}
         print_table({"KOPPA": rows["KOPPA"]}, **titles)
