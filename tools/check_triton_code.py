@@ -110,7 +110,7 @@ def source_of(kernel: Any, arguments: dict[str, Any]) -> ASTSource:
 
 def compile_for_gpus(kernel: Any, _programs: int, *positional: Any, **named: Any) -> bool:
     options = launching.OPTIONS | {
-        k: named.pop(k) for k in ("num_warps", "num_stages") if k in named
+        k: named.pop(k) for k in ("num_warps", "num_stages", "maxnreg") if k in named
     }
     source = source_of(kernel, dict(zip(kernel.arg_names, positional, strict=False)) | named)
     passed = True

@@ -33,7 +33,8 @@ def tune(study: Study, data: str) -> None:
 def test(study: Study, data: str) -> None:
     print_head("Method", "Refresh", "Class-IL", "Task-IL", "Δ Class-IL", "Δ Task-IL")
     for method, base in BASES[data].items():
-        plain = study.run(base, range(5))
+        seeds = range(4 if data == "mnist" else 5)
+        plain = study.run(base, seeds)
         print_row(method, "none", *scores(plain), "", "")
         variants = {"diagonal": with_refresh(base, {})}
         if data == "mnist":
@@ -41,7 +42,7 @@ def test(study: Study, data: str) -> None:
         if method in ("ER", "DER++"):
             variants["diagonal, `official`"] = with_refresh(base, {"preset": "official"})
         for name, options in variants.items():
-            runs = study.run(options, range(5))
+            runs = study.run(options, seeds)
             differences = (paired_difference(runs, plain, key) for key in ("class_il", "task_il"))
             print_row(method, name, *scores(runs), *differences)
 

@@ -45,7 +45,8 @@ if __name__ == "__main__":
             print_row(options, mean_and_spread(runs, "class_il"))
     else:
         print_head("Method", "Permuted", "Forgetting", "Rotated", "Forgetting")
-        for name, (chosen, *_) in CANDIDATES.items():
+        # The last one is scored on validation only.
+        for name, (chosen, *_) in list(CANDIDATES.items())[:-1]:
             both = (
                 study.run(BASE | chosen | {"scenario": s}, range(3))
                 for s in ("permuted", "rotated")

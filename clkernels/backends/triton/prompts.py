@@ -43,6 +43,7 @@ def prompt_mix(pool: Pool) -> tuple[Tensor, Saved]:
         PRECISION=precision(),
         ATTENDS=attends,
         num_warps=tile.warps,
+        maxnreg=168,  # left to itself, ptxas stops at 96 on sm_90 and spills
         num_stages=tile.stages,
     )
     return mixing.mix(cosines, pool.prompts), Saved(cosines, inverse, fresh)
