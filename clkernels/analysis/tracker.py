@@ -181,7 +181,7 @@ class ForgettingTracker:
             raise ValueError(f"the batches of task {task} yielded no samples")
         return float(total) / count
 
-    def _cross_entropy(self, inputs: Tensor, labels: Tensor, _task: int) -> Tensor:
+    def _cross_entropy(self, inputs: Tensor, labels: Any, _task: int) -> Tensor:
         if inputs.is_floating_point():  # autocast is off
             inputs = inputs.to(next(self.model.parameters()).dtype)
         return F.cross_entropy(self.model(inputs), labels)
