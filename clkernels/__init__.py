@@ -4,6 +4,7 @@ from clkernels import analysis, curvature, nn, objective, optim
 from clkernels.nn.basis import extend_basis
 from clkernels.nn.geometry import etf_basis, etf_vertices, grow_etf_basis
 from clkernels.ops.ascent import fisher_ascent_
+from clkernels.ops.batch import assemble_batch
 from clkernels.ops.dispatch import (
     BackendError,
     FallbackWarning,
@@ -27,6 +28,7 @@ __all__ = [
     "FallbackWarning",
     "accumulate_squares_",
     "analysis",
+    "assemble_batch",
     "curvature",
     "etf_basis",
     "etf_classify",

@@ -28,7 +28,8 @@ def compile_for_gpus(source: Path) -> None:
         if any(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill)", report))):
             sys.exit(f"{source.name} uses local memory on {architecture}:\n{report}")
         accesses = set(re.findall(r"\b(ld|st)\.global\S*\.(?:v4\.\w32|v2\.\w64)", ptx.read_text()))
-        if "packet.cuh" in source.read_text() and accesses != {"ld", "st"}:
+        wanted = {"st"} if source.stem == "batch" else {"ld", "st"}  # a crop starts at any byte
+        if "packet.cuh" in source.read_text() and not wanted <= accesses:
             sys.exit(f"{source.name} lacks 16-byte loads or stores on {architecture}")
         registers = ", ".join(re.findall(r"Used (\d+) registers", report))
         print(f"{source.name}, {architecture}: no local memory; registers: {registers}", flush=True)

@@ -1,6 +1,6 @@
 """The decomposition of forgetting, and the cumulative gradient alignment (CGA), in any loop."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -8,13 +8,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
+from clkernels import ranks
 from clkernels.analysis.traceless import leaving_its_generators, unnoticed, without_hooks
 from clkernels.curvature.samples import Batches, read_batches
 from clkernels.ops.dots import multi_dot
 
 Loss = Callable[[Tensor, Any, int], Tensor]
 """Gets a batch's inputs and labels, and its task's number. Returns the batch's mean loss."""
+
+_STATE_FORMAT = 1
 
 
 @dataclass
@@ -62,6 +66,7 @@ class ForgettingTracker:
         for name, value in sizes.items():
             if not isinstance(value, int) or value < 1:
                 raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
+        ranks.refuse_sharded(model)
         self.model = model
         self.every = every
         self._loss = loss or self._cross_entropy
@@ -114,7 +119,7 @@ class ForgettingTracker:
         """
         self._add_alignment()
         with unnoticed(self.model):
-            train, test = (list(own) if isinstance(own, Iterator) else own for own in (train, test))
+            train, test = _rereadable(train), _rereadable(test)
             buffer = _Buffer(*self._buffer_shape, self._generator)
             number = len(self._tasks)
             learned = self._mean_loss(train, number, buffer.offer), self._mean_loss(test, number)
@@ -145,6 +150,41 @@ class ForgettingTracker:
             for size in (float, abs)
         )
         return signed | {"absolute": absolute, "per_task": per_task}
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the tasks' batches."""
+        names = {param: name for name, param in self.model.named_parameters()}
+        return {
+            "format": _STATE_FORMAT,
+            "tasks": [(task.learned, task.buffer, task.cga) for task in self._tasks],
+            "generator": self._generator.get_state(),
+            "counts": (self._measurements, self._steps),
+            "pending": ([names[param] for param in self._params], self._start, self._gradients),
+        }
+
+    def load_state_dict(
+        self, state: dict[str, Any], batches: Sequence[tuple[Batches, Batches]] = ()
+    ) -> None:
+        """`batches` holds what `end_task` was given for each task so far: (train, test)."""
+        if state["format"] > _STATE_FORMAT:
+            raise ValueError(
+                f"this state has format {state['format']}: upgrade clkernels to load it"
+            )
+        if len(batches) != len(state["tasks"]):
+            raise ValueError(
+                f"the state has {len(state['tasks'])} tasks, but batches has {len(batches)}"
+            )
+        stored, (names, start, gradients) = tree_map_only(
+            Tensor, lambda tensor: tensor.to(self._device), (state["tasks"], state["pending"])
+        )
+        self._params = [self.model.get_parameter(name) for name in names]
+        self._start, self._gradients = start, gradients
+        self._tasks = [
+            _Task(_rereadable(train), _rereadable(test), *own)
+            for (train, test), own in zip(batches, stored, strict=True)
+        ]
+        self._generator.set_state(state["generator"].cpu())
+        self._measurements, self._steps = state["counts"]
 
     @torch.no_grad()
     def _alignments(self) -> dict[int, Tensor]:
@@ -193,6 +233,10 @@ class ForgettingTracker:
     @property
     def _sum_dtype(self) -> torch.dtype:
         return torch.float32 if self._device.type == "mps" else torch.float64
+
+
+def _rereadable(batches: Batches) -> Batches:
+    return list(batches) if isinstance(batches, Iterator) else batches
 
 
 class _Buffer:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from clkernels import ranks
 from clkernels.curvature import closed_forms
 from clkernels.curvature.layers import Use
 from clkernels.curvature.samples import (
@@ -23,6 +24,7 @@ def diagonal_fisher(
     *,
     kind: str = "sampled",
     generator: torch.Generator | None = None,
+    group: ranks.Group = None,
 ) -> dict[str, Tensor]:
     """F = the mean over samples of (∇ log p(y | x))², each sample's gradient squared on its own.
 
@@ -34,6 +36,8 @@ def diagonal_fisher(
         kind: "sampled" draws y from the model; "empirical" takes the true label; "weighted" is
             the empirical one times p(y | x); "exact" sums over classes, one backward pass each.
         generator: draws the sampled labels.
+        group: the process group whose ranks each pass their own batches, and all get the mean.
+            A DistributedDataParallel model brings its own.
 
     Returns:
         For each parameter that requires a gradient, its name and a tensor of its shape and memory
@@ -45,7 +49,9 @@ def diagonal_fisher(
     collector, count = sweep(
         model, batches, kind, generator, lambda trial: DiagonalCollector(model, params, trial)
     )
-    return collector.means(count)
+    fisher = collector.means(count)
+    ranks.average_(fisher.values(), count, ranks.group_of(model, group))
+    return fisher
 
 
 class DiagonalCollector:

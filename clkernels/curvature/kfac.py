@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from clkernels import ranks
 from clkernels.curvature import closed_forms
 from clkernels.curvature.diagonal import DiagonalCollector
 from clkernels.curvature.layers import Use
@@ -48,6 +49,7 @@ def kfac_factors(
     kind: str = "sampled",
     generator: torch.Generator | None = None,
     widest: int = WIDEST,
+    group: ranks.Group = None,
 ) -> Factors:
     """A = E[a aᵀ] over a layer's inputs, with a 1 appended for its bias, and G = E[δ δᵀ].
 
@@ -72,6 +74,8 @@ def kfac_factors(
     for name, (a, g) in collector.sums.items():
         factors[name] = a.mean(count), g.mean(count)
     factors.diagonal = collector.rest.means(count)
+    means = [*(factor for pair in factors.values() for factor in pair), *factors.diagonal.values()]
+    ranks.average_(means, count, ranks.group_of(model, group))
     return factors
 
 
@@ -82,13 +86,16 @@ def ekfac_scales(
     bases: Mapping[str, tuple[Tensor, Tensor]],
     kind: str,
     generator: torch.Generator | None,
+    group: ranks.Group = None,
 ) -> dict[str, Tensor]:
     """For each layer, the mean of (U_gᵀ ∇W U_a)² over samples. `bases` holds (U_a, U_g)."""
     params = trained_parameters(model)
     collector, count = sweep(
         model, batches, kind, generator, lambda _: _MomentCollector(params, layers, bases)
     )
-    return {name: total.div_(count) for name, total in collector.totals.items()}
+    scales = {name: total.div_(count) for name, total in collector.totals.items()}
+    ranks.average_(scales.values(), count, group)
+    return scales
 
 
 def matrix_shape(layer: Layer, params: Mapping[str, Tensor] | ByName) -> tuple[int, int]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from clkernels import ranks
 from clkernels.curvature.diagonal import diagonal_fisher
 from clkernels.curvature.samples import Batches, read_batches
 from clkernels.ops.ascent import fisher_ascent_
@@ -47,8 +48,10 @@ class ByName:
 class RunningDiagonal:
     """F ← decay·F + F_new. It follows a parameter that grows or moves to another device."""
 
-    def __init__(self, model: nn.Module, kind: str, decay: float) -> None:
+    def __init__(self, model: nn.Module, kind: str, decay: float, group: ranks.Group) -> None:
+        ranks.refuse_sharded(model)
         self.model = model
+        self._group = group
         self.params = ByName(model)
         self.kind = kind
         self.decay = decay
@@ -58,13 +61,24 @@ class RunningDiagonal:
         self.samples = 0
         self._fitted: dict[Tensor, Tensor] = {}
 
+    @property
+    def group(self) -> ranks.Group:
+        # Looked up each time, since a process group cannot be copied or pickled.
+        return ranks.group_of(self.model, vars(self).get("_group"))
+
     def update(self, batches: Batches, generator: torch.Generator | None) -> None:
         counted = Counted(batches, self.model)
-        new = diagonal_fisher(self.model, counted, kind=self.kind, generator=generator)
+        new = diagonal_fisher(
+            self.model, counted, kind=self.kind, generator=generator, group=self.group
+        )
         check_finite(new)
         self.add_diagonal(new)
-        self.mean = mean_of(list(self.fisher.values()))
-        self.samples += counted.samples
+        self.note(mean_of(list(self.fisher.values())), counted.samples)
+
+    def note(self, mean: float, samples: int) -> None:
+        """The mean is the first rank's, as a sum's rounding varies with the thread count."""
+        means, counts = zip(*ranks.gathered((mean, samples), self.group), strict=True)
+        self.mean, self.samples = means[0], self.samples + sum(counts)
 
     def add_diagonal(self, new: dict[str, Tensor]) -> None:
         params = dict(self.model.named_parameters())

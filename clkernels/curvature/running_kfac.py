@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from clkernels import ranks
 from clkernels.curvature import kfac
 from clkernels.curvature.running import Counted, RunningDiagonal, Step, check_finite, mean_of
 from clkernels.curvature.samples import Batches
@@ -15,12 +16,14 @@ from clkernels.ops.kfac import KroneckerFactor, kfac_ascent_, kronecker_factor
 CURVATURES = ("diagonal", "kfac", "ekfac")
 
 
-def running_curvature(model: nn.Module, curvature: str, kind: str, decay: float) -> RunningDiagonal:
+def running_curvature(
+    model: nn.Module, curvature: str, kind: str, decay: float, group: ranks.Group
+) -> RunningDiagonal:
     if curvature not in CURVATURES:
         raise ValueError(f"unknown curvature {curvature!r}: choose {', '.join(CURVATURES)}")
     if curvature == "diagonal":
-        return RunningDiagonal(model, kind, decay)
-    return RunningKFAC(model, kind, decay, corrected=curvature == "ekfac")
+        return RunningDiagonal(model, kind, decay, group)
+    return RunningKFAC(model, kind, decay, group, corrected=curvature == "ekfac")
 
 
 class Block(NamedTuple):
@@ -36,8 +39,10 @@ class Block(NamedTuple):
 class RunningKFAC(RunningDiagonal):
     """What has no factors, as all has before the first update, takes the diagonal's step."""
 
-    def __init__(self, model: nn.Module, kind: str, decay: float, *, corrected: bool) -> None:
-        super().__init__(model, kind, decay)
+    def __init__(
+        self, model: nn.Module, kind: str, decay: float, group: ranks.Group, *, corrected: bool
+    ) -> None:
+        super().__init__(model, kind, decay, group)
         self.corrected = corrected
         self.blocks: dict[str, Block] = {}
         self.fallbacks: dict[str, str] = {}
@@ -47,7 +52,9 @@ class RunningKFAC(RunningDiagonal):
         if self.corrected and isinstance(batches, Iterator):  # EKFAC reads them twice
             batches = list(batches)
         counted = Counted(batches, self.model)
-        new = kfac.kfac_factors(self.model, counted, kind=self.kind, generator=generator)
+        new = kfac.kfac_factors(
+            self.model, counted, kind=self.kind, generator=generator, group=self.group
+        )
         for side in range(2):
             check_finite(new.diagonal | {name: pair[side] for name, pair in new.items()})
         old = self.fitted()
@@ -61,26 +68,30 @@ class RunningKFAC(RunningDiagonal):
         if self.corrected:
             bases = {name: block.factor[:2] for name, block in blocks.items()}
             moments = kfac.ekfac_scales(
-                self.model, counted, new.layers, bases, self.kind, generator
+                self.model, counted, new.layers, bases, self.kind, generator, self.group
             )
             check_finite(moments)
             for name, block in blocks.items():
                 if name in old:
-                    moments[name] += self.decay * _in_basis(block.factor, old[name].factor)
+                    moments[name] += ranks.first(
+                        self.decay * _in_basis(block.factor, old[name].factor), self.group
+                    )
                 blocks[name] = block._replace(factor=block.factor._replace(scales=moments[name]))
         for name in old.keys() - blocks.keys():  # frozen for now
             faded = old[name].factor._replace(scales=self.decay * old[name].factor.scales)
             blocks[name] = old[name]._replace(tasks=self.decay * old[name].tasks, factor=faded)
         self.blocks, self.fallbacks = dict(sorted(blocks.items())), new.fallbacks
         self.add_diagonal(new.diagonal)
-        self.mean = mean_of([*self.fisher.values(), *(b.factor.scales for b in blocks.values())])
-        self.samples += counted.samples
+        scales = [block.factor.scales for block in blocks.values()]
+        self.note(mean_of([*self.fisher.values(), *scales]), counted.samples)
 
     def _merged(self, layer: kfac.Layer, a: Tensor, g: Tensor, old: Block | None) -> Block:
         tasks = 1.0 if old is None else self.decay * old.tasks + 1
         if old is not None:
             a, g = old.a.lerp(a, 1 / tasks), old.g.lerp(g, 1 / tasks)
-        return Block(layer, tasks, a, g, kronecker_factor(a, tasks * g))
+        # Eigenvectors are not unique, and other ones would turn the same noise another way.
+        factor = (ranks.first(part, self.group) for part in kronecker_factor(a, tasks * g))
+        return Block(layer, tasks, a, g, KroneckerFactor(*factor))
 
     def coverage(self) -> dict[str, str]:
         own = "ekfac" if self.corrected else "kfac"

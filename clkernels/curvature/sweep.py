@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
+from clkernels import ranks
 from clkernels.curvature.layers import Taps, Use
 from clkernels.curvature.samples import (
     Batches,
@@ -41,6 +42,7 @@ C = TypeVar("C", bound=Collector)
 
 
 def trained_parameters(model: nn.Module) -> dict[str, Tensor]:
+    ranks.refuse_sharded(model)
     return {name: param for name, param in model.named_parameters() if param.requires_grad}
 
 

@@ -5,5 +5,6 @@ from clkernels.nn.growth import grow_linear
 from clkernels.nn.ova import OVAHead
 from clkernels.nn.prefix import PrefixViT
 from clkernels.nn.prompts import PromptPool
+from clkernels.nn.replay import ReplayBuffer
 
-__all__ = ["OVAHead", "PrefixViT", "ProgressiveETF", "PromptPool", "grow_linear"]
+__all__ = ["OVAHead", "PrefixViT", "ProgressiveETF", "PromptPool", "ReplayBuffer", "grow_linear"]

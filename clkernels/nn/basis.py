@@ -3,11 +3,17 @@
 import torch
 from torch import Tensor
 
+from clkernels import ranks
 from clkernels.nn.geometry import like, widened
 
 
 def extend_basis(
-    basis: Tensor | None, queries: Tensor, *, energy: float, update: str = "residual"
+    basis: Tensor | None,
+    queries: Tensor,
+    *,
+    energy: float,
+    update: str = "residual",
+    group: ranks.Group = None,
 ) -> Tensor:
     """The basis with the fewest rows added that make it hold `energy` of the queries' squared norm.
 
@@ -18,6 +24,7 @@ def extend_basis(
         update: "residual" keeps the old rows and adds singular vectors of what they miss, as GPM
             does. "svd" is KOPPA's: the leading singular vectors of the old rows and the queries
             together, in which large queries can push old directions out.
+        group: the process group whose ranks each pass their own queries, and all get one basis.
 
     Returns:
         Orthonormal rows [k′, d] on the queries' device, in fp32 (fp64 from fp64 queries).
@@ -30,6 +37,9 @@ def extend_basis(
         raise ValueError(f"energy must be above 0 and at most 1, not {energy}")
     if update not in ("residual", "svd"):
         raise ValueError(f"unknown update {update!r}: choose residual or svd")
+    if group is not None:
+        rows = torch.cat(ranks.gathered(rows.cpu(), group)).to(rows.device)
+    shape = rows.shape
     if not rows.isfinite().all():
         raise ValueError("queries holds NaN or infinity")
     if update == "svd":
@@ -42,11 +52,11 @@ def extend_basis(
     # A direction this weak is what rounding left of the queries or of the stored basis.
     # That spreads over all directions, so each gets only a part of it.
     epsilon = max(torch.finfo(t.dtype).eps for t in (queries, basis) if t is not None)
-    spread = sum(max(size, 1) ** -0.5 for size in queries.shape) / 2
+    spread = sum(max(size, 1) ** -0.5 for size in shape) / 2
     real = values > max(epsilon * spread, 8 * min(epsilon, 2.0**-23)) * total.sqrt()
     new = vectors[real & (missed_without > (1 - energy) * total)][: old.shape[1] - len(old)]
     new = torch.linalg.qr(_outside(new, old).T).Q.T
-    return like(torch.cat([old, new]), queries)
+    return ranks.first(like(torch.cat([old, new]), queries), group)
 
 
 def _outside(rows: Tensor, basis: Tensor) -> Tensor:

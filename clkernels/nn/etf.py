@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from clkernels import ranks
 from clkernels.nn.buffers import Growing
 from clkernels.nn.geometry import etf_basis, etf_vertices, grow_etf_basis
 from clkernels.ops.checks import check_labels, check_matrices
@@ -35,29 +36,45 @@ class ProgressiveETF(Growing):
         return len(self.basis)
 
     @torch.no_grad()
-    def fit(self, features: Tensor, labels: Tensor, num_classes: int | None = None) -> None:
+    def fit(
+        self,
+        features: Tensor,
+        labels: Tensor,
+        num_classes: int | None = None,
+        *,
+        group: ranks.Group = None,
+    ) -> None:
         """Becomes the ETF nearest to the class means of the normalised features [N, d].
 
-        The classes are 0 to `num_classes` − 1, by default up to the highest label.
+        The classes are 0 to `num_classes` − 1, by default up to the highest label. With a process
+        `group`, the means are over all of its ranks' features.
         """
         check_matrices(features=features, head=self.basis.to(features.device))
         if num_classes is None:
-            num_classes = int(labels.max()) + 1 if labels.numel() else 0
+            num_classes = max(ranks.gathered(int(labels.max()) + 1 if labels.numel() else 0, group))
         features, labels = features.cpu().double(), labels.cpu()
         check_labels(labels, len(features), num_classes, features.device)
-        counts = labels.bincount(minlength=num_classes)
+        sums = features.new_zeros(num_classes, self.in_features)
+        own = (
+            sums.index_add_(0, labels.long(), F.normalize(features)),
+            labels.bincount(minlength=num_classes),
+        )
+        sums, counts = (torch.stack(ranks.gathered(part, group)).sum(0) for part in own)
         if empty := (counts == 0).nonzero().flatten().tolist():
             raise ValueError(
                 f"classes {empty[:10]} have no samples, so no mean to fit: give each class at "
                 "least one, and count labels from 0"
             )
-        sums = features.new_zeros(num_classes, self.in_features)
-        self._adopt(
-            etf_basis(sums.index_add_(0, labels.long(), F.normalize(features)) / counts[:, None])
-        )
+        self._adopt(etf_basis(sums / counts[:, None]), group)
 
-    def grow(self, new_classes: int, *, generator: torch.Generator | None = None) -> None:
-        self._adopt(grow_etf_basis(self.basis, new_classes, generator=generator))
+    def grow(
+        self,
+        new_classes: int,
+        *,
+        generator: torch.Generator | None = None,
+        group: ranks.Group = None,
+    ) -> None:
+        self._adopt(grow_etf_basis(self.basis, new_classes, generator=generator), group)
 
     def forward(self, features: Tensor) -> Tensor:
         """The cosines [B, K]."""
@@ -82,7 +99,8 @@ class ProgressiveETF(Growing):
         return self.vertices
 
     @torch.inference_mode(False)  # or the buffers could not be loaded into later
-    def _adopt(self, basis: Tensor) -> None:
+    def _adopt(self, basis: Tensor, group: ranks.Group) -> None:
+        basis = ranks.first(basis, group)
         self.basis, self.vertices = (
             basis.to(self.basis, copy=True),
             etf_vertices(basis).to(self.vertices),

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from clkernels import ranks
 from clkernels.curvature.running import ByName, fit
 from clkernels.curvature.running_kfac import Block, RunningKFAC, running_curvature
 from clkernels.curvature.samples import Batches, check_kind
@@ -22,6 +23,7 @@ class WeightPenalty:
         curvature: "diagonal", "kfac" or "ekfac".
         fisher_kind: the `kind` of `diagonal_fisher`.
         fisher_decay: F ← decay·F + F_new.
+        group: as for `diagonal_fisher`.
     """
 
     def __init__(
@@ -31,12 +33,13 @@ class WeightPenalty:
         *,
         fisher_kind: str = "weighted",
         fisher_decay: float = 1.0,
+        group: ranks.Group = None,
     ) -> None:
         check_kind(fisher_kind)
         if not 0 <= fisher_decay < math.inf:
             raise ValueError(f"fisher_decay must be finite and at least 0, not {fisher_decay}")
         self.model = model
-        self._curvature = running_curvature(model, curvature, fisher_kind, fisher_decay)
+        self._curvature = running_curvature(model, curvature, fisher_kind, fisher_decay, group)
         self._anchors: dict[str, Tensor] = {}
         self._params = ByName(model)
 

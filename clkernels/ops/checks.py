@@ -12,6 +12,7 @@ FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64}
 _DTYPE, _DEVICE, _IS_CPU, _LAYOUT, _IS_NESTED = map(
     operator.attrgetter, ("dtype", "device", "is_cpu", "layout", "is_nested")
 )
+_COUNTERS = frozenset({torch.int64})
 _SCALARS = ("temperature", "positive", "align", "distill")
 _LARGEST = torch.finfo(torch.float32).max
 
@@ -159,3 +160,17 @@ def check_dimensions(name: str, tensor: Tensor, **sizes: int | None) -> None:
     ):
         shape = ", ".join(key if size is None else f"{key}={size}" for key, size in sizes.items())
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be [{shape}]")
+
+
+def check_counters(name: str, counters: Tensor, device: torch.device, *names: str) -> None:
+    """The state of a generator, which a kernel writes to."""
+    check_tensor(name, counters, device, _COUNTERS)
+    if counters.shape != (len(names),) or counters.stride() == (0,):
+        found = tuple(counters.shape)
+        raise ValueError(f"{name} must be [{', '.join(names)}], not of shape {found}")
+
+
+def extremes(indices: Tensor) -> tuple[int, int]:
+    """For a training batch, Python's own min and max are the quickest."""
+    values = (indices if indices.shape[0] <= 128 else torch.stack(indices.aminmax())).tolist()
+    return min(values), max(values)

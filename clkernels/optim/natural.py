@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+from clkernels import ranks
 from clkernels.curvature.running import Step
 from clkernels.curvature.running_kfac import running_curvature
 from clkernels.curvature.samples import Batches, check_kind
@@ -25,7 +26,7 @@ class NaturalGradient(Optimizer):
         params: as for any optimizer. A group may set `lr`, `alpha`, `beta` and `weight_decay`.
         model: the network whose curvature is measured.
         curvature: "diagonal", "kfac" or "ekfac".
-        fisher_kind, fisher_decay, generator: as for `Refresh`.
+        fisher_kind, fisher_decay, generator, group: as for `Refresh`.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class NaturalGradient(Optimizer):
         fisher_kind: str = "sampled",
         fisher_decay: float = 1.0,
         generator: torch.Generator | None = None,
+        group: ranks.Group = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError("NaturalGradient takes the parameters, then the model that holds them")
@@ -50,7 +52,7 @@ class NaturalGradient(Optimizer):
         super().__init__(
             params, {"lr": lr, "alpha": alpha, "beta": beta, "weight_decay": weight_decay}
         )
-        self._curvature = running_curvature(model, curvature, fisher_kind, fisher_decay)
+        self._curvature = running_curvature(model, curvature, fisher_kind, fisher_decay, group)
         self._generator = generator
         self._rng = torch.zeros(2, dtype=torch.int64)  # only rounds 16-bit weights
 

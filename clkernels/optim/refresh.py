@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from clkernels import ranks
 from clkernels.curvature.running import Step
 from clkernels.curvature.running_kfac import running_curvature
 from clkernels.curvature.samples import Batches
@@ -32,6 +33,8 @@ class Refresh(Optimizer):
         scaler: the `GradScaler` that the closure scales its loss with. `step` then unscales,
             steps and updates it; an overflow in any pass skips the step.
         generator: seeds the noise and draws the Fisher's labels. Else `torch.manual_seed` governs.
+        group: the process group that shares the noise and the curvature. A DistributedDataParallel
+            model brings its own.
         **options: override the preset: `lr`, `damping`, `temperature`, `normalize`,
             `relative_fisher`, `restore`, `interval`, `ascent_steps`, `fisher_kind`, `fisher_decay`.
     """
@@ -45,6 +48,7 @@ class Refresh(Optimizer):
         preset: str = "paper",
         scaler: torch.amp.GradScaler | None = None,
         generator: torch.Generator | None = None,
+        group: ranks.Group = None,
         **options: Any,
     ) -> None:
         if not isinstance(optimizer, Optimizer) or not isinstance(model, nn.Module):
@@ -53,13 +57,13 @@ class Refresh(Optimizer):
         self.model = model
         self.settings = resolve(preset, options)
         self._curvature = running_curvature(
-            model, curvature, self.settings.fisher_kind, self.settings.fisher_decay
+            model, curvature, self.settings.fisher_kind, self.settings.fisher_decay, group
         )
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._generator = generator
         device = "cpu" if generator is None else generator.device
         seed = torch.randint(1 << 62, (), generator=generator, device=device)
-        self._rng = torch.stack([seed, torch.zeros_like(seed)])
+        self._rng = ranks.first(torch.stack([seed, torch.zeros_like(seed)]), self._curvature.group)
         self._steps = 0
         self._saved: list[Tensor] = []
         self._shapes: dict[Tensor, torch.Size] = {}
@@ -70,6 +74,15 @@ class Refresh(Optimizer):
     param_groups = property(lambda self: self.optimizer.param_groups)
     state = property(lambda self: self.optimizer.state)
     defaults = property(lambda self: self.optimizer.defaults)
+
+    @property
+    def steps(self) -> int:
+        """Those taken so far. A graph's replay is not counted, so set this before a capture."""
+        return self._steps
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        self._steps = steps
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)

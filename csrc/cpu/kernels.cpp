@@ -2,6 +2,7 @@
 #include "kernels.h"
 
 #include "ascent.h"
+#include "batch.h"
 #include "dots.h"
 #include "etf.h"
 #include "mixing.h"
@@ -33,6 +34,7 @@ const CpuKernels kernels = {
     dots_chunk<1>,
     dots_chunk<kGramSide>,
     add_chunk,
+    assemble_samples,
 };
 
 }  // namespace clk::CLK_ISA

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../common/ascent.h"
+#include "../common/batch.h"
 #include "../common/dots.h"
 #include "../common/penalty.h"
 #include "../common/squares.h"
@@ -114,6 +115,8 @@ struct MixingGradients {
 template <class Task>
 using RowKernel = void (*)(const Task&, int64_t begin, int64_t end);
 
+constexpr int kMostLanes = 16;
+
 struct CpuKernels {
   void (*ascend)(const Entry<kAscentOperands>&, const Chunk&, const AscentStep&,
                  const RandomStream&);
@@ -134,6 +137,8 @@ struct CpuKernels {
   Dots<1> (*dot)(const Entry<2>&, const Chunk&);
   Dots<kGramSide> (*gram)(const Entry<2 * kGramSide>&, const Chunk&);
   void (*add)(const Entry<kAddOperands>&, const Chunk&, float alpha);
+  // Room for two images' bytes, and for 2 × kMostLanes floats a channel.
+  void (*assemble)(const Assembly&, int64_t begin, int64_t end, uint8_t* bytes, float* statistics);
 };
 
 // kernels.cpp is compiled once for each.

@@ -2,11 +2,15 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "batch_ops.h"
 #include "list_ops.h"
 #include "row_ops.h"
 
 PYBIND11_MODULE(_cpu, module) {
   const pybind11::call_guard<pybind11::gil_scoped_release> without_gil;
+  module.def("assemble_batch", clk::assemble_batch, without_gil);
+  module.def("reservoir_update", clk::reservoir_update, without_gil);
+  module.def("reservoir_draw", clk::reservoir_draw, without_gil);
   module.def("fisher_ascent", clk::fisher_ascent, without_gil);
   module.def("accumulate_squares", clk::accumulate_squares, without_gil);
   module.def("quadratic_penalty", clk::quadratic_penalty, without_gil);

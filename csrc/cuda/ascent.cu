@@ -68,9 +68,6 @@ __global__ void __launch_bounds__(kMostThreads, 1)
                       {arguments.rng[0], arguments.rng[1], entry.place});
 }
 
-// A launch of its own: every block of the ascent must have read the old offset.
-__global__ void advance_kernel(uint64_t* rng) { ++rng[1]; }
-
 }  // namespace
 
 void fisher_ascent(const Lists& lists, ScalarArgument lr, ScalarArgument damping,
@@ -80,7 +77,7 @@ void fisher_ascent(const Lists& lists, ScalarArgument lr, ScalarArgument damping
       lr, damping, temperature, state, reinterpret_cast<const float*>(norms), std::get<2>(lists).size()};
   start_on_lists<kAscentOperands>(all_float32(lists) ? ascent_kernel<4> : ascent_kernel<8>, launch,
                                   lists, arguments);
-  start(advance_kernel, launch, 1, 1, state);
+  advance(state + 1, 1, launch);
 }
 
 }  // namespace clk

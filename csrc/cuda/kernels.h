@@ -3,7 +3,9 @@
 
 #include <string>
 
+#include "../common/batch.h"
 #include "../common/lists.h"
+#include "../common/reservoir.h"
 
 namespace clk {
 
@@ -27,6 +29,15 @@ void quadratic_penalty(const Lists& lists, ScalarArgument weight, bool adds, uin
 void dots(const Lists& lists, uintptr_t partials, const Launch& launch);
 
 void multi_add(const Lists& lists, ScalarArgument alpha, const Launch& launch);
+
+void assemble_batch(const std::vector<SourceArgument>& sources, const AssemblyArgument& argument,
+                    const Launch& launch);
+
+// Each `workspace` has room for `count` int64.
+void reservoir_update(const ColumnArguments& columns, int64_t count, int64_t capacity,
+                      uintptr_t state, uintptr_t workspace, const Launch& launch);
+void reservoir_draw(uintptr_t rows, int64_t count, int64_t capacity, uintptr_t state,
+                    uintptr_t workspace, const Launch& launch);
 
 // Empty where this build can run on the device; else what the driver says.
 std::string unusable_because(int device);

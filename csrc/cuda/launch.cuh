@@ -53,6 +53,16 @@ void start(Kernel kernel, const Launch& launch, int blocks, int threads,
 #endif
 }
 
+template <class Counter>
+__global__ void advance_kernel(Counter* counter, Counter step) {
+  *counter += step;
+}
+
+// A launch of its own, because every block of the one before reads the counter.
+inline void advance(uint64_t* counter, uint64_t step, const Launch& launch) {
+  start(advance_kernel<uint64_t>, launch, 1, 1, counter, step);
+}
+
 inline int threads_of(const Launch& launch) {
   const int threads = std::get<2>(launch);
   if (threads < 1 || threads > kMostThreads)

@@ -20,17 +20,20 @@ def philox(counter: list[Tensor], key0: Tensor, key1: Tensor) -> list[Tensor]:
     return [x0, x1, x2, x3]
 
 
-def words(rng: Tensor, place: int, purpose: int, start: int, count: int) -> Tensor:
-    """The words of elements `start` (a multiple of 4) onward, rounded up to whole groups."""
-    seed, offset = rng
-    group = torch.arange(start // 4, (start + count + 3) // 4, device=rng.device)
+def words_of(seed: Tensor, offset: Tensor, place: int, purpose: int, group: Tensor) -> list[Tensor]:
     counter = [
         group & _WORD,
         group >> 32 | place << 8 | purpose << 31,
         offset & _WORD,
         offset >> 32 & _WORD,
     ]
-    return torch.stack(philox(counter, seed & _WORD, seed >> 32 & _WORD), dim=1).flatten()
+    return philox(counter, seed & _WORD, seed >> 32 & _WORD)
+
+
+def words(rng: Tensor, place: int, purpose: int, start: int, count: int) -> Tensor:
+    """The words of elements `start` (a multiple of 4) onward, rounded up to whole groups."""
+    group = torch.arange(start // 4, (start + count + 3) // 4, device=rng.device)
+    return torch.stack(words_of(rng[0], rng[1], place, purpose, group), dim=1).flatten()
 
 
 def normals(rng: Tensor, place: int, start: int, count: int, dtype: torch.dtype) -> Tensor:

@@ -141,7 +141,36 @@ def _ova_predict(draw: Draw) -> list[Tensor]:
     return [ck.ova_predict(x, w, draw(len(x), 70) / 9, _TASK_SIZES) for x, w in _ova_heads(draw)]
 
 
+def _assemble(draw: Draw) -> list[Tensor]:
+    values = draw(9, 3, 33, 20)
+    images, device = (40 * values.float() + 128).clamp(0, 255).byte(), values.device
+    return [
+        ck.assemble_batch(
+            [images, images.contiguous(memory_format=torch.channels_last)],
+            [None, torch.tensor([8, 0, 3], device=device)],
+            mean=(0.4, 0.5, 0.6),
+            std=(0.2, 0.3, 0.4),
+            padding=4,
+            flip=True,
+            rng=torch.tensor([1, 2], device=device),
+            dtype=values.dtype,
+            memory_format=layout,
+        )
+        for layout in (torch.contiguous_format, torch.channels_last)
+    ]
+
+
+def _reservoir(draw: Draw) -> list[Tensor]:
+    buffer = ck.nn.ReplayBuffer(20, generator=torch.Generator().manual_seed(0))
+    for count in (7, 300, 33):
+        buffer.add(draw(count, 40), logits=draw(count, 3))
+    return [*buffer.columns.values(), *buffer.sample(15).values()]
+
+
 CASES: dict[str, Callable[[Draw], list[Tensor]]] = {
+    "assemble_batch": _assemble,
+    "reservoir_update_": _reservoir,
+    "reservoir_draw": _reservoir,
     "fisher_ascent_": _ascent,
     "accumulate_squares_": _squares,
     "kfac_ascent_": _kfac_ascent,

@@ -1,0 +1,66 @@
+"""Reservoir sampling whose count and generator stay on the device, in [seed, offset, seen]."""
+
+from torch import Tensor
+
+from clkernels.backends.native import reservoir as native
+from clkernels.backends.reference import reservoir as reference
+from clkernels.ops import checks, memory
+from clkernels.ops.dispatch import Kernels
+from clkernels.ops.library import define
+
+_UPDATE_KERNELS = Kernels(
+    "reservoir_update_",
+    {"reference": reference.update_, "cpu": native.cpu_update_, "cuda": native.cuda_update_},
+)
+_DRAW_KERNELS = Kernels(
+    "reservoir_draw",
+    {"reference": reference.draw, "cpu": native.cpu_draw, "cuda": native.cuda_draw},
+)
+
+
+def _update(stores: list[Tensor], values: list[Tensor], state: Tensor) -> None:
+    if len(stores) != len(values) or not stores:
+        raise ValueError(f"values has {len(values)} tensors, but stores has {len(stores)}")
+    device = state.device
+    checks.check_counters("state", state, device, "seed", "offset", "seen")
+    capacity, count = stores[0].shape[:1], values[0].shape[:1]
+    for index, (store, new) in enumerate(zip(stores, values, strict=True)):
+        checks.check_tensor(f"stores[{index}]", store, device, frozenset((new.dtype,)))
+        checks.check_tensor(f"values[{index}]", new, device, frozenset((new.dtype,)))
+        row = store.shape[1:]
+        if not (capacity and count and store.shape == capacity + row and new.shape == count + row):
+            raise ValueError(
+                f"values[{index}] has shape {tuple(new.shape)} and stores[{index}] "
+                f"{tuple(store.shape)}, but they must be [count, ...] and [capacity, ...]"
+            )
+    memory.check_no_overlap({"stores": stores, "state": [state]}, {"values": values})
+    kernel = _UPDATE_KERNELS.choose(device, ())
+    written = [*stores, state]
+    staged = [tensor.contiguous() for tensor in written]
+    kernel(staged[:-1], [new.contiguous() for new in values], staged[-1])
+    memory.write_back(written, staged)
+
+
+def _draw(state: Tensor, capacity: int, count: int) -> Tensor:
+    checks.check_counters("state", state, state.device, "seed", "offset", "seen")
+    held = min(capacity, state.tolist()[2]) if state.is_cpu else capacity
+    if not 0 <= count <= held:
+        raise ValueError(f"count is {count}, but must be from 0 to the {held} rows that are held")
+    staged = state.contiguous()
+    rows = _DRAW_KERNELS.choose(state.device, ())(staged, capacity, count)
+    memory.write_back([state], [staged])
+    return rows
+
+
+reservoir_update_ = define(
+    "reservoir_update_(Tensor(a!)[] stores, Tensor[] values, Tensor(b!) state) -> ()",
+    _update,
+    lambda stores, values, state: checks.check_devices(
+        {"stores": stores, "values": values, "state": [state]}
+    ),
+)
+reservoir_draw = define(
+    "reservoir_draw(Tensor(a!) state, SymInt capacity, SymInt count) -> Tensor",
+    _draw,
+    lambda state, _capacity, count: state.new_empty(count),
+)
