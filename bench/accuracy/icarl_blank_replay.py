@@ -3,7 +3,7 @@
 from unittest import mock
 
 from bench.accuracy.study import Study, print_head, print_row, scores
-from cltrain.data.dataset import Samples
+from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.strategies.exemplars import ExemplarStrategy
 from cltrain.strategies.icarl import ICaRL

@@ -19,7 +19,7 @@ from cltrain.models.network import Outputs
 from cltrain.options import OVAOptions
 from cltrain.shift import FeatureShift
 from cltrain.strategies.ova import OVAPlugin
-from cltrain.training import train_task
+from cltrain.training import Observer, train_task
 
 DATA = {"model": "facebook/dinov2-small", "image_size": 56, "tasks": 10, "augment": False}
 TEST = DATA | {"train_per_class": 20, "test_per_class": 30}
@@ -68,14 +68,14 @@ def train_and_score(options: Options) -> Results:
     config, dataset = settings.config, sources.load(settings.config)
     tasks = split(dataset, config, torch.device("cpu"))
     torch.manual_seed(config.seed)
-    experiment = Experiment(settings, dataset.class_names, tasks, None)
-    strategy, shift = experiment.descent.strategy, FeatureShift()
+    experiment = Experiment.start(settings, tasks, None)
+    strategy, shift = experiment.descent.strategy, FeatureShift({})
     routers = {n: OVAPlugin(strategy, OVAOptions(**o)) for n, o in options["routers"].items()}
     for router in routers.values():
         strategy.plugins.append(router)
         experiment.descent.optimizer.param_groups[0]["params"] += router.parameters()
     for task in tasks:
-        train_task(experiment.descent, task, config, experiment.order, lambda *_: None)
+        train_task(experiment.descent, task, config, experiment.order, Observer())
         if task.index == 0:
             shift.measure(0, strategy.features(task.test))
     with torch.no_grad():

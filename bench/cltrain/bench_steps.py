@@ -6,7 +6,7 @@ from cltrain.config import resolve
 from cltrain.data import sources
 from cltrain.data.tasks import split
 from cltrain.experiment import Experiment
-from cltrain.training import train_task
+from cltrain.training import Observer, train_task
 
 METHODS = {
     "ER": {"preset": "mnist-er-500"},
@@ -21,8 +21,8 @@ def two_steps(options, device):
     settings = resolve(options | {"dataset": "fashion-sample"})  # of MNIST's shape
     dataset = sources.load(settings.config)
     tasks = split(dataset, settings.config, device)
-    run = Experiment(settings, dataset.class_names, tasks, None)
-    train_task(run.descent, tasks[0], settings.config, run.order, lambda *_: None)
+    run = Experiment.start(settings, tasks, None)
+    train_task(run.descent, tasks[0], settings.config, run.order, Observer())
     run.descent.strategy.begin_task(tasks[1], run.descent.optimizer)
     run.descent.optimizer.param_groups[0]["lr"] = 1e-6  # so that the batch stays new
     batch = next(tasks[1].train.batches(10, torch.Generator()))

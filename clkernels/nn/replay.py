@@ -50,10 +50,13 @@ class ReplayBuffer(nn.Module):
         if not capturing:
             self._count.known = min(self.capacity, self._count.known + inputs.shape[0])
 
+    def available(self, count: int) -> int:
+        """min(count, len(self)), which seldom has to wait for the device."""
+        return self._held(_checked_count("count", count))
+
     def draw(self, count: int) -> Tensor:
         """The indices of `count` distinct samples, or of all while there are fewer."""
-        count = self._held(_checked_count("count", count))
-        return reservoir_draw(self._buffers["state"], self._room(), count)
+        return reservoir_draw(self._buffers["state"], self._room(), self.available(count))
 
     def sample(self, count: int) -> dict[str, Tensor]:
         """Each column at the rows of one `draw`."""

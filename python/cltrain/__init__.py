@@ -3,15 +3,21 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from cltrain.errors import DivergedError, InputError
+from cltrain.errors import DivergedError, InputError, RunError
 
 if TYPE_CHECKING:
     from cltrain.runner import run
     from cltrain.strategies.unified import Term
+    from cltrain.trained import Trained, load
 
-__all__ = ["DivergedError", "InputError", "Term", "run"]
+__all__ = ["DivergedError", "InputError", "RunError", "Term", "Trained", "load", "run"]
 
-_ON_DEMAND = {"run": "cltrain.runner", "Term": "cltrain.strategies.unified"}
+_ON_DEMAND = {
+    "run": "cltrain.runner",
+    "Term": "cltrain.strategies.unified",
+    "load": "cltrain.trained",
+    "Trained": "cltrain.trained",
+}
 
 
 def __getattr__(name: str) -> Any:

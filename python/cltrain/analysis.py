@@ -42,7 +42,15 @@ class Analysis:
         descent.tracker = self.tracker
 
     def end_task(self, task: Task) -> None:
-        self.tracker.end_task(*(_TaskBatches(task, p, self.transform) for p in ("train", "test")))
+        self.tracker.end_task(*self._batches(task))
+
+    def load_state_dict(self, state: dict[str, Any], learned: list[Task]) -> None:
+        self.tracker.load_state_dict(state, list(map(self._batches, learned)))
+
+    def _batches(self, task: Task) -> tuple[_TaskBatches, _TaskBatches]:
+        return _TaskBatches(task, "train", self.transform), _TaskBatches(
+            task, "test", self.transform
+        )
 
     def report(self) -> dict[str, Any]:
         return _as_json(self.tracker.report())

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from cltrain import fields
+from cltrain import fields, limits
 from cltrain.errors import InputError, check_known
 from cltrain.fields import Count, Fraction, Positive, Size, Weight
 from cltrain.options import METHODS, PLUGINS, NaturalOptions, RefreshOptions
@@ -26,9 +26,14 @@ class Config:
     preset: str | None = None
     """Published settings. Any flag given beside it wins."""
     dataset: str = "fashion-sample"
-    """fashion-sample (built in), mnist, fashion-mnist, cifar10, cifar100, or an npz file."""
+    """fashion-sample (built in), mnist, fashion-mnist, cifar10, cifar100, tiny-imagenet,
+    mini-imagenet, imagenet-r, domainnet; or an npz file, an image folder or a CSV manifest."""
     data_dir: str = "~/.cache/clkernels"
     """Where a named data set lies or is downloaded to; or a folder of MNIST's four .gz files."""
+    stream: bool | None = None
+    """Read image files or a Dataset a batch at a time. If not given: where they are too large."""
+    workers: Size = 0
+    """Processes that read streamed batches ahead."""
     train_per_class: Count | None = None
     """Keep only the first so many training samples of each class."""
     test_per_class: Count | None = None
@@ -36,7 +41,12 @@ class Config:
     validation: Fraction = 0.0
     """Hold out this share of the training samples, and score on it in place of the test set."""
     tasks: tuple[Count, ...] = (5,)
-    """The number of tasks, or each task's number of classes, as in 3,2,5."""
+    """The number of tasks, or each task's number of classes, as in 3,2,5. If not given: those of
+    a manifest, and never more than the classes."""
+    class_order: tuple[str, ...] = ()
+    """All class names, in the order to learn them, as in cat,dog,bird. If not given: sorted."""
+    class_seed: Seed | None = None
+    """Shuffle the order of the classes with this seed."""
     scenario: Literal["classes", "permuted", "rotated"] = "classes"
     """classes gives each task new classes. permuted and rotated change the images instead."""
     augment: bool | None = None
@@ -44,7 +54,8 @@ class Config:
     standardize: bool | None = None
     """Zero mean and unit variance in each channel. If not given: on for colour images."""
     model: str = "mlp"
-    """mlp, convnet, alexnet, resnet18, slim-resnet18, a timm name, a hub name, or a folder."""
+    """mlp, convnet, alexnet, resnet18, slim-resnet18, a timm name, a hub name, a folder, or
+    package.module:factory."""
     weights: str = "pretrained"
     """For a model that is not built in: pretrained, random, or a file."""
     image_size: Side | None = None
@@ -83,6 +94,20 @@ class Config:
     """Seeds the weights, the order of the samples, replay and noise."""
     device: str = "auto"
     """A torch device. auto takes a GPU where there is one."""
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """Of a step's passes, by autocast. fp16 also scales the loss. Weights stay fp32."""
+    compile: bool = False
+    """Compile the model's training passes with torch.compile."""
+    channels_last: bool | None = None
+    """The memory format of images and weights. If not given: on for the built-in convnets."""
+    fused: bool | None = None
+    """torch's fused SGD or Adam. If not given: on for a GPU."""
+    graph: bool = True
+    """On a GPU, capture the steps as CUDA graphs."""
+    checkpoint_every: Size = 1
+    """Epochs between checkpoints. With 0 they are written only after each task and on a signal."""
+    tensorboard: bool = False
+    """Log the loss and the accuracies to tensorboard/ in --out."""
 
 
 @dataclass(frozen=True)
@@ -105,11 +130,38 @@ class Settings:
             "natural_options": dataclasses.asdict(self.natural) if self.natural else {},
         }
 
+    def flat(self) -> dict[str, Any]:
+        """As `resolve` takes them."""
+        parts = {"method": self.method, "refresh": self.refresh, "natural": self.natural}
+        return vars(self.config) | {
+            f"{part}.{name}": value
+            for part, own in (parts | self.added).items()
+            for name, value in (vars(own) if own else {}).items()
+        }
+
+
+def options_of(part: str, method: str) -> type:
+    """The dataclass behind a dotted key's first word."""
+    own = {"": Config, "method": METHODS[method].options}
+    own |= {"refresh": RefreshOptions, "natural": NaturalOptions}
+    return own[part] if part in own else PLUGINS[part].options
+
+
+def with_preset(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A preset's `method.*` options are those of its own method."""
+    if (name := given.get("preset")) is None:
+        return dict(given)
+    check_known("preset", name, PRESETS)
+    preset = PRESETS[name]
+    other = str(given.get("method", preset["method"])).strip().lower() != preset["method"]
+    return {k: v for k, v in preset.items() if not (other and k.startswith("method."))} | dict(
+        given
+    )
+
 
 def resolve(given: Mapping[str, Any], terms: Sequence[Any] = ()) -> Settings:
     """Options of a part are dotted keys, such as "method.alpha"."""
-    preset = _preset(given)
-    values = preset | dict(given)
+    values = with_preset(given)
     if "method" not in values:
         values.setdefault("refresh", "diagonal")
     if method_entry := METHODS.get(str(values.get("method")).strip().lower()):
@@ -129,8 +181,6 @@ def resolve(given: Mapping[str, Any], terms: Sequence[Any] = ()) -> Settings:
     )
     check_known("method", config.method, METHODS)
     _check_together(config, bool(terms))
-    if config.method != preset.get("method"):  # the preset's options are those of its own method
-        groups["method"] = {n: v for n, v in groups["method"].items() if f"method.{n}" in given}
     method: Any = fields.build(METHODS[config.method].options, groups["method"], "method.")
 
     def part(name: str, options: type, used: bool, switch: str) -> Any:
@@ -149,6 +199,9 @@ def resolve(given: Mapping[str, Any], terms: Sequence[Any] = ()) -> Settings:
 def _check_together(config: Config, has_terms: bool) -> None:
     if not config.tasks:
         raise InputError("--tasks needs a number, or a list such as 3,2,5")
+    limits.check("tasks", len(config.tasks) if config.tasks[1:] else config.tasks[0], limits.TASKS)
+    if config.class_order and config.class_seed is not None:
+        raise InputError("give --class-order or --class-seed, not both")
     if config.momentum and config.optimizer != "sgd":
         raise InputError("--momentum is an option of --optimizer sgd only")
     if config.heads == "per-task" and config.method in ("icarl", "nct"):
@@ -175,10 +228,3 @@ def _check_together(config: Config, has_terms: bool) -> None:
             raise InputError(
                 f"{unfit[0]} needs new classes in each task, which {config.scenario} tasks lack"
             )
-
-
-def _preset(given: Mapping[str, Any]) -> dict[str, Any]:
-    if given.get("preset") is None:
-        return {}
-    check_known("preset", given["preset"], PRESETS)
-    return PRESETS[given["preset"]]

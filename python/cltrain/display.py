@@ -1,5 +1,6 @@
 """What a run shows in the terminal."""
 
+import os
 import shlex
 import statistics
 from pathlib import Path
@@ -11,20 +12,19 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column, Table
 
 from cltrain.estimates import estimate
+from cltrain.results import DECOMPOSITION
 
 BOX = box.SIMPLE_HEAD
-DECOMPOSITION = {
-    "igg": "IGG",
-    "empirical_forgetting": "Empirical forgetting",
-    "cgg": "CGG",
-    "expected_forgetting": "Expected forgetting",
-    "cga": "CGA",
-}
 
 
 def console(*, stderr: bool = False) -> Console:
     """Markup is off, so that a class name or a path stays text."""
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, quiet=is_follower())
+
+
+def is_follower() -> bool:
+    """Under torchrun, only the first rank speaks."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "0") != "0"
 
 
 def progress_bar(*, shown: bool) -> Progress:

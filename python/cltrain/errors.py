@@ -9,7 +9,19 @@ class InputError(ValueError):
     """An option, a file or a model that the run cannot use."""
 
 
-class DivergedError(FloatingPointError):
+class Notice(UserWarning):
+    """Something that a run does otherwise than the user may expect."""
+
+
+class RunError(Exception):
+    """A run that began could not go on."""
+
+
+class StorageError(RunError, OSError):
+    """A file could not be written, as on a full disk. What was written before is whole."""
+
+
+class DivergedError(RunError, FloatingPointError):
     """The loss or the weights stopped being finite. `results` holds the tasks that finished."""
 
     def __init__(self, message: str, results: dict[str, Any] | None = None) -> None:
@@ -22,5 +34,6 @@ def check_known(what: str, name: object, known: Collection[str]) -> None:
         return
     close = difflib.get_close_matches(str(name).lower(), list(known), n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
-    choices = f"The choices are {', '.join(known)}." if known else "There are none."
+    listed = ", ".join(list(known)[:100]) + ", and more" * (len(known) > 100)
+    choices = f"The choices are {listed}." if known else "There are none."
     raise InputError(f"unknown {what} {name!r}.{hint} {choices}")

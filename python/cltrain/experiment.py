@@ -1,154 +1,160 @@
-"""One experiment's parts, its loop over tasks, and its results."""
+"""The loop over a run's tasks, with its progress, results and checkpoints."""
 
-import dataclasses
+import contextlib
 import json
-import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import clkernels as ck
-from cltrain import display, models, results, strategies
+from cltrain import display, generators, results, training
 from cltrain.analysis import Analysis
+from cltrain.board import Board
 from cltrain.config import Settings
 from cltrain.data.tasks import Task
 from cltrain.errors import DivergedError
-from cltrain.evaluation import evaluate, evaluate_ahead
+from cltrain.evaluation import evaluate_ahead
+from cltrain.exhaustion import needing_memory
+from cltrain.learner import Learner, Plan, Seeds
 from cltrain.options import METHODS, PLUGINS
-from cltrain.shift import FeatureShift
-from cltrain.strategies.base import Setting
-from cltrain.strategies.descent import Descent
-from cltrain.strategies.memory import Memory
-from cltrain.strategies.refresh import RefreshDescent
-from cltrain.training import train_task
+from cltrain.ranks import Ranks
+from cltrain.record import Record
+from cltrain.signals import Deferred
+from cltrain.watch import Watch
+
+# Of the first task's samples, for the statistics that standardize the inputs.
+_MOST_SAMPLES, _MOST_ELEMENTS = 2000, 1 << 26
+
+
+def plan_of(names: list[list[str]], scenario: str) -> Plan:
+    return Plan(tuple(map(len, names if scenario == "classes" else names[:1])), len(names))
 
 
 class Experiment:
-    def __init__(
-        self, settings: Settings, class_names: list[str], tasks: list[Task], model: nn.Module | None
-    ) -> None:
-        config = settings.config
-        self.tasks = tasks
-        self.class_names = class_names
-        # A stream for each purpose: with or without refresh, a seed gives the same batches.
-        streams = np.random.SeedSequence(config.seed).generate_state(6).tolist()
-        order, crops, replay, noise, own, measured = streams
-        self.order = torch.Generator().manual_seed(order)
-        sizes = tuple(map(len, dict.fromkeys(task.classes for task in tasks)))
-        outputs = sizes[0] if METHODS[config.method].grows_head else sum(sizes)
-        network, transform = models.prepare(config, model, tasks[0].train.inputs, outputs, crops)
-        memory = Memory(
-            config.buffer_size, config.replay_size or config.batch_size, transform, replay
-        )
-        generator = torch.Generator().manual_seed(own)
-        own_heads = config.heads == "per-task"
-        setting = Setting(network, transform, memory, generator, sizes, len(tasks), own_heads)
-        strategy = strategies.build(settings, setting)
-        if settings.refresh is None:
-            self.descent = Descent(strategy, settings, noise)
-        else:
-            self.descent = RefreshDescent(strategy, settings, settings.refresh, noise)
-            settings = dataclasses.replace(settings, refresh=self.descent.options)
-        config = dataclasses.replace(
-            config,
-            device=str(network.example.device),
-            image_size=transform.size,
-            augment=transform.augments,
-            standardize=transform.standardizes,
-        )
-        self.settings = dataclasses.replace(settings, config=config)
-        self.accuracy: dict[str, list[list[float]]] = {"class_il": [], "task_il": []}
-        self.measures: dict[str, list[list[Any]]] = {"routing": [], "feature_shift": []}
-        self.shift = FeatureShift()
-        self.collapse: list[dict[str, float | None]] = []
-        self.train_seconds = 0.0
-        self.checksums: dict[str, str] = {}
+    def __init__(self, learner: Learner, tasks: list[Task], record: Record) -> None:
+        self.learner, self.tasks, self.record = learner, tasks, record
+        self.settings, self.descent = learner.settings, learner.descent
+        self.strategy, self.ranks = learner.strategy, learner.strategy.ranks
+        config, seeds = self.settings.config, Seeds.of(self.settings.config.seed)
+        self.order = torch.Generator().manual_seed(seeds.order)
+        self.steps_in_task: int | None = None
+        """None between tasks."""
+        self.origin: dict[str, Any] = {"stages": [{"checksums": {}}]}
+        """What a checkpoint holds of the options and the data."""
         self.analysis = None
         if config.analyze:
-            self.analysis = Analysis(self.descent, config.analyze_every, measured)
+            self.analysis = Analysis(self.descent, config.analyze_every, seeds.analysis)
+
+    @classmethod
+    def start(
+        cls,
+        settings: Settings,
+        tasks: list[Task],
+        model: nn.Module | None,
+        ranks: Ranks | None = None,
+    ) -> "Experiment":
+        config, first, ranks = settings.config, tasks[0].train, ranks or Ranks()
+        most = max(2, min(_MOST_SAMPLES, _MOST_ELEMENTS // first.example.shape[1:].numel()))
+        names, some = [task.names for task in tasks], first[:: len(first) // most + 1].inputs
+        learner = Learner(settings, some, plan_of(names, config.scenario), model, ranks)
+        learner.descent.agree()
+        experiment = cls(learner, tasks, Record(names))
         # Only a method that can learn a class again has a classifier for one that it has not seen.
-        looks_ahead = METHODS[config.method].domains and all(PLUGINS[n].domains for n in config.add)
-        self.ahead: dict[str, list[dict[str, float]]] = {}
-        if looks_ahead:
-            untrained = [evaluate_ahead(strategy, task, config.eval_batch_size) for task in tasks]
-            self.ahead = {"accuracy_untrained": untrained, "accuracy_before": untrained[:1]}
+        if METHODS[config.method].domains and all(PLUGINS[name].domains for name in config.add):
+            untrained = list(map(experiment._accuracy_ahead, tasks))
+            experiment.record.ahead = {
+                "accuracy_untrained": untrained,
+                "accuracy_before": untrained[:1],
+            }
+        if ranks.rank:  # or all would drop the same units
+            torch.manual_seed(config.seed + ranks.rank)
+        return experiment
+
+    @property
+    def learned(self) -> list[Task]:
+        return self.tasks[: len(self.record.accuracy["class_il"])]
+
+    def position(self, order: Tensor) -> dict[str, Any]:
+        own = map(generators.generator_state, generators.default_generators(self.strategy.device))
+        return {
+            "steps_in_task": self.steps_in_task,
+            "order": order,
+            "generators": self.ranks.gathered(list(own)),
+            "tracker": None if self.analysis is None else self.analysis.tracker.state_dict(),
+        }
+
+    def go_to(self, position: dict[str, Any]) -> None:
+        self.steps_in_task = position["steps_in_task"]
+        self.order.set_state(position["order"])
+        if self.ranks.rank < len(by_rank := position["generators"]):
+            own = generators.default_generators(self.strategy.device)
+            for pair in zip(own, by_rank[self.ranks.rank], strict=False):
+                generators.restore_generator(*pair)
+        if self.analysis is not None and self.learned:
+            self.analysis.load_state_dict(position["tracker"], self.learned)
 
     def train(self, out: Path | None, progress: bool) -> dict[str, Any]:
-        def save(status: str, **more: Any) -> dict[str, Any]:
-            contents = json.loads(json.dumps(self._results(status, backends) | more))
-            if out is not None:
-                results.write(contents, out)
-            return contents
-
-        with ck.record_backends() as backends, display.progress_bar(shown=progress) as bar:
-            for task in self.tasks:
+        logs = self.settings.config.tensorboard and self.ranks.writes
+        with (
+            Deferred(enabled=out is not None) as signals,
+            ck.record_backends() as backends,
+            display.progress_bar(shown=progress and self.ranks.writes) as bar,
+            contextlib.closing(Board(out if logs else None, self.descent.steps)) as board,
+        ):
+            watch = Watch(self, out, signals, backends, bar, board)
+            for task in self.tasks[len(self.learned) :]:
                 try:
-                    self._learn(task, bar)
+                    self._learn(task, watch)
                 except DivergedError as error:
-                    error.results = save("diverged", error=str(error))
+                    error.results = watch.publish(watch.outcome("diverged") | {"error": str(error)})
                     raise
                 if task is not self.tasks[-1]:
-                    save("unfinished")
-            return save("finished", **{"analysis": self.analysis.report()} if self.analysis else {})
+                    watch.save(self.order.get_state(), publishes=True)
+            outcome = watch.outcome("finished")
+            if self.analysis is not None:
+                outcome["analysis"] = self.analysis.report()
+            return watch.finish(outcome)
 
-    def _learn(self, task: Task, bar: display.Progress) -> None:
-        config = self.settings.config
-        title = f"task {task.index + 1}/{len(self.tasks)}"
-        row = bar.add_task(title, total=None)
-
-        def report(done: int, total: int, loss: float) -> None:
-            bar.update(row, completed=done, total=total, description=f"{title}  loss {loss:.3f}")
-
-        strategy = self.descent.strategy
-        earlier_etf = strategy.etf() if task.index else None
-        if self.ahead and task.index:
-            self.ahead["accuracy_before"].append(
-                evaluate_ahead(strategy, task, config.eval_batch_size)
-            )
-        start = time.perf_counter()
-        train_task(self.descent, task, config, self.order, report)
-        self.train_seconds += time.perf_counter() - start
+    def _learn(self, task: Task, watch: Watch) -> None:
+        config, record = self.settings.config, self.record
+        if record.ahead and len(record.ahead["accuracy_before"]) == task.index:
+            record.ahead["accuracy_before"].append(self._accuracy_ahead(task))
+        with watch.training(task):
+            training.train_task(self.descent, task, config, self.order, watch, self.steps_in_task)
+        self.steps_in_task = None
         if self.analysis is not None:
             self.analysis.end_task(task)
-        seen = self.tasks[: task.index + 1]
-        figures, collapse = evaluate(strategy, seen, config.eval_batch_size, self.shift)
-        self.collapse.append(collapse.measures(strategy.etf(), earlier_etf))
-        for key, rows in (self.accuracy | self.measures).items():
-            rows.append(figures[key])
-        summary = results.summarize(self.accuracy)
-        bar.remove_task(row)
-        titles = display.accuracy_titles(config.scenario).items()
-        bar.console.print(f"{title}: " + ", ".join(f"{t} {summary[key]:.1f}" for key, t in titles))
+        with needing_memory("scoring", "Lower --eval-batch-size"):
+            record.score(self.strategy, [*self.learned, task], config.eval_batch_size)
+        watch.scored()
 
-    def _results(self, status: str, backends: dict[str, str]) -> dict[str, Any]:
-        done = len(self.accuracy["class_il"])
-        accuracies = {"accuracy": self.accuracy} | {
-            key: {kind: [own[kind] for own in rows[:done]] for kind in self.accuracy}
-            for key, rows in self.ahead.items()
-        }
-        return {
+    def _accuracy_ahead(self, task: Task) -> dict[str, float]:
+        with needing_memory("scoring", "Lower --eval-batch-size"):
+            return evaluate_ahead(self.strategy, task, self.settings.config.eval_batch_size)
+
+    def results(self, status: str) -> dict[str, Any]:
+        record, first = self.record, self.tasks[0].index
+        contents = {
             "format": results.FORMAT,
             "status": status,
             "config": self.settings.as_dict(),
-            "classes": [[self.class_names[c] for c in task.classes] for task in self.tasks],
-            "checksums": self.checksums,
+            "classes": [task.names for task in self.tasks],
+            "checksums": self.origin["stages"][-1]["checksums"],
             "scored_on": "validation" if self.settings.config.validation else "test",
-            **accuracies,
-            "summary": results.summarize(self.accuracy),
-            "metrics": results.metrics(accuracies),
-            **self.measures,
-            "collapse": self.collapse,
-            "train_seconds": self.train_seconds,
+            **record.figures(),
             "steps": self.descent.steps,
-            "backends": backends,
             "curvature": self.descent.coverage(),
             "terms": list(map(str, self.settings.terms)),
             "environment": {
                 "clkernels": ck.__version__,
                 "torch": torch.__version__,
                 "threads": torch.get_num_threads(),
+                "ranks": self.ranks.count,
+                "eager": record.eager,
             },
         }
+        if record.continues is not None:
+            contents |= {"continues": record.continues, "unscored_classes": record.classes[:first]}
+        return json.loads(json.dumps(contents))

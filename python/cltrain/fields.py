@@ -1,6 +1,7 @@
 """Filling a dataclass of options from text or Python values, with errors that name the option."""
 
 import ast
+import csv
 import dataclasses
 import inspect
 import itertools
@@ -9,7 +10,7 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from cltrain.errors import InputError, check_known
@@ -67,6 +68,15 @@ def _convert(name: str, value: Any, hint: Any) -> Any:
         check_known(f"value of {name}", value, arguments)
         return value
     if origin is tuple:
+        if arguments[0] is str:  # names, which may hold spaces, and commas within quotes
+            value = (
+                next(csv.reader([value.replace("\n", ",")], skipinitialspace=True), [])
+                if isinstance(value, str)
+                else value
+            )
+            return tuple(
+                str(item).strip() for item in (value if isinstance(value, Iterable) else [value])
+            )
         if isinstance(value, str):
             value = value.replace(",", " ").split()
         items = value if isinstance(value, list | tuple) else [value]

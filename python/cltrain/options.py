@@ -236,6 +236,7 @@ class Method(NamedTuple):
     strategy: str
     """module:class, within cltrain.strategies."""
     options: type
+    summary: str
     plugins: tuple[str, ...] = ()
     """What --add may give it."""
     grows_head: bool = False
@@ -248,48 +249,70 @@ class Method(NamedTuple):
     """Options of the run whose usual defaults do not suit it."""
 
 
-def _prompt_method(strategy: str, options: type, plugins: tuple[str, ...] = ("ova",)) -> Method:
+def _prompt_method(
+    strategy: str, options: type, summary: str, plugins: tuple[str, ...] = ("ova",)
+) -> Method:
     training = {"optimizer": "adam", "lr": 1e-3, "schedule": "cosine", "heads": "per-task"}
-    return Method(strategy, options, plugins, own_head=True, defaults=training)
+    return Method(strategy, options, summary, plugins, own_head=True, defaults=training)
 
 
 # For the methods that train the whole network on, and leave its way of classifying open.
 _GENERAL = ("pronc", "cpr")
 
 
-def _general(strategy: str, options: type) -> Method:
-    return Method(strategy, options, _GENERAL, domains=True)
+def _general(strategy: str, options: type, summary: str) -> Method:
+    return Method(strategy, options, summary, _GENERAL, domains=True)
 
 
 METHODS = {
-    "finetune": _general("finetune:FineTuning", NoOptions),
-    "joint": Method("joint:Joint", NoOptions, domains=True),
-    "er": _general("er:ExperienceReplay", NoOptions),
-    "der": _general("der:DER", DEROptions),
-    "derpp": _general("der:DERPlusPlus", DERPlusPlusOptions),
-    "ewc": _general("ewc:OnlineEWC", EWCOptions),
-    "lwf": _general("lwf:LwF", LwFOptions),
-    "cpr": Method("cpr:CPR", CPROptions, ("pronc",), domains=True),
-    "vcl": Method(
-        "vcl:VCL", VCLOptions, ("cpr",), domains=True, defaults={"optimizer": "adam", "lr": 1e-3}
+    "finetune": _general("finetune:FineTuning", NoOptions, "fine-tuning, the lower bound"),
+    "joint": Method(
+        "joint:Joint", NoOptions, "training on all data so far, the upper bound", domains=True
     ),
-    "agem": _general("gem:AGEM", NoOptions),
-    "gem": _general("gem:GEM", GEMOptions),
-    "gpm": Method("gpm:GPM", GPMOptions, ("cpr",), domains=True, defaults={"heads": "per-task"}),
-    "unified": _general("unified:Unified", NoOptions),
-    "icarl": Method("icarl:ICaRL", NoOptions, _GENERAL),
-    "ncm": Method("ncm:NearestClassMean", FrozenOptions),
-    "ranpac": Method("ranpac:RanPAC", RanPACOptions),
-    "nct": Method("nct:NCT", ETFOptions),
-    "pronc": Method("pronc:ProNC", ProNCOptions, grows_head=True),
-    "l2p": _prompt_method("l2p:L2P", L2POptions),
-    "dualprompt": _prompt_method("dualprompt:DualPrompt", DualPromptOptions),
-    "coda": _prompt_method("coda:CODAPrompt", PoolOptions),
-    "koppa": _prompt_method("koppa:KOPPA", KOPPAOptions, plugins=()),
+    "er": _general("er:ExperienceReplay", NoOptions, "experience replay"),
+    "der": _general("der:DER", DEROptions, "dark experience replay, of logits"),
+    "derpp": _general("der:DERPlusPlus", DERPlusPlusOptions, "DER++: replay of logits and labels"),
+    "ewc": _general("ewc:OnlineEWC", EWCOptions, "online elastic weight consolidation"),
+    "lwf": _general("lwf:LwF", LwFOptions, "learning without forgetting"),
+    "cpr": Method(
+        "cpr:CPR", CPROptions, "classifier-projection regularisation", ("pronc",), domains=True
+    ),
+    "vcl": Method(
+        "vcl:VCL",
+        VCLOptions,
+        "variational continual learning",
+        ("cpr",),
+        domains=True,
+        defaults={"optimizer": "adam", "lr": 1e-3},
+    ),
+    "agem": _general("gem:AGEM", NoOptions, "averaged gradient episodic memory"),
+    "gem": _general("gem:GEM", GEMOptions, "gradient episodic memory"),
+    "gpm": Method(
+        "gpm:GPM",
+        GPMOptions,
+        "gradient projection memory",
+        ("cpr",),
+        domains=True,
+        defaults={"heads": "per-task"},
+    ),
+    "unified": _general("unified:Unified", NoOptions, "your own terms, from Python"),
+    "icarl": Method("icarl:ICaRL", NoOptions, "iCaRL: distillation and exemplar means", _GENERAL),
+    "ncm": Method("ncm:NearestClassMean", FrozenOptions, "nearest class mean on frozen features"),
+    "ranpac": Method("ranpac:RanPAC", RanPACOptions, "ridge regression on random features"),
+    "nct": Method("nct:NCT", ETFOptions, "neural collapse terminus: one fixed ETF"),
+    "pronc": Method("pronc:ProNC", ProNCOptions, "progressive neural collapse", grows_head=True),
+    "l2p": _prompt_method("l2p:L2P", L2POptions, "learning to prompt"),
+    "dualprompt": _prompt_method(
+        "dualprompt:DualPrompt", DualPromptOptions, "a shared prompt, and one for each task"
+    ),
+    "coda": _prompt_method("coda:CODAPrompt", PoolOptions, "CODA-Prompt: a mix of all prompts"),
+    "koppa": _prompt_method(
+        "koppa:KOPPA", KOPPAOptions, "orthogonal keys and a one-versus-all router", plugins=()
+    ),
 }
 
 PLUGINS = {
-    "pronc": Method("pronc:ProNCPlugin", ProNCOptions),
-    "cpr": Method("cpr:CPRPlugin", CPROptions, domains=True),
-    "ova": Method("ova:OVAPlugin", OVAOptions),
+    "pronc": Method("pronc:ProNCPlugin", ProNCOptions, "ProNC's terms and classifier"),
+    "cpr": Method("cpr:CPRPlugin", CPROptions, "CPR's term", domains=True),
+    "ova": Method("ova:OVAPlugin", OVAOptions, "KOPPA's router"),
 }

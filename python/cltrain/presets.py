@@ -8,13 +8,9 @@ _DOMAINS = _SPLIT_MNIST | {"tasks": 20, "batch_size": 128, "lr": 0.1}
 _RESNET = {"model": "resnet18", "lr": 0.03, "batch_size": 32, "replay_size": 32, "epochs": 50}
 _CIFAR10 = _RESNET | {"dataset": "cifar10", "tasks": 5}
 _CIFAR100 = _RESNET | {"dataset": "cifar100", "tasks": 10, "milestones": (35, 45)}
-# ProNC's paper. Tiny-ImageNet has no loader, so it comes as an npz file of this name.
-_TINY_IMAGENET = _RESNET | {
-    "dataset": "tiny-imagenet.npz",
-    "tasks": 10,
-    "epochs": 100,
-    "milestones": (45, 75, 95),
-}
+_TINY_IMAGENET = _RESNET | {"dataset": "tiny-imagenet", "tasks": 10, "epochs": 100}
+# ProNC's paper.
+_TINY_DECAYED = _TINY_IMAGENET | {"milestones": (45, 75, 95)}
 # KOPPA's paper.
 _PROMPTS = {
     "dataset": "cifar100",
@@ -65,14 +61,21 @@ PRESETS: dict[str, dict[str, Any]] = {
     "rotated-mnist-ewc": _DOMAINS | {"scenario": "rotated"} | _method("ewc", 0, strength=0.7),
     "mnist-icarl-500": _mnist(0.1, 10) | _method("icarl", 500),
     "cifar100-pronc-200": _CIFAR100 | _method("pronc", 200, align=18, distill=170),
-    "tiny-imagenet-pronc-200": _TINY_IMAGENET | _method("pronc", 200, align=20, distill=165),
+    "tiny-imagenet-pronc-200": _TINY_DECAYED | _method("pronc", 200, align=20, distill=165),
+    "cifar100-pronc-0": _CIFAR100 | _method("pronc", 0, align=18, distill=170),
+    "cifar100-nct-200": _CIFAR100 | _method("nct", 200, align=18, distill=170),
+    "tiny-imagenet-derpp-500": _TINY_IMAGENET | _method("derpp", 500, alpha=0.2, beta=0.5),
     "cifar10-derpp-500": _CIFAR10 | _method("derpp", 500, alpha=0.2, beta=0.5),
     "cifar100-derpp-500": _CIFAR100 | _method("derpp", 500, alpha=0.3, beta=0.5),
     **{
-        f"cifar100-{name}": _PROMPTS | _method(name, 0)
+        f"{data}-{name}": _PROMPTS | {"dataset": data, "epochs": epochs} | _method(name, 0)
+        for data, epochs in (("cifar100", 20), ("imagenet-r", 50))
         for name in ("l2p", "dualprompt", "coda", "koppa", "ranpac")
     },
     "cifar100-stability": _STABILITY | _method("finetune", 500),
+    "mini-imagenet-stability": _STABILITY
+    | {"dataset": "mini-imagenet", "model": "resnet18", "tasks": 20, "image_size": 84}
+    | _method("finetune", 500),
     # Not the paper's: what won on a validation split.
     "cifar100-koppa-plus": _PROMPTS | _method("koppa", 0, router="none", calibration="statistics"),
 }

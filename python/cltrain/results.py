@@ -1,18 +1,24 @@
-"""`results.json`: its contents, reading it, and writing it without losing an earlier one."""
+"""`results.json`: its summaries, reading it, and writing it."""
 
 import json
 import math
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from cltrain import storage
 from cltrain.errors import InputError
 
 FORMAT = 1
 _MOST_BYTES = 1 << 28
 _KINDS = ("class_il", "task_il")
-_ANALYSIS = ("igg", "cgg", "empirical_forgetting", "expected_forgetting", "cga")
+DECOMPOSITION = {
+    "igg": "IGG",
+    "empirical_forgetting": "Empirical forgetting",
+    "cgg": "CGG",
+    "expected_forgetting": "Expected forgetting",
+    "cga": "CGA",
+}
 
 
 def metrics(results: dict[str, Any]) -> dict[str, dict[str, float | None]]:
@@ -88,7 +94,7 @@ def _is_analysis(analysis: Any, results: dict[str, Any]) -> bool:
             ],
             len(results["classes"]) + 1,
         )
-        for key in _ANALYSIS
+        for key in DECOMPOSITION
     )
 
 
@@ -120,18 +126,8 @@ _REQUIREMENTS: dict[str, Callable[[Any, dict[str, Any]], bool]] = {
 }
 
 
-def claim(folder: Path, *, overwrite: bool) -> None:
-    """Fails before training, not after it, if the results could not be written."""
-    if (folder / "results.json").exists() and not overwrite:
-        raise InputError(f"{folder} already holds results: choose another --out, or --overwrite")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}") from error
-
-
 def write(results: dict[str, Any], folder: Path) -> None:
-    partial = folder / "results.json.partial"
-    partial.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
-    partial.replace(folder / "results.json")
+    text = json.dumps(results, indent=1, ensure_ascii=False) + "\n"
+    # A path's undecodable bytes become the escapes that JSON itself has for them.
+    data = text.encode(errors="backslashreplace")
+    storage.write(folder / storage.RESULTS, lambda stream: stream.write(data))

@@ -1,34 +1,45 @@
-"""One experiment, from its settings to its results."""
+"""One experiment, from its options to its results: a new one, or one that goes on."""
 
+import dataclasses
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from cltrain import models, results
-from cltrain.config import Settings, resolve
+from cltrain import board, checkpoint, models, resuming, stages, storage
+from cltrain.checkpoint import Checkpoint
+from cltrain.config import Settings, resolve, with_preset
 from cltrain.data import sources
-from cltrain.data.dataset import Arrays, Dataset
-from cltrain.data.tasks import split
-from cltrain.errors import InputError
-from cltrain.experiment import Experiment
+from cltrain.errors import InputError, Notice
+from cltrain.exhaustion import needing_memory
+from cltrain.experiment import Experiment, plan_of
+from cltrain.learner import Learner
+from cltrain.ranks import Ranks
+from cltrain.record import Record
 from cltrain.strategies.unified import Term
+
+AnyPath = str | os.PathLike[str]
+_LESS_DATA = "Give --stream, or lower --train-per-class or --image-size"
 
 
 def run(
     *,
     model: nn.Module | str | None = None,
-    dataset: Arrays | str | os.PathLike[str] | None = None,
+    dataset: Any = None,
     method_options: Mapping[str, Any] | None = None,
     add_options: Mapping[str, Mapping[str, Any]] | None = None,
     refresh_options: Mapping[str, Any] | None = None,
     natural_options: Mapping[str, Any] | None = None,
     terms: Sequence[Term] = (),
-    out: str | os.PathLike[str] | None = None,
+    out: AnyPath | None = None,
     overwrite: bool = False,
+    resume: bool = False,
+    continue_from: AnyPath | None = None,
     progress: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
@@ -37,15 +48,18 @@ def run(
     Args:
         model: a name as for --model, or a module that returns a logit for each class. A module
             is trained in place.
-        dataset: a name, an npz path, or arrays or tensors: (x_train, y_train, x_test, y_test), or
-            a dict with those keys. uint8 images reach the model as NCHW in [0, 1] (standardized,
-            if in colour); other tensors reach it in the shape that they have.
+        dataset: a name or a path as for --dataset; a torch `Dataset`, or a pair (train, test);
+            or arrays or tensors: (x_train, y_train, x_test, y_test), or a dict with those keys.
+            uint8 images reach the model as NCHW in [0, 1] (standardized, if in colour); other
+            tensors reach it in the shape that they have.
         method_options: as the `--method.*` flags, such as {"alpha": 0.1}.
         add_options: for each plug-in of `add`, as its flags, such as {"pronc": {"align": 1}}.
         refresh_options, natural_options: as the `--refresh.*` and `--natural.*` flags.
         terms: a method of your own, as what it adds to the cross-entropy.
-        out: the folder for `results.json`. Without it nothing is written.
+        out: the folder for `results.json` and the checkpoints. Without it nothing is written.
         overwrite: whether results already in `out` may be replaced.
+        resume: whether to go on from the checkpoint in `out`, if there is one.
+        continue_from: the folder of a finished run, which then learns the new classes of `dataset`.
         progress: whether to show progress on standard error.
         **options: the other flags, with underscores: `method="er", buffer_size=200`.
 
@@ -54,11 +68,11 @@ def run(
         DivergedError: with the results so far.
     """
     own_model = model if isinstance(model, nn.Module) else None
-    arrays = None if dataset is None or isinstance(dataset, str | os.PathLike) else dataset
+    data = None if isinstance(dataset, str | os.PathLike) else dataset
     if model is not None:
         options["model"] = model if own_model is None else f"<{type(model).__name__}>"
     if dataset is not None:
-        options["dataset"] = dataset if arrays is None else "<tensors>"
+        options["dataset"] = dataset if data is None else stages.FROM_PYTHON
     if not isinstance(terms, Sequence) or not all(isinstance(term, Term) for term in terms):
         raise InputError("terms must be a list of cltrain.Term")
     if terms:
@@ -66,47 +80,169 @@ def run(
     groups = {"method": method_options, "refresh": refresh_options, "natural": natural_options}
     for group, given in {**groups, **(add_options or {})}.items():
         options |= {f"{group}.{name}": value for name, value in (given or {}).items()}
-    return execute(
-        resolve(options, terms),
-        model=own_model,
-        arrays=arrays,
-        out=None if out is None else Path(out),
-        overwrite=overwrite,
-        progress=progress,
+    folders = (None if own is None else Path(own).expanduser() for own in (out, continue_from))
+    request = Request(
+        options, next(folders), next(folders), overwrite, resume, own_model, data, terms
     )
+    return execute(request, progress=progress)
+
+
+@dataclass(frozen=True)
+class Request:
+    options: Mapping[str, Any]
+    """As they were given."""
+    out: Path | None
+    continue_from: Path | None = None
+    overwrite: bool = False
+    resume: bool = False
+    model: nn.Module | None = None
+    data: Any = None
+    terms: Sequence[Term] = ()
 
 
 def execute(
-    settings: Settings,
-    *,
-    model: nn.Module | None = None,
-    arrays: Arrays | None = None,
-    out: Path | None,
-    overwrite: bool,
-    progress: bool,
-    on_start: Callable[[], None] = lambda: None,
+    request: Request, *, progress: bool, on_start: Callable[[], None] = lambda: None
 ) -> dict[str, Any]:
     """`on_start` is called once the input has been found good."""
-    config = settings.config
-    device = _device(config.device)
-    if model is None:
-        models.check_name(config.model)
-    dataset = sources.load(config) if arrays is None else Dataset.from_arrays(arrays)
-    tasks = split(dataset, config, device)
+    out, resumes = request.out, _has_checkpoint(request)
+    source = out if resumes else request.continue_from
+    stored = None if source is None else checkpoint.read(source)
+    if stored is None:
+        settings = resolve(request.options, request.terms)
+    else:
+        settings = _going_on(request, stored, new_tasks=not resumes)
+    device = pick_device(settings.config.device)
+    ranks = Ranks.join(device, repr(dataclasses.replace(settings.config, device="")))
+    if settings.config.tensorboard:
+        board.check_usable(out)
+    if request.model is None:
+        models.check_name(settings.config.model)
     # The caller's random state is left as it was.
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        torch.manual_seed(config.seed)
-        experiment = Experiment(settings, dataset.class_names, tasks, model)
-        if out is not None:
-            results.claim(out, overwrite=overwrite)
-        on_start()
-        experiment.checksums = dataset.checksums()
+        torch.manual_seed(settings.config.seed)
+        with needing_memory("the data", _LESS_DATA):
+            if stored is None:
+                experiment = _new(request, settings, device, ranks)
+            else:
+                experiment = _restored(request, settings, device, ranks, stored, resumes)
+        if ranks.writes:
+            if out is not None:
+                storage.claim(out, overwrite=request.overwrite, resumes=resumes)
+            on_start()
         return experiment.train(out, progress)
 
 
-def _device(name: str) -> torch.device:
+def _has_checkpoint(request: Request) -> bool:
+    """Whether it resumes. A folder that it may not write to is refused before the data is read."""
+    out, source = request.out, request.continue_from
+    if request.resume and (out is None or request.overwrite):
+        raise InputError("--resume needs the --out of the run, and goes without --overwrite")
+    if out is None:
+        return False
+    if (
+        source is not None
+        and out.resolve() == (source.parent if source.is_file() else source).resolve()
+    ):
+        raise InputError(f"{out} keeps the finished run: choose another --out for what follows it")
+    if request.resume and storage.checkpoint_in(out):
+        return True
+    if not request.overwrite:
+        storage.check_unused(out)
+    if request.resume and not (request.options or source):
+        raise InputError(f"{out} holds no checkpoint to go on from: give the run's options again")
+    return False
+
+
+def _going_on(request: Request, stored: Checkpoint, *, new_tasks: bool) -> Settings:
+    if new_tasks and stored["results"]["status"] != "finished":
+        raise InputError(f"{request.continue_from} has not finished: --resume it first")
+    settings = resuming.settings_from(
+        stored["options"], request.options, request.terms, new_tasks=new_tasks
+    )
+    last, given = stored["stages"][-1]["options"], with_preset(request.options)
+    place = {name: last[name] for name in ("dataset", "data_dir") if name not in given}
+    config = dataclasses.replace(settings.config, **place)
+    if config.dataset == stages.FROM_PYTHON and request.data is None:
+        raise InputError(
+            "the run's data came from Python: give it again, to cltrain.run(dataset=...)"
+        )
+    return with_model(dataclasses.replace(settings, config=config), stored, request.model)
+
+
+def with_model(settings: Settings, stored: Checkpoint, model: nn.Module | None) -> Settings:
+    """With a name that finds the stored model from here."""
+    name = settings.config.model
+    if name.startswith("<") and model is None:
+        raise InputError(f"the run's model came from Python: pass a new {name[1:-1]} as model=")
+    if model is not None or Path(name).expanduser().is_dir():
+        return settings
+    config = dataclasses.replace(settings.config, model=stored["model_source"])
+    return dataclasses.replace(settings, config=config)
+
+
+def _new(request: Request, settings: Settings, device: torch.device, ranks: Ranks) -> Experiment:
+    config, given = settings.config, "tasks" in with_preset(request.options)
+    dataset = sources.load(config, request.data)
+    own, tasks = stages.load(
+        [stages.first(dataset, config, tasks_given=given)], dataset, config, device
+    )
+    decided = settings
+    if not given and config.scenario == "classes":
+        sizes = tuple(len(task.names) for task in tasks)
+        counts = sizes if dataset.tasks and sizes[1:] else (len(sizes),)
+        decided = dataclasses.replace(settings, config=dataclasses.replace(config, tasks=counts))
+    torch.manual_seed(config.seed)  # a Dataset may have drawn from it
+    experiment = Experiment.start(decided, tasks, request.model, ranks)
+    in_folder = config.model not in models.BUILT_IN and Path(config.model).expanduser().is_dir()
+    experiment.origin = {
+        "options": resuming.stored_options(decided, experiment.settings),
+        "model_source": stages.findable(config.model) if in_folder else config.model,
+        "stages": own,
+    }
+    return experiment
+
+
+def _restored(
+    request: Request,
+    settings: Settings,
+    device: torch.device,
+    ranks: Ranks,
+    stored: Checkpoint,
+    resumes: bool,
+) -> Experiment:
+    config, like, record = settings.config, stored["learner"]["example"], Record(**stored["record"])
+    dataset = sources.load(config, request.data, like)
+    if resumes:
+        dataset = dataclasses.replace(dataset, was_read=True)
+        wanted = stages.moved(stored["stages"], dataset, config)
+    else:
+        wanted = stages.extended(stored["stages"], record.classes, dataset, config)
+    own, tasks = stages.load(wanted, dataset, config, device, like, forgiving=not resumes)
+    state = checkpoint.on_device(stored["learner"], device)
+    learner = Learner.restore(settings, state, request.model, ranks)
+    options = stored["options"]
+    if not resumes:
+        classes = [*record.classes, *(task.names for task in tasks[-len(own[-1]["plan"]) :])]
+        record = record if len(own) == len(wanted) else Record([])  # its rows cannot go on
+        record.classes, record.ahead, record.continues = classes, {}, str(request.continue_from)
+        if config.method == "joint" and tasks[0].index:
+            raise InputError("joint trains on the data of all tasks, and some is not at hand")
+        learner.extend(plan_of(classes, config.scenario))
+        options = resuming.stored_options(settings, learner.settings)
+    experiment = Experiment(learner, tasks, record)
+    experiment.origin = {"options": options, "model_source": stored["model_source"], "stages": own}
+    experiment.go_to(stored["position"])
+    if (before := len(stored["position"]["generators"])) != ranks.count and resumes:
+        message = f"the run began on {before} ranks: on {ranks.count}, its rounding will differ"
+        warnings.warn(message, Notice, stacklevel=2)
+    return experiment
+
+
+def pick_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda" and "LOCAL_RANK" in os.environ and torch.cuda.device_count() > 1:
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
         return torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:

@@ -8,12 +8,12 @@ _MOST_SAMPLES = 256
 
 
 class FeatureShift:
-    def __init__(self) -> None:
-        self.first: list[Tensor] = []
+    def __init__(self, first: dict[int, Tensor]) -> None:
+        self.first = first
 
     def measure(self, task: int, features: Tensor) -> float | None:
         """The mean distance of a sample's normalised features from the first ones measured."""
         unit = F.normalize(features[:: -(-len(features) // _MOST_SAMPLES)].float())
-        if task == len(self.first):
-            self.first.append(unit)
-        return float((unit - self.first[task]).norm(dim=1).mean()) if unit.shape[1] else None
+        first = self.first.setdefault(task, unit)
+        comparable = unit.shape[1] and unit.shape == first.shape  # a continued run may have more
+        return float((unit - first).norm(dim=1).mean()) if comparable else None

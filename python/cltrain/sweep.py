@@ -29,6 +29,7 @@ class Planned(NamedTuple):
     """Of the point of the sweep, which its seeds share."""
     folder: Path
     """Within the sweep's folder."""
+    options: dict[str, Any]
     settings: Settings
 
 
@@ -84,15 +85,15 @@ def _flattened(contents: Any) -> dict[str, Any]:
     return options
 
 
-def plan(stored: Mapping[str, Any], flags: Mapping[str, Any]) -> list[Planned] | Settings:
-    """A flag wins over the file, also where that sweeps. Without seeds or a sweep: the one run."""
+def plan(stored: Mapping[str, Any], flags: Mapping[str, Any]) -> list[Planned] | dict[str, Any]:
+    """A flag wins over the file, also where that sweeps. Without seeds or a sweep: the options."""
     stored = dict(stored)
     if flags.keys() & {"seed", "seeds"}:
         stored = {key: value for key, value in stored.items() if key not in ("seed", "seeds")}
     options = stored | dict(flags)
     grids, seeds = options.pop("sweep", None), options.pop("seeds", None)
     if grids is None and seeds is None:
-        return resolve(options)
+        return options
     if seeds is not None and "seed" in options:
         raise InputError("give --seed or --seeds, not both")
     seeds = fields.build(
@@ -115,9 +116,10 @@ def plan(stored: Mapping[str, Any], flags: Mapping[str, Any]) -> list[Planned] |
                 raise InputError(f"at {name}: {error}" if name else str(error)) from error
     folders = _folder_names([name for name, _ in points.values()])
     return [
-        Planned(name, Path(folder, f"seed-{seed}"), resolve(options | point | {"seed": seed}))
+        Planned(name, Path(folder, f"seed-{seed}"), given, resolve(given))
         for seed in dict.fromkeys(seeds)
         for folder, (name, point) in zip(folders, points.values(), strict=True)
+        for given in [options | point | {"seed": seed}]
     ]
 
 

@@ -32,7 +32,7 @@ def experiment(arrays, **options):
     dataset = Dataset.from_arrays(arrays)
     tasks = split(dataset, settings.config, torch.device("cpu"))
     torch.manual_seed(settings.config.seed)
-    return Experiment(settings, dataset.class_names, tasks, None)
+    return Experiment.start(settings, tasks, None)
 
 
 def trained(arrays, **options):

@@ -10,7 +10,7 @@ import torchvision
 
 import cltrain
 from cltrain.config import Config
-from cltrain.data import sources
+from cltrain.data import archives, sources
 from cltrain.data.tasks import split
 from cltrain.data.transform import Transform
 
@@ -22,7 +22,7 @@ def from_npz(tmp_path, arrays):
 
 def write_idx(folder, arrays, suffix=".gz"):
     folder.mkdir(parents=True, exist_ok=True)
-    for key, stem in sources._IDX_FILES.items():
+    for key, stem in archives.IDX_FILES.items():
         array = arrays[key].squeeze().astype(np.uint8)
         data = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.tobytes()
         (folder / (stem + suffix)).write_bytes(gzip.compress(data) if suffix else data)
@@ -142,7 +142,9 @@ def test_augmentation_gives_every_padded_crop_and_its_mirror():
     padded = F.pad(image[0], [1] * 4) / 255
     crops = [padded[:, top : top + 8, left : left + 9] for top in range(3) for left in range(3)]
     expected = torch.stack(crops + [crop.flip(2) for crop in crops]).unique(dim=0)
-    assert torch.equal(transform.augmented(image.expand(500, -1, -1, -1)).unique(dim=0), expected)
+    assert torch.equal(
+        transform.augmented([image.expand(500, -1, -1, -1)], [None]).unique(dim=0), expected
+    )
 
 
 def test_the_packaged_sample_is_small():

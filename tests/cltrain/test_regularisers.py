@@ -8,7 +8,7 @@ import clkernels as ck
 import cltrain
 from clkernels.objective import NegativeEntropy, Potential, SquaredNorm
 from cltrain.data import domains
-from cltrain.training import train_task
+from cltrain.training import Observer, train_task
 from tests.cltrain.experiments import experiment, trained
 from tests.helpers import flat, relative_error
 
@@ -16,7 +16,7 @@ from tests.helpers import flat, relative_error
 def in_second_task(arrays, **options):
     """The run, its weights after the first task, and a step some way into the second."""
     run = experiment(arrays, **options)
-    train_task(run.descent, run.tasks[0], run.settings.config, run.order, print)
+    train_task(run.descent, run.tasks[0], run.settings.config, run.order, Observer())
     strategy, samples = run.descent.strategy, run.tasks[1].train[::10]
     first = strategy.network.frozen_copy().model
     strategy.begin_task(run.tasks[1], run.descent.optimizer)

@@ -3,20 +3,11 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
 
-from cltrain.config import Config
 from cltrain.data.dataset import Dataset
-from cltrain.data.transform import Transform
 from cltrain.options import METHODS
-from cltrain.strategies.memory import Memory
 from tests.cltrain.experiments import experiment, trained
 from tests.helpers import flat, relative_error
-
-
-def memory(capacity, seed=0):
-    return Memory(capacity, 4, Transform(torch.zeros(1, 1), Config(), 0), seed)
 
 
 @pytest.mark.parametrize("model", ["mlp", "convnet"])
@@ -48,8 +39,8 @@ def test_der_stores_plain_samples_and_logits_from_before_the_step(arrays):
     samples, strategy = run.tasks[0].train[:8], run.descent.strategy
     expected = strategy.model(samples.inputs / 255)
     run.descent.step(samples.inputs, samples.labels)
-    assert torch.equal(strategy.memory.columns["logits"][:8], expected)
-    assert torch.equal(strategy.memory.columns["inputs"][:8], samples.inputs)
+    assert torch.equal(strategy.memory.buffer.columns["logits"][:8], expected)
+    assert torch.equal(strategy.memory.buffer.columns["inputs"][:8], samples.inputs)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -78,28 +69,3 @@ def test_a_prediction_depends_on_its_own_sample_alone(arrays, method):
     order = torch.randperm(len(inputs))
     assert torch.equal(predictions(inputs, 1), predictions(inputs, 64))
     assert torch.equal(predictions(inputs[order], 7), predictions(inputs, 64)[order])
-
-
-@given(capacity=st.integers(0, 12), sizes=st.lists(st.integers(1, 9), min_size=1, max_size=8))
-def test_the_reservoir_does_not_depend_on_the_batching(capacity, sizes):
-    batched, single = memory(capacity), memory(capacity)
-    numbers = torch.arange(sum(sizes))
-    for target, size in ((batched, sizes), (single, 1)):
-        for part in numbers.split(size):
-            target.add(inputs=part, labels=-part)
-    assert len(batched) == min(capacity, len(numbers))
-    if capacity:
-        held = batched.state_dict()["columns"]
-        assert torch.equal(held["inputs"], single.state_dict()["columns"]["inputs"])
-        assert torch.equal(held["inputs"], -held["labels"])
-        assert len(held["inputs"].unique()) == len(batched)
-
-
-def test_the_reservoir_keeps_every_sample_with_the_same_probability():
-    counts = torch.zeros(20)
-    for seed in range(2000):
-        reservoir = memory(5, seed)
-        for part in torch.arange(20).split(8):
-            reservoir.add(inputs=part)
-        counts[reservoir.columns["inputs"]] += 1
-    assert (counts / 2000 - 0.25).abs().max() < 0.035

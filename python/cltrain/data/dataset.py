@@ -1,99 +1,105 @@
 """A checked data set: inputs as they are stored, and labels that count from 0."""
 
+import math
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cltrain import limits
+from cltrain.data.samples import Samples
 from cltrain.errors import InputError
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")
+HELD_OUT = 0.2
+"""Of each class, where a data set has no test part."""
 
 Arrays = Mapping[str, Any] | tuple[Any, ...] | list[Any]
 
 
-@dataclass(frozen=True, eq=False)
-class Samples:
-    inputs: Tensor
-    labels: Tensor
-    queries: Tensor | None = None
-    """A frozen network's features of the inputs. Only `batches` passes them on."""
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def __getitem__(self, rows: Tensor | slice) -> "Samples":
-        return Samples(self.inputs[rows], self.labels[rows])
-
-    def __add__(self, other: "Samples") -> "Samples":
-        return Samples(
-            torch.cat([self.inputs, other.inputs]), torch.cat([self.labels, other.labels])
-        )
-
-    def to(self, device: torch.device) -> "Samples":
-        return Samples(self.inputs.to(device), self.labels.to(device))
-
-    def batches(
-        self, size: int | list[int], shuffle: torch.Generator | None = None
-    ) -> Iterator[tuple[Tensor, ...]]:
-        columns = [column for column in vars(self).values() if column is not None]
-        if shuffle is None:
-            yield from zip(*(column.split(size) for column in columns), strict=True)
-            return
-        for rows in torch.randperm(len(self), generator=shuffle).to(self.labels.device).split(size):
-            yield tuple(column.index_select(0, rows) for column in columns)
-
-
-@dataclass(frozen=True)
+@dataclass
 class Dataset:
     train: Samples
     test: Samples
     class_names: list[str]
+    tasks: list[list[int]] | None = None
+    """Each task's classes, where the data set says so itself."""
+    sums: dict[str, str] = field(default_factory=dict)
+    was_read: bool = False
+    """Whether every streamed sample is known to be readable."""
 
     def checksums(self) -> dict[str, str]:
         """They tell data sets apart that have the same name."""
-        sums = {}
         for part, samples in (("train", self.train), ("test", self.test)):
-            value = 0
-            for column in (samples.inputs, samples.labels):
-                value = zlib.crc32(column.cpu().contiguous().view(torch.uint8).numpy().data, value)
-            sums[part] = f"{value:08x}"
-        return sums
+            if part not in self.sums:
+                value = 0
+                for column in (samples.inputs, samples.labels):
+                    data = column.cpu().contiguous().view(torch.uint8).numpy().data
+                    value = zlib.crc32(data, value)
+                self.sums[part] = f"{value:08x}"
+        return self.sums
+
+    @classmethod
+    def of(cls, parts: list[Samples], names: list[str], sums: dict[str, str]) -> "Dataset":
+        """Without a second part, a share of the first is held out to be scored on."""
+        if len(parts) == 1:
+            held = torch.from_numpy(held_out(parts[0].labels.numpy()))
+            parts = [parts[0][~held], parts[0][held]]
+        return cls(parts[0], parts[1], names, sums=sums, was_read=True)
 
     @classmethod
     def from_arrays(cls, arrays: Arrays, *, images: bool = False) -> "Dataset":
         """With `images`, inputs of any dtype that have three or four dimensions become NCHW."""
         if not isinstance(arrays, Mapping):
-            if not isinstance(arrays, tuple | list) or len(arrays) != len(KEYS):
-                raise InputError(f"a data set is a name, a path, or ({', '.join(KEYS)})")
-            arrays = dict(zip(KEYS, arrays, strict=True))
-        if missing := [key for key in KEYS if key not in arrays]:
+            if not isinstance(arrays, tuple | list) or len(arrays) not in (2, len(KEYS)):
+                raise InputError(f"a data set is a name, a path, a Dataset, or ({', '.join(KEYS)})")
+            arrays = dict(zip(KEYS, arrays, strict=False))
+        # A test part under another name must not be replaced by a held-out one unnoticed.
+        alone = "x_train" in arrays and not any("test" in str(key) for key in arrays)
+        keys = KEYS[:2] if alone else KEYS
+        if missing := [key for key in keys if key not in arrays]:
             raise InputError(
                 f"{', '.join(missing)} missing; found {', '.join(arrays) or 'nothing'}"
             )
-        train, test = (_inputs(key, arrays[key], images) for key in ("x_train", "x_test"))
-        if train.shape[1:] != test.shape[1:] or train.dtype != test.dtype:
+        train, *test = inputs = [as_inputs(key, arrays[key], images) for key in keys[::2]]
+        if test and (train.shape[1:] != test[0].shape[1:] or train.dtype != test[0].dtype):
             raise InputError(
                 f"samples of x_train are {train.dtype} {tuple(train.shape[1:])}, "
-                f"but those of x_test are {test.dtype} {tuple(test.shape[1:])}"
+                f"but those of x_test are {test[0].dtype} {tuple(test[0].shape[1:])}"
             )
-        train_labels = _labels("y_train", arrays["y_train"], len(train))
-        test_labels = _labels("y_test", arrays["y_test"], len(test))
-        classes = np.unique(train_labels)
-        if unseen := sorted(set(test_labels.tolist()) - set(classes.tolist())):
-            raise InputError(f"y_test has labels that y_train lacks: {unseen[:10]}")
-        return cls(
-            Samples(train, torch.from_numpy(np.searchsorted(classes, train_labels))),
-            Samples(test, torch.from_numpy(np.searchsorted(classes, test_labels))),
-            _names(classes, arrays.get("class_names")),
-        )
+        given = [arrays[key] for key in keys[1::2]]
+        labels, names = numbered(given, arrays.get("class_names"), list(map(len, inputs)))
+        return cls.of(list(map(Samples, inputs, labels)), names, {})
 
 
-def _inputs(key: str, array: Any, images: bool) -> Tensor:
+def numbered(
+    given: list[Any], names: Sequence[Any] | None, counts: list[int] | None = None
+) -> tuple[list[Tensor], list[str]]:
+    """The training and maybe the test labels as numbers from 0, and the classes' names."""
+    parts = list(map(_labels, KEYS[1::2], given, counts or map(len, given)))
+    classes = np.unique(parts[0])
+    limits.check("classes", len(classes), limits.CLASSES, ": are the labels classes?")
+    if unseen := sorted(set(parts[-1].tolist()) - set(classes.tolist())):
+        raise InputError(f"y_test has labels that y_train lacks: {unseen[:10]}")
+    return [torch.from_numpy(np.searchsorted(classes, own)) for own in parts], _names(
+        classes, names
+    )
+
+
+def held_out(labels: np.ndarray, share: float = HELD_OUT) -> np.ndarray:
+    """Which samples are scored on. No seed changes that, and no other class's samples do."""
+    held = np.zeros(len(labels), bool)
+    for rows in np.split(labels.argsort(kind="stable"), np.bincount(labels).cumsum()[:-1]):
+        count = min(len(rows) - 1, max(1, round(share * len(rows))))
+        held[np.random.RandomState(0).permutation(rows)[:count]] = True
+    return held
+
+
+def as_inputs(key: str, array: Any, images: bool) -> Tensor:
     try:
         inputs = (
             array.detach()
@@ -102,12 +108,15 @@ def _inputs(key: str, array: Any, images: bool) -> Tensor:
         )
     except (TypeError, ValueError) as error:
         raise InputError(f"{key} must be an array of numbers: {error}") from error
+    if inputs.dim() > 3:
+        pixels = math.prod(sorted(inputs.shape[1:])[-2:])
+        limits.check(f"pixels in an image of {key}", pixels, limits.PIXELS)
     if inputs.dim() < 2 or inputs.numel() == 0:
         raise InputError(f"{key} must hold one sample a row, but has shape {tuple(inputs.shape)}")
     if images and not inputs.is_floating_point():
-        pixels = inputs.to(torch.uint8)
+        narrow = inputs.to(torch.uint8)
         inputs = (
-            pixels if inputs.dim() > 2 and torch.equal(pixels.to(inputs.dtype), inputs) else inputs
+            narrow if inputs.dim() > 2 and torch.equal(narrow.to(inputs.dtype), inputs) else inputs
         )
         inputs = inputs if inputs.dtype == torch.uint8 else inputs.float()
     if inputs.is_floating_point():
@@ -129,7 +138,10 @@ def _channels_first(key: str, images: Tensor) -> Tensor:
 
 
 def _labels(key: str, array: Any, count: int) -> np.ndarray:
-    labels = array.detach().cpu().numpy() if isinstance(array, Tensor) else np.asarray(array)
+    try:
+        labels = array.detach().cpu().numpy() if isinstance(array, Tensor) else np.asarray(array)
+    except ValueError as error:
+        raise InputError(f"{key} must hold one label for each sample") from error
     if labels.shape not in ((count,), (count, 1)):
         raise InputError(
             f"{key} must hold one label for each of {count} samples, not {labels.shape}"

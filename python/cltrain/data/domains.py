@@ -2,15 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cltrain.data.samples import Change
 from cltrain.errors import InputError
-
-Change = Callable[[Tensor], Tensor]
 
 _ROTATED_AT_ONCE = 4096
 

@@ -1,17 +1,16 @@
-"""Finding a data set by its name or path."""
+"""Finding a data set by its name or path, or taking it from Python."""
 
-import gzip
-import math
-import pickle
-import zipfile
-import zlib
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from torch import Tensor
 
 from cltrain.config import Config
+from cltrain.data import archives, benchmarks, folders, manifest, torch_datasets
+from cltrain.data.benchmarks import BENCHMARKS, squeezed
 from cltrain.data.dataset import KEYS, Dataset
+from cltrain.data.listing import Listing
+from cltrain.data.names import DATASETS
 from cltrain.errors import InputError, check_known
 
 SAMPLE = Path(__file__).with_name("fashion_sample.npz")
@@ -22,83 +21,80 @@ _TORCHVISION = {
     "cifar10": "CIFAR10",
     "cifar100": "CIFAR100",
 }
-_IDX_FILES = {
-    "x_train": "train-images-idx3-ubyte",
-    "y_train": "train-labels-idx1-ubyte",
-    "x_test": "t10k-images-idx3-ubyte",
-    "y_test": "t10k-labels-idx1-ubyte",
-}
-_DAMAGED = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error, pickle.UnpicklingError)
 
 
-def load(config: Config) -> Dataset:
-    spellings = {name.replace("-", ""): name for name in ["fashion-sample", *_TORCHVISION]}
-    name = spellings.get(config.dataset.lower().replace("-", "").replace("_", ""))
+def name_of(dataset: str) -> str | None:
+    """None for a path."""
+    return next((name for name in DATASETS if squeezed(name) == squeezed(dataset)), None)
+
+
+def load(config: Config, given: Any = None, like: Tensor | None = None) -> Dataset:
+    """`given` is data from Python. Image files are brought to the shape of `like`."""
+    if given is not None:
+        parts = torch_datasets.parts_of(given)
+        return torch_datasets.read(parts, config, like) if parts else Dataset.from_arrays(given)
+    name, data_dir = name_of(config.dataset), Path(config.data_dir).expanduser()
     path = SAMPLE if name == "fashion-sample" else Path(config.dataset).expanduser()
-    if name in _TORCHVISION:
-        path = Path(config.data_dir).expanduser()
-        arrays = read_named(name, path)
-    else:
-        if not (path.exists() or path.suffix or len(path.parts) > 1):
-            check_known("data set", config.dataset, list(spellings.values()))
-        arrays = _read_npz(path)
     try:
-        return Dataset.from_arrays(arrays, images=True)
+        if name in _TORCHVISION:
+            path, found = data_dir, read_named(name, data_dir)
+        elif name in BENCHMARKS:
+            path, found = _read_benchmark(name, data_dir)
+        else:
+            found = _read_path(path)
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from error
+    try:
+        if isinstance(found, Listing):
+            return found.dataset(config, like)
+        return Dataset.from_arrays(found, images=True)
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        raise InputError(error if str(path) in str(error) else f"{path}: {error}") from None
 
 
-def _read_npz(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise InputError(
-            f"{path} is a folder, not an npz file" if path.is_dir() else f"{path} does not exist"
-        )
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            # Other arrays are only named, for the message about a missing one.
-            wanted = (*KEYS, "class_names")
-            return {k.lower(): archive[k] if k.lower() in wanted else None for k in archive.files}
-    except _DAMAGED as error:
-        raise InputError(
-            f"{path} is damaged, or is no npz file of plain arrays: {error}"
-        ) from error
+def _read_path(path: Path) -> Listing | dict[str, Any]:
+    if path.is_dir():
+        known = next((own for own in BENCHMARKS.values() if own.is_in(path)), None)
+        return (known.read if known else folders.read)(path)
+    if not path.exists():
+        if not (path.suffix or len(path.parts) > 1):
+            check_known("data set", str(path), DATASETS)
+        raise InputError(f"{path} does not exist")
+    if path.suffix.lower() in manifest.SUFFIXES:
+        return manifest.read(path)
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise InputError(f"{path} is a workbook: save its sheet as CSV")
+    if path.suffix.lower() in (".zip", ".tar", ".gz", ".tgz"):
+        raise InputError(f"{path} is an archive: unpack it, and give its folder")
+    return archives.read_npz(path)
+
+
+def _read_benchmark(name: str, data_dir: Path) -> tuple[Path, Listing | dict[str, Any]]:
+    if root := benchmarks.locate(name, data_dir):
+        return root, BENCHMARKS[name].read(root)
+    if (packed := Path(f"{name}.npz")).is_file():
+        return packed, archives.read_npz(packed)
+    if root := benchmarks.locate(name, Path()):
+        return root, BENCHMARKS[name].read(root)
+    raise InputError(
+        f"{name} is not in {data_dir}, and is not downloaded: unpack it to "
+        f"{data_dir / BENCHMARKS[name].folders[0]}, or give --data-dir the folder that holds it"
+    )
 
 
 def read_named(name: str, folder: Path) -> dict[str, Any]:
     import torchvision  # takes seconds, which a run on an npz file need not pay
 
-    source = getattr(torchvision.datasets, _TORCHVISION[name])
-    if name.endswith("mnist") and any(_idx_path(folder, stem) for stem in _IDX_FILES.values()):
-        arrays = {key: _read_idx(folder, stem) for key, stem in _IDX_FILES.items()}
+    source, stems = getattr(torchvision.datasets, _TORCHVISION[name]), archives.IDX_FILES
+    if name.endswith("mnist") and any(archives.idx_path(folder, stem) for stem in stems.values()):
+        arrays = {key: archives.read_idx(folder, stem) for key, stem in stems.items()}
         return arrays | {"class_names": source.classes}
     try:
         train, test = (source(str(folder), train=part, download=True) for part in (True, False))
-    except (*_DAMAGED, RuntimeError, AssertionError) as error:
+    except (*archives.DAMAGED, RuntimeError, AssertionError) as error:
         raise InputError(
             f"{name} is missing or damaged in {folder}, and could not be downloaded: give "
             f"--data-dir a folder that holds it ({' '.join(str(error).split())})"
         ) from error
     parts = (train.data, train.targets, test.data, test.targets)
     return dict(zip(KEYS, parts, strict=True)) | {"class_names": train.classes}
-
-
-def _idx_path(folder: Path, stem: str) -> Path | None:
-    # Browsers unpack the files, and some mirrors spell them "train-images.idx3-ubyte".
-    names = (f"{stem}.gz", stem, stem.replace("-idx", ".idx"))
-    return next((folder / name for name in names if (folder / name).is_file()), None)
-
-
-def _read_idx(folder: Path, stem: str) -> np.ndarray:
-    if (path := _idx_path(folder, stem)) is None:
-        raise InputError(f"{folder} holds some of the four data files, but not {stem}.gz")
-    try:
-        data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-        if len(data) < 4 or data[:3] != b"\0\0\x08":
-            raise ValueError("it does not start as an IDX file of bytes does")
-        shape = np.frombuffer(data, ">u4", count=data[3], offset=4).tolist()
-        values = np.frombuffer(data, np.uint8, offset=4 + 4 * len(shape))
-        if len(values) != math.prod(shape):
-            raise ValueError(f"it holds {len(values)} values, not {math.prod(shape)}")
-    except _DAMAGED as error:
-        raise InputError(f"{path} is damaged: {error}") from error
-    return values.reshape(shape)

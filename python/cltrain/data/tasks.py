@@ -1,26 +1,32 @@
-"""Cutting a data set into tasks: of consecutive classes, or of all classes in a new domain."""
+"""Cutting a data set into tasks: of some classes each, or of all classes in a new domain."""
 
-import itertools
+import collections
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from cltrain.config import Config
-from cltrain.data import domains
-from cltrain.data.dataset import Dataset, Samples
+from cltrain.data import domains, order, room
+from cltrain.data.dataset import Dataset
+from cltrain.data.samples import Change, Samples, Streamed
 from cltrain.errors import InputError
+
+_CHECKED_AT_ONCE = 256
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
     index: int
     classes: range
+    """Labels count the classes in the order in which they are learned."""
+    names: list[str]
     stored: Samples
     """The training samples, before any change."""
     test: Samples
     """What the task is scored on: held-out training samples, under --validation."""
-    change: domains.Change | None = None
+    previous: "Task | None" = field(default=None, repr=False)
+    change: Change | None = None
     latest: dict[int, Samples] = field(default_factory=dict)
     """Shared by the tasks of a scenario, so that only one holds its changed samples at a time."""
 
@@ -30,26 +36,52 @@ class Task:
             return self.stored
         if self.index not in self.latest:
             self.latest.clear()
-            self.latest[self.index] = Samples(self.change(self.stored.inputs), self.stored.labels)
+            self.latest[self.index] = self.stored.changed(self.change)
         return self.latest[self.index]
 
+    def so_far(self) -> list["Task"]:
+        """This one, and the earlier ones whose data is at hand."""
+        tasks = [self]
+        while (previous := tasks[-1].previous) is not None:
+            tasks.append(previous)
+        return tasks[::-1]
 
-def split(dataset: Dataset, config: Config, device: torch.device) -> list[Task]:
+
+@dataclass(frozen=True)
+class Start:
+    """Where a data set's tasks lie in a run that has had others."""
+
+    task: int = 0
+    label: int = 0
+    previous: Task | None = None
+
+
+def split(
+    dataset: Dataset,
+    config: Config,
+    device: torch.device,
+    plan: list[list[int]] | None = None,
+    start: Start | None = None,
+) -> list[Task]:
+    """`plan` has each task's classes, by their numbers in the data set."""
+    plan, start = plan or order.plan(dataset, config), start or Start()
     if config.scenario == "classes":
-        return _by_class(
-            dataset, config, _task_sizes(config.tasks, len(dataset.class_names)), device
+        return _by_class(dataset, config, plan, device, start)
+    (whole,) = _by_class(dataset, config, plan[:1], device, Start())
+    changes = domains.changes(
+        config.scenario, start.task + len(plan), whole.test.example, config.seed
+    )
+    tasks, previous = [], start.previous
+    for index, change in list(enumerate(changes))[start.task :]:
+        test = whole.test.changed(change)
+        tasks.append(
+            previous := replace(whole, index=index, test=test, change=change, previous=previous)
         )
-    (whole,) = _by_class(dataset, config, [len(dataset.class_names)], device)
-    inputs, labels = whole.test.inputs, whole.test.labels
-    changes = domains.changes(config.scenario, config.tasks[0], inputs, config.seed)
-    return [
-        replace(whole, index=index, test=Samples(change(inputs), labels), change=change)
-        for index, change in enumerate(changes)
-    ]
+    return tasks
 
 
 def _by_class(
-    dataset: Dataset, config: Config, sizes: list[int], device: torch.device
+    dataset: Dataset, config: Config, plan: list[list[int]], device: torch.device, start: Start
 ) -> list[Task]:
     count = len(dataset.class_names)
     train = _rows_by_class(dataset.train, count, config.train_per_class)
@@ -58,32 +90,35 @@ def _by_class(
         kept = [max(1, round(len(rows) * (1 - config.validation))) for rows in train]
         scored, test = dataset.train, [rows[n:] for rows, n in zip(train, kept, strict=True)]
         train = [rows[:n] for rows, n in zip(train, kept, strict=True)]
-    tasks = []
-    for index, (start, stop) in enumerate(itertools.pairwise([0, *itertools.accumulate(sizes)])):
-        test_rows = torch.cat(test[start:stop])
-        if len(test_rows) == 0:
-            names = ", ".join(dataset.class_names[start:stop])
+    for index, classes in enumerate(plan, start.task + 1):
+        if not any(len(test[own]) for own in classes):
+            names = ", ".join(dataset.class_names[own] for own in classes)
             raise InputError(
-                f"task {index + 1} has no samples to be scored on: its classes are {names}"
+                f"task {index} has no samples to be scored on: its classes are {names}"
             )
-        samples = dataset.train[torch.cat(train[start:stop])]
-        tasks.append(
-            Task(index, range(start, stop), samples.to(device), scored[test_rows].to(device))
+    used = sum(len(train[own]) + len(test[own]) for classes in plan for own in classes)
+    streams = room.streams(config.stream, used * dataset.train[:1].nbytes, device)
+
+    def samples(source: Samples, rows: list[Tensor], labels: range) -> Samples:
+        numbers = torch.tensor(labels).repeat_interleave(torch.tensor(list(map(len, rows))))
+        own = source[torch.cat(rows)].annotated(numbers).to(device)
+        if streams and isinstance(own, Streamed) and not dataset.was_read:
+            collections.deque(own.batches(_CHECKED_AT_ONCE), 0)  # a bad file is named now
+        return own if streams else own.held()
+
+    tasks, previous, first = [], start.previous, start.label
+    for index, classes in enumerate(plan, start.task):
+        labels, names = (
+            range(first, first + len(classes)),
+            [dataset.class_names[c] for c in classes],
         )
+        parts = (
+            samples(source, [rows[own] for own in classes], labels)
+            for source, rows in ((dataset.train, train), (scored, test))
+        )
+        tasks.append(previous := Task(index, labels, names, next(parts), next(parts), previous))
+        first = labels.stop
     return tasks
-
-
-def _task_sizes(tasks: tuple[int, ...], classes: int) -> list[int]:
-    if len(tasks) > 1:
-        if sum(tasks) != classes:
-            raise InputError(f"--tasks adds up to {sum(tasks)} classes, but the data has {classes}")
-        return list(tasks)
-    if tasks[0] > classes:
-        raise InputError(
-            f"{tasks[0]} tasks are more than the data's {classes} classes: lower --tasks"
-        )
-    size, left_over = divmod(classes, tasks[0])
-    return [size + (index < left_over) for index in range(tasks[0])]
 
 
 def _rows_by_class(samples: Samples, classes: int, most: int | None) -> list[Tensor]:

@@ -1,14 +1,18 @@
 """From stored samples to model inputs, a batch at a time."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import clkernels as ck
 from cltrain.config import Config
 from cltrain.errors import InputError
+from cltrain.generators import generator_state, restore_generator
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class ImageFormat(NamedTuple):
@@ -23,62 +27,115 @@ class Transform:
     """Scales bytes to [0, 1], and may crop, flip, standardize and resize."""
 
     def __init__(
-        self, first_task: Tensor, config: Config, seed: int, expected: ImageFormat | None = None
+        self, some: Tensor, config: Config, seed: int, expected: ImageFormat | None = None
     ) -> None:
-        images = first_task.dim() == 4
-        colour = images and first_task.shape[1] == 3 and first_task.dtype == torch.uint8
+        """`some` are samples of the first task alone, as later ones have not arrived."""
+        images = some.dim() == 4
+        self._fused = images and some.dtype == torch.uint8
+        colour = self._fused and some.shape[1] == 3
         self.augments = config.augment
         if self.augments is None:  # a crop or a flip would undo a task's own change
             self.augments = colour and config.scenario == "classes"
         self.standardizes = config.standardize
         if self.standardizes is None:
-            self.standardizes = colour or (expected is not None and first_task.dtype == torch.uint8)
-        needs = {"--model": expected, "--image-size": config.image_size, "--augment": self.augments}
+            self.standardizes = colour or (expected is not None and some.dtype == torch.uint8)
+        needs = {
+            "--model": expected,
+            "--image-size": config.image_size,
+            "--augment": self.augments,
+            "--channels-last": config.channels_last,
+        }
         for flag, used in needs.items():
             if used and not images:
-                raise InputError(
-                    f"{flag} needs images, not samples of {tuple(first_task.shape[1:])}"
-                )
-        self.size: int | None = None
+                raise InputError(f"{flag} needs images, not samples of {tuple(some.shape[1:])}")
         self._channels = None if expected is None else len(expected.mean)
-        self.generator = torch.Generator(first_task.device).manual_seed(seed)
-        self._statistics: tuple[Tensor, Tensor] | None = None
-        if self.standardizes and expected is not None:
-            mean, spread = torch.tensor(expected[1:], device=first_task.device)[..., None, None]
-            self._statistics = mean, spread
-        elif self.standardizes:
-            # From the first task alone, as later ones have not arrived. 2,000 samples suffice.
-            some = self.plain(first_task[:: len(first_task) // 2000 + 1]).float()
-            spread, mean = torch.std_mean(
-                some, (0, *range(2, some.dim())), correction=0, keepdim=True
-            )
-            self._statistics = mean, torch.where(spread > 0, spread, 1)
-        self.size = config.image_size if expected is None else expected.size
-        if self._channels is not None and first_task.shape[1] not in (1, self._channels):
+        if self._channels is not None and some.shape[1] not in (1, self._channels):
             raise InputError(
-                f"the model takes images of {self._channels} channels, not {first_task.shape[1]}"
+                f"the model takes images of {self._channels} channels, not {some.shape[1]}"
             )
+        self._dtype = PRECISIONS[config.precision]
+        self._format = torch.channels_last if config.channels_last else torch.contiguous_format
+        self._margin = min(some.shape[2:]) // 8 if images else 0  # the usual 4 pixels of CIFAR
+        self._rng = torch.tensor([seed, 0], device=some.device)
+        self.generator = torch.Generator(some.device).manual_seed(seed)
+        """Crops images that are not bytes, which the fused op does not take."""
+        self._mean = self._spread = None
+        if self.standardizes and expected is not None:
+            self._mean, self._spread = torch.tensor(expected[1:], device=some.device)
+        elif self.standardizes:
+            values = _scaled(some).float()
+            spread, self._mean = torch.std_mean(values, (0, *range(2, values.dim())), correction=0)
+            self._spread = torch.where(spread > 0, spread, 1)
+        self.size = config.image_size if expected is None else expected.size
+        self._resizes = self.size is not None and some.shape[2:] != (self.size, self.size)
 
     def plain(self, stored: Tensor) -> Tensor:
-        inputs = stored / 255 if stored.dtype == torch.uint8 else stored
-        if self._channels is not None:
-            inputs = inputs.expand(-1, self._channels, -1, -1)
-        if self._statistics is not None:
-            mean, spread = self._statistics
-            inputs = (inputs - mean).div_(spread)
-        if self.size is not None and inputs.shape[2:] != (self.size, self.size):
-            inputs = F.interpolate(inputs, self.size, mode="bicubic", antialias=True)
-        return inputs
+        return self._assembled([stored], [None], False, torch.float32)
 
-    def augmented(self, stored: Tensor) -> Tensor:
-        return self.plain(self._crop_and_flip(stored) if self.augments else stored)
+    def augmented(self, stores: list[Tensor], rows: list[Tensor | None]) -> Tensor:
+        """Those rows of each store, as one batch for a training step."""
+        return self._assembled(stores, rows, bool(self.augments), self._dtype)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "statistics": (self._mean, self._spread),
+            "rng": self._rng.clone(),
+            "generator": generator_state(self.generator),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._mean, self._spread = state["statistics"]
+        self._rng.copy_(state["rng"])
+        restore_generator(self.generator, state["generator"])
+
+    def _assembled(
+        self, stores: list[Tensor], rows: list[Tensor | None], random: bool, dtype: torch.dtype
+    ) -> Tensor:
+        if self._channels is not None:
+            stores = [store.expand(-1, self._channels, -1, -1) for store in stores]
+        if self._fused:
+            inputs = ck.assemble_batch(
+                stores,
+                rows,
+                mean=self._mean,
+                std=self._spread,
+                padding=self._margin if random else 0,
+                flip=random,
+                rng=self._rng if random else None,
+                dtype=torch.float32 if self._resizes else dtype,
+                memory_format=self._format,
+            )
+            if not self._resizes:
+                return inputs
+        else:
+            inputs = self._in_plain_torch(stores, rows, random)
+        if self._resizes:
+            inputs = F.interpolate(inputs, self.size, mode="bicubic", antialias=True)
+        if inputs.dim() == 4:
+            inputs = inputs.contiguous(memory_format=self._format)
+        # Other inputs, such as features of any range, are left for autocast to round.
+        return inputs.to(dtype) if self._fused else inputs
+
+    def _in_plain_torch(
+        self, stores: list[Tensor], rows: list[Tensor | None], random: bool
+    ) -> Tensor:
+        pairs = zip(stores, rows, strict=True)
+        stored = torch.cat([own if r is None else own.index_select(0, r) for own, r in pairs])
+        inputs = _scaled(self._crop_and_flip(stored) if random else stored)
+        if self._mean is None or self._spread is None:
+            return inputs
+        shape = (-1, *[1] * (inputs.dim() - 2))
+        return (inputs - self._mean.view(shape)).div_(self._spread.view(shape))
 
     def _crop_and_flip(self, images: Tensor) -> Tensor:
-        count, _, height, width = images.shape
-        margin = min(height, width) // 8  # the usual 4 pixels of CIFAR
+        (count, _, height, width), margin = images.shape, self._margin
         device, generator = images.device, self.generator
         top, left = torch.randint(2 * margin + 1, (2, count), generator=generator, device=device)
         windows = F.pad(images, [margin] * 4).unfold(2, height, 1).unfold(3, width, 1)
         crops = windows[torch.arange(count, device=device), :, top, left]
         flipped = torch.rand(count, 1, 1, 1, generator=generator, device=device) < 0.5
         return torch.where(flipped, crops.flip(3), crops)
+
+
+def _scaled(stored: Tensor) -> Tensor:
+    return stored / 255 if stored.dtype == torch.uint8 else stored

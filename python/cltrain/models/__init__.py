@@ -1,51 +1,67 @@
 """Building a model, and checking that it suits the data."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from cltrain.config import Config
-from cltrain.data.transform import Transform
+from cltrain.data.transform import PRECISIONS, Transform
 from cltrain.errors import InputError
+from cltrain.exhaustion import raise_if_exhausted
+from cltrain.models import factory
 from cltrain.models.network import Network
 from cltrain.models.resnet import resnet18
 from cltrain.models.small import alexnet, convnet, mlp
 from cltrain.options import METHODS
 
-_CONVOLUTIONAL: dict[str, Callable[[Sequence[int], int], nn.Module]] = {
+CONVOLUTIONAL: dict[str, Callable[[Sequence[int], int], nn.Module]] = {
     "convnet": convnet,
     "alexnet": alexnet,
     "resnet18": lambda shape, classes: resnet18(shape[0], classes, width=64),
     "slim-resnet18": lambda shape, classes: resnet18(shape[0], classes, width=20),
 }
-BUILT_IN = ["mlp", *_CONVOLUTIONAL]
+BUILT_IN = ["mlp", *CONVOLUTIONAL]
 
 
 def check_name(name: str) -> None:
-    if name not in BUILT_IN:
+    if factory.is_named(name):
+        factory.find(name)
+    elif name not in BUILT_IN:
         from cltrain.models import pretrained  # timm takes seconds to load
 
         pretrained.check_name(name, BUILT_IN)
 
 
 def prepare(
-    config: Config, own: nn.Module | None, first_task: Tensor, classes: int, seed: int
+    config: Config,
+    own: nn.Module | None,
+    some: Tensor,
+    classes: int,
+    seed: int,
+    loads_weights: bool = True,
 ) -> tuple[Network, Transform]:
-    """The model on the data's device, and what turns stored samples into its inputs."""
+    """The model on the device of `some` samples, and what turns such samples into its inputs."""
     model, expected = own, None
-    if own is None and config.model not in BUILT_IN:
+    if own is None and config.model not in BUILT_IN and not factory.is_named(config.model):
         from cltrain.models import pretrained
 
-        model, expected = pretrained.build(config, classes)
+        chosen = config if loads_weights else dataclasses.replace(config, weights="random")
+        model, expected = pretrained.build(chosen, classes)
     elif config.weights != Config.weights:
         raise InputError("--weights needs a --model from timm, the hub or a folder")
-    transform = Transform(first_task, config, seed, expected)
-    example = transform.plain(first_task[:2])
-    if model is None:
+    transform = Transform(some, config, seed, expected)
+    example = transform.plain(some[:2])
+    if model is None and config.model in BUILT_IN:
         model = build(config.model, example.shape[1:], classes)
+    model = factory.build(config.model, classes) if model is None else model
+    _check_whole(model)
+    if config.channels_last or (config.channels_last is False and config.model in CONVOLUTIONAL):
+        layout = torch.channels_last if config.channels_last else torch.contiguous_format
+        model.to(memory_format=layout)  # type: ignore[call-overload]
     _check_fit(model.to(example.device), example, 0 if METHODS[config.method].own_head else classes)
-    return Network(model, example), transform
+    return Network(model, example, PRECISIONS[config.precision]), transform
 
 
 def build(name: str, sample_shape: Sequence[int], classes: int) -> nn.Module:
@@ -56,7 +72,17 @@ def build(name: str, sample_shape: Sequence[int], classes: int) -> nn.Module:
             f"{name} needs images, not samples of {tuple(sample_shape)}: use --model mlp"
         )
     # oneDNN and cuDNN are both quicker in this format.
-    return _CONVOLUTIONAL[name](sample_shape, classes).to(memory_format=torch.channels_last)
+    return CONVOLUTIONAL[name](sample_shape, classes).to(memory_format=torch.channels_last)
+
+
+def _check_whole(model: nn.Module) -> None:
+    parts = [*model.modules(), *model.parameters()]
+    kinds = {kind.__name__ for part in parts for kind in type(part).__mro__}
+    if kinds & {"FullyShardedDataParallel", "FSDPModule", "DTensor"}:
+        raise InputError(
+            "the model's parameters are sharded (FSDP or DTensor), and a run needs whole ones: "
+            "pass the plain model, which torchrun trains data-parallel"
+        )
 
 
 def _check_fit(model: nn.Module, example: Tensor, classes: int) -> None:
@@ -64,6 +90,7 @@ def _check_fit(model: nn.Module, example: Tensor, classes: int) -> None:
         with torch.no_grad():
             logits = model.eval()(example)
     except (RuntimeError, ValueError, AssertionError) as error:
+        raise_if_exhausted(error, "the model", "Lower --image-size")
         given = f"{example.dtype} {tuple(example.shape)}"
         raise InputError(f"the model cannot take a batch of {given}: {error}") from error
     if not isinstance(logits, Tensor) or logits.dim() != 2 or logits.shape[1] < classes:

@@ -65,6 +65,12 @@ class DualPool(nn.Module):
         self.shared = _uniform(*shared, width)
         self.own = _uniform(tasks, *own, width)
 
+    @torch.no_grad()
+    def make_room(self, tasks: int) -> None:
+        for param in (self.keys, self.own):
+            new = _uniform(tasks - len(param), *param.shape[1:]).to(param)
+            param.set_(torch.cat([param, new]))  # type: ignore[call-overload]
+
     def forward(self, queries: Tensor) -> Mapping[int, Tensor]:
         if self.training:
             own = self.own[self.task].expand(len(queries), -1, -1, -1)

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 from cltrain import results
 from cltrain.config import Config
 from cltrain.errors import InputError, check_known
+from cltrain.resuming import INCIDENTAL
 
 MOST_GROUPS = 100
-# They do not change what a run learns.
-_INCIDENTAL = ("seed", "device", "data_dir", "dataset", "eval_batch_size", "preset", "analyze")
+# They change nothing that a run learns, or only its rounding.
+_INCIDENTAL = INCIDENTAL | {"seed", "analyze", "compile", "fused", "channels_last"}
 
 
 class Run(NamedTuple):

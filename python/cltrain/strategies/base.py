@@ -1,51 +1,35 @@
 """What every method shares. A step is `draw`, then `loss` once or more, then `record`."""
 
+import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import clkernels as ck
 from clkernels.objective import NegativeEntropy
-from cltrain.data.dataset import Samples
+from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.data.transform import Transform
 from cltrain.models.network import Network, Outputs
+from cltrain.ranks import Ranks
 from cltrain.strategies.memory import Memory
 from cltrain.strategies.objective import (
     Batch,
     OutputTerm,
     PerTaskHeads,
+    Pick,
     Source,
     Term,
     all_samples,
     new_samples,
 )
+from cltrain.strategies.step import Loss, Step, assembled
 
 FEATURE_BATCH = 256
-
-
-@dataclass(frozen=True)
-class Step:
-    """All that is random in one step."""
-
-    stored: Samples
-    """The new samples, without augmentation."""
-    batches: dict[Source, Batch]
-    """By source. The first one starts with the new samples."""
-    together: Batch | None
-    """All of them as one, where a term's source is `all_samples`."""
-    constraints: Sequence[Batch] = ()
-    """Batches that only `adjust_gradients` reads."""
-
-
-class Loss(NamedTuple):
-    total: Tensor
-    logits: Tensor
-    """Of the new samples."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +44,7 @@ class Setting:
     """New classes by task: known in advance only to refuse a run early, or to define a method."""
     tasks: int
     own_heads: bool
+    ranks: Ranks
 
 
 class Plugin:
@@ -103,6 +88,11 @@ class Plugin:
 
 
 class Strategy:
+    stores = False
+    """Whether each step adds its samples to the memory."""
+    waits_for_device: str | None = None
+    """Why a step does, so that it cannot be captured."""
+
     def __init__(self, setting: Setting, options: Any) -> None:
         self.setting = setting
         self.options = options
@@ -110,10 +100,9 @@ class Strategy:
         self.model = setting.network.model
         self.transform = setting.transform
         self.memory = setting.memory
-        self.label_loss = NegativeEntropy()
-        """The cross-entropy, under one softmax or one for each task."""
-        if setting.own_heads:
-            self.label_loss = PerTaskHeads(setting.task_sizes, setting.network.example.device)
+        self.ranks = setting.ranks
+        self.device = setting.network.example.device
+        self.label_loss = self._cross_entropy()
         self.plugins: list[Plugin] = []
         self.classes = range(0)
         """The current task's."""
@@ -125,6 +114,26 @@ class Strategy:
         self.teacher: Network | None = None
         # One pass over all batches is quicker, but it would change BatchNorm's statistics.
         self._joins_passes = not any(hasattr(m, "running_mean") for m in self.model.modules())
+
+    def _cross_entropy(self) -> NegativeEntropy:
+        """Under one softmax, or one for each task."""
+        setting = self.setting
+        return (
+            PerTaskHeads(setting.task_sizes, self.device)
+            if setting.own_heads
+            else NegativeEntropy()
+        )
+
+    def make_room(
+        self, sizes: tuple[int, ...], tasks: int, optimizer: torch.optim.Optimizer
+    ) -> None:
+        """For more tasks than it was built for, once those are learned."""
+        self.setting = dataclasses.replace(self.setting, task_sizes=sizes, tasks=tasks)
+        self.label_loss = self._cross_entropy()
+        self.memory.widen_logits(self.network.grow(self.outputs_needed(), optimizer))
+
+    def outputs_needed(self) -> int:
+        return sum(self.setting.task_sizes)
 
     def parameters(self) -> list[Tensor]:
         added = (param for plugin in self.plugins for param in plugin.parameters())
@@ -155,40 +164,66 @@ class Strategy:
     def begin_epoch(self, epoch: int, epochs: int) -> None:
         pass
 
+    def phase(self) -> Hashable:
+        """Changes whenever a step of the same task would launch other kernels."""
+        return self.stores and self.memory.buffer.available(self.memory.replay_size)
+
+    def generators(self) -> list[torch.Generator]:
+        """Those of its own that a step draws from."""
+        return [self.transform.generator]
+
     def draw(self, inputs: Tensor, labels: Tensor, queries: Tensor | None = None) -> Step:
-        new = Batch(self.transform.augmented(inputs), labels, labels)
-        sources = dict.fromkeys(term.source for term in self.objective)
+        new = Pick(inputs, None, labels, labels)
+        sources = dict.fromkeys([term.source for term in self.objective])
         drawn = [source for source in sources if source is not all_samples] or [new_samples]
-        batches = {source: batch for source in drawn if (batch := source(new)) is not None}
+        picks: dict[Source, list[Pick]] = {s: own for s in drawn if (own := s(new))}
+        batches, shown = assembled(picks, self.transform, self.ranks)
         together = None
         if all_samples in sources:
-            together = Batch.joined(list(batches.values()))
-            if self.teacher is not None:
-                together = together._replace(teacher=self.teacher(together.inputs))
-        return Step(Samples(inputs, labels), batches, together)
+            joined = torch.cat([batch.labels for batch in batches.values()])
+            teacher = None if self.teacher is None else self.teacher.in_step(shown)
+            together = Batch(shown, joined, joined, teacher)
+        return Step(Samples(inputs, labels), batches, shown, together)
 
     def forward(self, batch: Batch) -> Outputs:
-        return self.network(batch.inputs)
+        return self.network.in_step(batch.inputs)
 
     def loss(self, step: Step) -> Loss:
         """Changes nothing of the strategy, so it may be called again at other weights."""
-        inputs = [batch.inputs for batch in step.batches.values()]
-        if self._joins_passes and len(inputs) > 1:
-            outputs = self.network(torch.cat(inputs)).split([len(part) for part in inputs])
+        batches = list(step.batches.values())
+        if self._joins_passes and len(batches) > 1:
+            outputs = self.network.in_step(step.inputs).split([b.labels.shape[0] for b in batches])
         else:
-            outputs = [self.forward(batch) for batch in step.batches.values()]
-        views = dict(
-            zip(step.batches, zip(step.batches.values(), outputs, strict=True), strict=True)
-        )
+            outputs = list(map(self.forward, batches))
+        views = dict(zip(step.batches, zip(batches, outputs, strict=True), strict=True))
         if step.together is not None:
-            views[all_samples] = step.together, Outputs(*map(torch.cat, zip(*outputs, strict=True)))
-        first, *others = (
-            term(*views[term.source]) for term in self.objective if term.source in views
-        )
-        return Loss(sum(others, first), outputs[0].logits[: len(step.stored)])
+            views[all_samples] = step.together, Outputs.joined(outputs)
+        terms = [term for term in self.objective if term.source in views]
+        values = [term(*views[term.source]) for term in terms]
+        new = len(step.stored)
+        if step.is_shared:
+            values = [self._share(step, t.source) * v for t, v in zip(terms, values, strict=True)]
+            new = len(range(new)[self.ranks.own])
+        logits = outputs[0].logits
+        return Loss(sum(values[1:], values[0]), logits if logits.shape[0] == new else logits[:new])
 
-    def adjust_gradients(self, step: Step) -> Tensor | None:
-        """After each backward pass, and as repeatable. Returns what it added to the loss."""
+    def _share(self, step: Step, source: Source) -> float:
+        """Weighs this rank's mean, so that the ranks' average is the mean over all samples."""
+        batches = step.batches.values() if source is all_samples else [step.batches[source]]
+        own, whole = (
+            sum(sizes) for sizes in zip(*((len(b.labels), b.whole) for b in batches), strict=True)
+        )
+        return own * self.ranks.count / whole
+
+    def new_samples_loss(self, step: Step, logits: Tensor) -> Tensor:
+        """Their cross-entropy alone."""
+        labels = step.stored.labels
+        if not step.is_shared:
+            return self.label_loss.loss(labels, logits)
+        return self.ranks.weight(len(labels)) * self.label_loss.loss(labels[self.ranks.own], logits)
+
+    def adjust_gradients(self, step: Step, scale: float | Tensor) -> Tensor | None:
+        """After each backward pass of `scale` times the loss. Returns what it added to the loss."""
         return None
 
     def task_loss(self, outputs: Outputs, labels: Tensor) -> Tensor:
@@ -196,7 +231,13 @@ class Strategy:
         return self.label_loss.loss(labels, outputs.logits)
 
     def record(self, step: Step, logits: Tensor) -> None:
-        """`logits` are the new samples', from before the step changed the weights."""
+        """`logits` are those of `Loss`, from before the step changed the weights."""
+
+    def store_with_logits(self, step: Step, logits: Tensor) -> None:
+        """Every rank stores the whole batch, so that all memories stay the same."""
+        if step.is_shared:
+            logits = self.ranks.whole(logits, len(step.stored))
+        self.memory.add(step.stored.inputs, step.stored.labels, logits=logits)
 
     def end_task(self, task: Task) -> None:
         for plugin in self.plugins:
@@ -209,8 +250,14 @@ class Strategy:
     def outputs(self, samples: Samples, batch_size: int) -> Iterator[Outputs]:
         """In eval mode, without augmentation."""
         self.model.eval()
-        for inputs in samples.inputs.split(batch_size):
-            yield self.network(self.transform.plain(inputs))
+        count, shared = len(samples), self.ranks.can_share(len(samples))
+        batches = (samples[self.ranks.own] if shared else samples).batches(batch_size)
+        parts = (self.network(self.transform.plain(x), *queries) for x, _, *queries in batches)
+        if shared:
+            whole = (self.ranks.whole(own, count) for own in Outputs.joined(list(parts)))
+            yield from Outputs(*whole).split(batch_size)
+        else:
+            yield from parts
 
     @torch.no_grad()
     def features(self, samples: Samples) -> Tensor:
@@ -243,7 +290,7 @@ class Strategy:
             "classes": (self.classes.start, self.classes.stop),
             "done": (self.tasks_done, self.past_classes),
             "memory": self.memory.state_dict(),
-            "crops": self.transform.generator.get_state(),
+            "transform": self.transform.state_dict(),
             "generator": self.setting.generator.get_state(),
             "teacher": None if self.teacher is None else self.teacher.model.state_dict(),
             "plugins": [plugin.state_dict() for plugin in self.plugins],
@@ -253,8 +300,8 @@ class Strategy:
         self.classes = range(*state["classes"])
         self.tasks_done, self.past_classes = state["done"]
         self.memory.load_state_dict(state["memory"])
-        self.transform.generator.set_state(state["crops"])
-        self.setting.generator.set_state(state["generator"])
+        self.transform.load_state_dict(state["transform"])
+        self.setting.generator.set_state(state["generator"].cpu())
         self.teacher = None
         if state["teacher"] is not None:
             self.teacher = self.network.frozen_copy()

@@ -30,6 +30,12 @@ class CODAPrompt(PromptStrategy):
         super().__init__(setting, options, options.layers, pool)
         self.pool = cast(ck.nn.PromptPool, self.model.pool)
 
+    def make_room(
+        self, sizes: tuple[int, ...], tasks: int, optimizer: torch.optim.Optimizer
+    ) -> None:
+        super().make_room(sizes, tasks, optimizer)
+        self.pool.tasks = tasks  # each gets as many components as the earlier ones had
+
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
         if task.index > self.pool.task:
             try:

@@ -2,20 +2,22 @@ from torch import Tensor
 
 from clkernels.objective import SquaredNorm
 from cltrain.options import DEROptions, DERPlusPlusOptions
-from cltrain.strategies.base import Step, Strategy
+from cltrain.strategies.base import Strategy
 from cltrain.strategies.objective import OutputTerm, Term
+from cltrain.strategies.step import Step
 
 
 class DER(Strategy):
     """Dark Experience Replay (Buzzega et al., 2020): stay near the logits that were stored."""
 
     options: DEROptions
+    stores = True
 
     def terms(self) -> list[Term]:
         return [OutputTerm(SquaredNorm(), self.memory.logits, weight=self.options.alpha)]
 
     def record(self, step: Step, logits: Tensor) -> None:
-        self.memory.add(inputs=step.stored.inputs, labels=step.stored.labels, logits=logits)
+        self.store_with_logits(step, logits)
 
 
 class DERPlusPlus(DER):

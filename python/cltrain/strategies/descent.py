@@ -1,65 +1,101 @@
 """Taking a strategy's steps with an optimizer."""
 
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
 import torch
 from torch import Tensor
 
 import clkernels as ck
 from cltrain.config import Settings
 from cltrain.data.tasks import Task
-from cltrain.strategies.base import Loss, Step, Strategy
+from cltrain.ranks import Pass, Ranks
+from cltrain.strategies import optimizers
+from cltrain.strategies.base import Strategy
 from cltrain.strategies.fisher import fisher_batches
+from cltrain.strategies.step import Loss, Step
 
 
 class Descent:
-    optimizer: torch.optim.Optimizer
-
     def __init__(self, strategy: Strategy, settings: Settings, seed: int) -> None:
         self.strategy = strategy
         self.tracker: ck.analysis.ForgettingTracker | None = None
         self.steps = 0
         self.natural = settings.natural
-        config, params = settings.config, strategy.parameters()
-        if self.natural is not None:
-            self.fisher_generator = torch.Generator().manual_seed(seed + 1)
-            given = {name: v for name, v in vars(self.natural).items() if name != "fisher_samples"}
-            self.optimizer = ck.optim.NaturalGradient(
-                params,
-                strategy.model,
-                config.lr,
-                weight_decay=config.weight_decay,
-                generator=self.fisher_generator,
-                **given,
-            )
-        elif config.optimizer == "adam":
-            self.optimizer = torch.optim.Adam(params, config.lr, weight_decay=config.weight_decay)
-        else:
-            self.optimizer = torch.optim.SGD(
-                params, config.lr, momentum=config.momentum, weight_decay=config.weight_decay
-            )
+        self.fisher_generator = torch.Generator().manual_seed(seed + 1)
+        self.optimizer = optimizers.build(strategy, settings, self.fisher_generator)
+        self.scaler = None
+        if settings.config.precision == "fp16":
+            self.scaler = torch.amp.GradScaler(strategy.device.type)
+        self._averaging: Callable[[Pass], Tensor] = Ranks().averaging([])
+
+    @contextlib.contextmanager
+    def training(self) -> Iterator[None]:
+        """Around one task's steps: between tasks, parameters may grow."""
+        optimizers.start_momentum(self.optimizer)
+        alone = self._averaging
+        self._averaging = self.strategy.ranks.averaging(self.strategy.parameters())
+        try:
+            yield
+        finally:
+            self._averaging = alone
+            self.zero_grad()
 
     def step(self, *columns: Tensor) -> Tensor:
         """`columns` are one of `Samples.batches`."""
+        loss = self.device_step(*columns)
+        self.steps += 1
+        return loss
+
+    def device_step(self, *columns: Tensor) -> Tensor:
+        """All of a step that a graph can replay."""
         step = self.strategy.draw(*columns)
         if self.tracker is not None:
             self.tracker.before_step()
         loss = self.descend(step)
         if self.tracker is not None:
             self.tracker.after_step()
-        self.steps += 1
-        self.strategy.record(step, loss.logits.detach())
+        self.strategy.record(step, loss.logits)
         return loss.total.detach()
+
+    def phase(self) -> Hashable:
+        """Within a task, steps of one phase and one batch size launch the same kernels."""
+        return self.strategy.phase()
 
     def descend(self, step: Step) -> Loss:
         loss = self.backward(step)
-        self.optimizer.step()
+        if self.scaler is None:
+            self.optimizer.step()
+        else:
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
         return loss
 
     def backward(self, step: Step) -> Loss:
-        self.optimizer.zero_grad()
-        loss = self.strategy.loss(step)
-        loss.total.backward()
-        added = self.strategy.adjust_gradients(step)
+        loss = self.differentiate(step, lambda loss: loss.total)
+        scale = 1.0 if self.scaler is None else self.scaler.scale(loss.logits.new_ones(()))
+        added = self.strategy.adjust_gradients(step, scale)
         return loss if added is None else loss._replace(total=loss.total.detach() + added)
+
+    def differentiate(self, step: Step, part: Callable[[Loss], Tensor]) -> Loss:
+        """Leaves in `.grad` the gradient of that part of the strategy's loss, maybe scaled."""
+        self.zero_grad()
+        losses = []
+
+        def compute() -> Tensor:
+            losses.append(self.strategy.loss(step))
+            return part(losses[0])
+
+        value = self._averaging(compute)
+        (value if self.scaler is None else self.scaler.scale(value)).backward()
+        return losses[0]
+
+    def zero_grad(self) -> None:
+        """In a tenth of the time that the optimizer's own takes."""
+        for group in self.optimizer.param_groups:
+            for param in group["params"]:
+                param.grad = None
 
     def end_task(self, task: Task) -> None:
         if self.natural is not None and isinstance(self.optimizer, ck.optim.NaturalGradient):
@@ -73,3 +109,35 @@ class Descent:
         natural = isinstance(self.optimizer, ck.optim.NaturalGradient) and self.optimizer.coverage()
         parts = {"method": self.strategy.coverage(), "natural": natural}
         return {part: kinds for part, kinds in parts.items() if kinds}
+
+    @property
+    def outermost(self) -> torch.optim.Optimizer:
+        return self.optimizer
+
+    def state_dict(self) -> dict[str, Any]:
+        """With the model's and the strategy's."""
+        head = self.strategy.network.head
+        return {
+            "head_rows": None if head is None else head.out_features,
+            "model": self.strategy.model.state_dict(),
+            "strategy": self.strategy.state_dict(),
+            "optimizer": self.outermost.state_dict(),
+            "scaler": None if self.scaler is None else self.scaler.state_dict(),
+            "steps": self.steps,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        head = self.strategy.network.head
+        if head is not None and head.out_features < (state["head_rows"] or 0):
+            ck.nn.grow_linear(head, state["head_rows"])
+        self.strategy.model.load_state_dict(state["model"])
+        self.strategy.load_state_dict(state["strategy"])
+        optimizers.load_state(self.outermost, state["optimizer"])
+        if self.scaler is not None:
+            self.scaler.load_state_dict(state["scaler"])
+        self.steps = state["steps"]
+
+    def agree(self) -> None:
+        """Takes the first rank's state. What each derived by itself may differ by rounding."""
+        if (ranks := self.strategy.ranks).count > 1:
+            self.load_state_dict(ranks.first(self.state_dict(), self.strategy.device))

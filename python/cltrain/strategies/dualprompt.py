@@ -24,6 +24,12 @@ class DualPrompt(PromptStrategy):
     def terms(self) -> list[Term]:
         return [KeyTerm(self.pool, self.options.key_weight)]
 
+    def make_room(
+        self, sizes: tuple[int, ...], tasks: int, optimizer: torch.optim.Optimizer
+    ) -> None:
+        super().make_room(sizes, tasks, optimizer)
+        self.pool.make_room(tasks)
+
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
         self.pool.task = task.index
         super().begin_task(task, optimizer)

@@ -32,15 +32,19 @@ class ETFTerm:
         )
 
 
+def check_width(width: int, classes: int) -> None:
+    if classes > width:
+        raise InputError(
+            f"an ETF of {classes} classes needs as many feature dimensions, but the model has "
+            f"{width}: choose a --model with wider features"
+        )
+
+
 def make_head(strategy: Strategy, options: ETFOptions, *, fixed: bool) -> ck.nn.ProgressiveETF:
     """An empty head, or if `fixed`, a random ETF of all classes. Also asks for a teacher."""
     width = strategy.network.use_features(before_relu=options.features == "before-relu")
     sizes = strategy.setting.task_sizes
-    if sum(sizes) > width:
-        raise InputError(
-            f"an ETF of {sum(sizes)} classes needs as many feature dimensions, but the model has "
-            f"{width}: choose a --model with wider features"
-        )
+    check_width(width, sum(sizes))
     if (sum(sizes) if fixed else sizes[0]) < 2:
         raise InputError(
             "the first task has one class, and an ETF needs two: choose --tasks that start with "

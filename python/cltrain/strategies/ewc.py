@@ -5,8 +5,9 @@ from torch import Tensor
 import clkernels as ck
 from cltrain.data.tasks import Task
 from cltrain.options import EWCOptions
-from cltrain.strategies.base import Setting, Step, Strategy
+from cltrain.strategies.base import Setting, Strategy
 from cltrain.strategies.fisher import fisher_batches
+from cltrain.strategies.step import Step
 
 
 class OnlineEWC(Strategy):
@@ -21,10 +22,13 @@ class OnlineEWC(Strategy):
             options.curvature,
             fisher_kind=options.fisher_kind,
             fisher_decay=options.fisher_decay,
+            group=self.ranks.group,
         )
 
-    def adjust_gradients(self, step: Step) -> Tensor | None:
-        return self.penalty.add_to_grads_(self.options.strength) if self.tasks_done else None
+    def adjust_gradients(self, step: Step, scale: float | Tensor) -> Tensor | None:
+        if not self.tasks_done:
+            return None
+        return self.penalty.add_to_grads_(scale * self.options.strength) / scale
 
     def end_task(self, task: Task) -> None:
         generator = self.setting.generator

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cltrain.data.dataset import Samples
+from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.strategies.base import Strategy
 
@@ -26,8 +26,7 @@ class ExemplarStrategy(Strategy):
             samples, count = candidates[candidates.labels == label], share + (label < spare)
             fresh = label in task.classes and count > 0
             kept.append(samples[self.choose(samples, count) if fresh else slice(count)])
-        inputs, labels = [part.inputs for part in kept], [part.labels for part in kept]
-        self.memory.replace(Samples(torch.cat(inputs), torch.cat(labels)))
+        self.memory.replace(Samples.joined(kept))
         super().end_task(task)
 
 

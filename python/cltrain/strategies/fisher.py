@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cltrain.data.dataset import Samples
+from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.data.transform import Transform
 from cltrain.errors import DivergedError
@@ -18,7 +18,7 @@ _FISHER_BATCH = 64
 
 
 @dataclass(frozen=True)
-class _PlainBatches:
+class PlainBatches:
     """They can be read twice, as EKFAC does, without being held."""
 
     samples: Samples
@@ -31,10 +31,12 @@ class _PlainBatches:
 @contextlib.contextmanager
 def fisher_batches(
     strategy: Strategy, task: Task, most: int | None, generator: torch.Generator
-) -> Iterator[_PlainBatches]:
+) -> Iterator[PlainBatches]:
     samples = task.train
     if most is not None:
         samples = samples[torch.randperm(len(samples), generator=generator)[:most]]
+    if strategy.ranks.can_share(len(samples)):
+        samples = samples[strategy.ranks.own]
 
     def only_its_head(_model: object, _inputs: object, logits: Tensor) -> Tensor:
         classes = torch.arange(logits.shape[1], device=logits.device)
@@ -43,7 +45,7 @@ def fisher_batches(
 
     hook = strategy.model.register_forward_hook(only_its_head)
     try:
-        yield _PlainBatches(samples, strategy.transform)
+        yield PlainBatches(samples, strategy.transform)
     except FloatingPointError as error:
         raise DivergedError(f"after task {task.index + 1}, {error}. Lower --lr") from error
     finally:

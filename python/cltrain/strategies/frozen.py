@@ -2,11 +2,8 @@
 
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
-import torch
-
-from cltrain.data.dataset import Samples
+from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.models.network import Outputs
 from cltrain.options import FrozenOptions
@@ -27,9 +24,5 @@ class FrozenFeatures(Strategy):
         """A task is scored after each later one too, but goes through the network once."""
         if samples not in self._known:
             parts = super().outputs(samples, min(batch_size, FEATURE_BATCH))
-            self._known[samples] = Outputs(*map(torch.cat, zip(*parts, strict=True)))
+            self._known[samples] = Outputs.joined(list(parts))
         yield from self._known[samples].split(batch_size)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._known.clear()

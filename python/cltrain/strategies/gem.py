@@ -1,6 +1,5 @@
 """Methods that turn a gradient which would raise the loss on stored samples."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -9,11 +8,13 @@ import torch
 from torch import Tensor
 
 import clkernels as ck
+from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError
 from cltrain.options import GEMOptions
-from cltrain.strategies.base import Setting, Step, Strategy
-from cltrain.strategies.objective import Batch
+from cltrain.strategies.base import Setting, Strategy
+from cltrain.strategies.objective import Pick
+from cltrain.strategies.step import Step, assembled
 
 _RIDGE = 1e-3
 
@@ -23,36 +24,52 @@ class EpisodicMemory(Strategy):
 
     def __init__(self, setting: Setting, options: Any) -> None:
         super().__init__(setting, options)
-        self.share = self.memory.capacity // setting.tasks
+        self.share = self._share_of(setting.tasks)
         self.counts: list[int] = []
-        if not self.share:
-            raise InputError(
-                f"each task needs a stored sample: raise --buffer-size to {setting.tasks}"
-            )
 
-    def constraints(self, new: Batch) -> list[Batch]:
+    def _share_of(self, tasks: int) -> int:
+        if self.memory.capacity < tasks:
+            raise InputError(f"each task needs a stored sample: raise --buffer-size to {tasks}")
+        return self.memory.capacity // tasks
+
+    def make_room(
+        self, sizes: tuple[int, ...], tasks: int, optimizer: torch.optim.Optimizer
+    ) -> None:
+        self.share = self._share_of(tasks)
+        super().make_room(sizes, tasks, optimizer)
+
+    def constraints(self, new: Pick) -> list[Pick]:
         """The batches whose loss a step must not raise."""
         raise NotImplementedError
 
     def draw(self, inputs: Tensor, labels: Tensor, queries: Tensor | None = None) -> Step:
         step = super().draw(inputs, labels)
-        new = next(iter(step.batches.values()))
-        return dataclasses.replace(step, constraints=self.constraints(new) if self.counts else [])
+        if not self.counts:
+            return step
+        picks = self.constraints(Pick(inputs, None, labels, labels))
+        batches, _ = assembled(
+            {n: [own] for n, own in enumerate(picks)}, self.transform, self.ranks
+        )
+        return step._replace(constraints=list(batches.values()))
 
-    def gradients(self, step: Step) -> list[list[Tensor]]:
-        """The step's own, which is in `.grad`, and then each constraint's."""
+    def gradients(self, step: Step, scale: float | Tensor) -> list[list[Tensor]]:
+        """The step's own, which is in `.grad`, and then each constraint's, at the same scale."""
         params = [param for param in self.model.parameters() if param.grad is not None]
         gradients = [[param.grad for param in params if param.grad is not None]]
         for batch in step.constraints:
-            loss = self.label_loss.loss(batch.labels, self.forward(batch).logits)
-            gradients.append(list(torch.autograd.grad(loss, params, materialize_grads=True)))
+            weight = scale if batch.whole is None else scale * self.ranks.weight(batch.whole)
+            loss = weight * self.label_loss.loss(batch.labels, self.forward(batch).logits)
+            own = torch.autograd.grad(loss, params, materialize_grads=True)
+            gradients.append(self.ranks.average(list(own)))
         return gradients
 
     def end_task(self, task: Task) -> None:
         rows = torch.randperm(len(task.train), generator=self.setting.generator)[: self.share]
-        kept = task.train[rows]
-        self.memory.replace(self.memory.samples() + kept if self.counts else kept)
-        self.counts = [*self.counts, len(kept)]
+        earlier = self.memory.samples().batches(self.counts) if self.counts else ()
+        # A share shrinks when a finished run goes on to more tasks.
+        kept = [*(Samples(*own)[: self.share] for own in earlier), task.train[rows]]
+        self.memory.replace(Samples.joined(kept))
+        self.counts = list(map(len, kept))
         super().end_task(task)
 
     def state_dict(self) -> dict[str, Any]:
@@ -66,12 +83,12 @@ class EpisodicMemory(Strategy):
 class AGEM(EpisodicMemory):
     """Averaged GEM (Chaudhry et al., 2019): one constraint, from one replayed batch."""
 
-    def constraints(self, new: Batch) -> list[Batch]:
-        return [batch for batch in [self.memory.labels(new)] if batch is not None]
+    def constraints(self, new: Pick) -> list[Pick]:
+        return self.memory.labels(new)
 
-    def adjust_gradients(self, step: Step) -> None:
+    def adjust_gradients(self, step: Step, scale: float | Tensor) -> None:
         if step.constraints:
-            own, replayed = self.gradients(step)
+            own, replayed = self.gradients(step, scale)
             (_, along), (_, square) = ck.multi_gram([own, replayed])
             ck.multi_add_(
                 own, replayed, alpha=torch.where(along < 0, -along / square, 0).nan_to_num(0, 0)
@@ -82,17 +99,20 @@ class GEM(EpisodicMemory):
     """Gradient Episodic Memory (Lopez-Paz and Ranzato, 2017): one constraint for each past task."""
 
     options: GEMOptions
+    waits_for_device = "GEM solves for its weights on the host"
 
-    def constraints(self, new: Batch) -> list[Batch]:
+    def constraints(self, new: Pick) -> list[Pick]:
         parts = self.memory.samples().batches(self.counts)
-        return [Batch(self.transform.augmented(inputs), labels, labels) for inputs, labels in parts]
+        return [Pick(inputs, None, labels, labels) for inputs, labels in parts]
 
-    def adjust_gradients(self, step: Step) -> None:
+    def adjust_gradients(self, step: Step, scale: float | Tensor) -> None:
         if not step.constraints:
             return
-        own, *stored = gradients = self.gradients(step)
-        gram = ck.multi_gram(gradients).cpu().double().numpy()
-        if np.isfinite(gram).all() and gram[0, 1:].min() < 0:
+        own, *stored = gradients = self.gradients(step, scale)
+        gram = ck.multi_gram(gradients).cpu().double().numpy() / float(scale) ** 2
+        if not np.isfinite(gram).all():
+            own[0].mul_(torch.nan)  # so that a scaler skips the step, or else the run stops
+        elif gram[0, 1:].min() < 0:
             weights = dual_solution(gram[1:, 1:], gram[0, 1:], self.options.margin)
             for weight, gradient in zip(weights.tolist(), stored, strict=True):
                 ck.multi_add_(own, gradient, alpha=weight)

@@ -7,8 +7,9 @@ import clkernels as ck
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError
 from cltrain.options import GPMOptions
-from cltrain.strategies.base import Setting, Step, Strategy
+from cltrain.strategies.base import Setting, Strategy
 from cltrain.strategies.fisher import fisher_batches
+from cltrain.strategies.step import Step
 
 
 class GPM(Strategy):
@@ -44,7 +45,7 @@ class GPM(Strategy):
             if self.tasks_done and hasattr(module, "running_mean"):
                 module.eval()
 
-    def adjust_gradients(self, step: Step) -> None:
+    def adjust_gradients(self, step: Step, scale: float | Tensor) -> None:
         if not self.tasks_done:
             return
         trained = self.free | {self.params[name] for names in self.bases for name in names}
@@ -60,7 +61,9 @@ class GPM(Strategy):
 
     def end_task(self, task: Task) -> None:
         with fisher_batches(self, task, self.options.samples, self.setting.generator) as batches:
-            factors = ck.curvature.kfac_factors(self.model, batches, kind="empirical")
+            factors = ck.curvature.kfac_factors(
+                self.model, batches, kind="empirical", group=self.ranks.group
+            )
         if not factors:
             raise InputError(
                 f"gpm found no layer to project: {next(iter(factors.fallbacks.values()))}"

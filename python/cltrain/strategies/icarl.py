@@ -36,7 +36,16 @@ class ICaRL(HerdingStrategy, MeanClassifier):
     def __init__(self, setting: Setting, options: Any) -> None:
         super().__init__(setting, options)
         self.distills = True
-        if self.memory.capacity < (classes := sum(setting.task_sizes)):
+        self._check_capacity(sum(setting.task_sizes))
+
+    def make_room(
+        self, sizes: tuple[int, ...], tasks: int, optimizer: torch.optim.Optimizer
+    ) -> None:
+        self._check_capacity(sum(sizes))
+        super().make_room(sizes, tasks, optimizer)
+
+    def _check_capacity(self, classes: int) -> None:
+        if self.memory.capacity < classes:
             raise InputError(
                 f"icarl classifies by stored samples, and {self.memory.capacity} would leave a "
                 f"class with none: raise --buffer-size to at least {classes}"

@@ -1,3 +1,5 @@
+from collections.abc import Hashable
+
 import torch
 
 from cltrain.data.tasks import Task
@@ -20,6 +22,9 @@ class KOPPA(CODAPrompt):
     def begin_epoch(self, epoch: int, epochs: int) -> None:
         if self.options.projection and epoch >= self.options.look_ahead * epochs:
             self.pool.freeze_keys()
+
+    def phase(self) -> Hashable:
+        return self.pool.keys_frozen
 
     def end_task(self, task: Task) -> None:
         if self.options.projection:

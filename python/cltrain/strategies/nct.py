@@ -9,7 +9,7 @@ from cltrain.data.tasks import Task
 from cltrain.models.network import Outputs
 from cltrain.options import ETFOptions
 from cltrain.strategies.base import Setting
-from cltrain.strategies.etf import ETFTerm, make_head
+from cltrain.strategies.etf import ETFTerm, check_width, make_head
 from cltrain.strategies.exemplars import HerdingStrategy
 from cltrain.strategies.means import mean_directions
 from cltrain.strategies.objective import Term
@@ -20,8 +20,20 @@ class NCT(HerdingStrategy):
 
     def __init__(self, setting: Setting, options: ETFOptions) -> None:
         super().__init__(setting, options)
-        self.terminus = make_head(self, options, fixed=True).vertices
-        self.start = self.targets = self.terminus
+        self.head = make_head(self, options, fixed=True)
+        self.start, self.targets = self.terminus, self.terminus.clone()
+
+    @property
+    def terminus(self) -> Tensor:
+        return self.head.vertices
+
+    def make_room(
+        self, sizes: tuple[int, ...], tasks: int, optimizer: torch.optim.Optimizer
+    ) -> None:
+        check_width(self.head.in_features, sum(sizes))
+        super().make_room(sizes, tasks, optimizer)
+        self.head.grow(sum(sizes) - self.head.num_classes, generator=self.setting.generator)
+        self.start, self.targets = self.terminus, self.terminus.clone()
 
     def main_term(self) -> Term:
         return ETFTerm(lambda: self.targets, self.options)
@@ -35,7 +47,8 @@ class NCT(HerdingStrategy):
 
     def begin_epoch(self, epoch: int, epochs: int) -> None:
         """A new class's target moves from its mean, and is at its vertex in the last epoch."""
-        self.targets = F.normalize(self.start.lerp(self.terminus, (epoch + 1) / epochs))
+        # In place, where a captured step reads them.
+        self.targets.copy_(F.normalize(self.start.lerp(self.terminus, (epoch + 1) / epochs)))
 
     def task_loss(self, outputs: Outputs, labels: Tensor) -> Tensor:
         return ck.etf_loss(outputs.features, self.terminus, labels)
@@ -47,8 +60,9 @@ class NCT(HerdingStrategy):
         return self.terminus
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"etf": (self.terminus, self.start, self.targets)}
+        return super().state_dict() | {"etf": (self.head.state_dict(), self.start, self.targets)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.terminus, self.start, self.targets = state["etf"]
+        head, self.start, self.targets = state["etf"]
+        self.head.load_state_dict(head)

@@ -12,6 +12,16 @@ from clkernels.objective import NegativeEntropy, Potential
 from cltrain.models.network import Outputs
 
 
+class Pick(NamedTuple):
+    """Stored samples that a batch will be assembled from."""
+
+    store: Tensor
+    rows: Tensor | None
+    """None for all."""
+    labels: Tensor
+    targets: Tensor
+
+
 class Batch(NamedTuple):
     inputs: Tensor
     labels: Tensor
@@ -23,25 +33,21 @@ class Batch(NamedTuple):
     """What a prompt method's frozen network makes of them."""
     noise: Tensor | None = None
     """Draws a variational method's network for them."""
-
-    @staticmethod
-    def joined(batches: list["Batch"]) -> "Batch":
-        """As one batch, whose targets are its labels."""
-        labels = torch.cat([batch.labels for batch in batches])
-        return Batch(torch.cat([batch.inputs for batch in batches]), labels, labels)
+    whole: int | None = None
+    """Where this is one rank's share, the size of the whole batch."""
 
 
-Source = Callable[[Batch], Batch | None]
-"""Draws a term's batch, given the step's new samples. None where it has nothing yet."""
+Source = Callable[[Pick], list[Pick]]
+"""Draws a term's batch, given the step's new samples. It is empty where there is nothing yet."""
 
 
-def new_samples(batch: Batch) -> Batch:
-    return batch
+def new_samples(new: Pick) -> list[Pick]:
+    return [new]
 
 
-def all_samples(batch: Batch) -> Batch:
+def all_samples(new: Pick) -> list[Pick]:
     """Stands for everything that the other terms draw, new and replayed, with no further pass."""
-    return batch
+    return [new]
 
 
 class Term(Protocol):
@@ -126,6 +132,12 @@ class PerTaskHeads(NegativeEntropy):
 
 def flat(params: Iterable[Tensor]) -> Tensor:
     return torch.cat([param.flatten() for param in params])
+
+
+def regrown(values: Tensor, sizes: Sequence[int], params: Iterable[Tensor]) -> Tensor:
+    """What was `flat` for parameters of those sizes, with zeros for the rows that they gained."""
+    pairs = zip(values.detach().split(list(sizes)), params, strict=True)
+    return torch.cat([F.pad(part, (0, param.numel() - len(part))) for part, param in pairs])
 
 
 @dataclass(frozen=True)

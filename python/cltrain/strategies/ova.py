@@ -14,7 +14,9 @@ from cltrain.data.tasks import Task
 from cltrain.errors import InputError
 from cltrain.models.network import Outputs
 from cltrain.options import OVAOptions
+from cltrain.ranks import Ranks
 from cltrain.strategies.base import Plugin, Strategy, best_within
+from cltrain.strategies.cosine import cosine_decay
 from cltrain.strategies.objective import Batch, Source, Term, new_samples
 from cltrain.strategies.statistics import ClassStatistics
 
@@ -39,10 +41,14 @@ class SoftmaxHead(ck.nn.OVAHead):
 @dataclass(frozen=True)
 class HeadTerm:
     loss: Callable[[Tensor, Tensor], Tensor]
+    ranks: Ranks
     source: Source = new_samples
 
     def __call__(self, batch: Batch, outputs: Outputs) -> Tensor:
-        return self.loss(outputs.features, batch.labels)
+        columns = [outputs.features, batch.labels]
+        if batch.whole is not None:  # beside a share, the prototypes would weigh too much
+            columns = [self.ranks.whole(column, batch.whole) for column in columns]
+        return self.loss(*columns)
 
 
 class OVAPlugin(Plugin):
@@ -71,7 +77,7 @@ class OVAPlugin(Plugin):
         return [self.head.weight] if self.trains else []
 
     def terms(self) -> list[Term]:
-        return [HeadTerm(self.head.loss)] if self.trains else []
+        return [HeadTerm(self.head.loss, self.strategy.ranks)] if self.trains else []
 
     def begin_task(self, task: Task) -> None:
         self.head.grow(len(task.classes))
@@ -98,8 +104,7 @@ class OVAPlugin(Plugin):
         head, options = self.head, self.options
         optimizer = torch.optim.Adam(head.parameters())
         for step in range(options.refit):
-            share = 0.5 + 0.5 * math.cos(math.pi * step / options.refit)
-            optimizer.param_groups[0]["lr"] = options.refit_lr * share
+            optimizer.param_groups[0]["lr"] = options.refit_lr * cosine_decay(step, options.refit)
             stored = head.prototypes, head.prototype_labels
             if self.statistics is not None and options.refit_on == "statistics":
                 stored = self.statistics.sample(_REFIT_BATCH, self.generator)
@@ -141,7 +146,7 @@ class OVAPlugin(Plugin):
         self.head.load_state_dict(state["head"])
         if self.statistics is not None:
             self.statistics.load_state_dict(state["statistics"])
-        self.generator.set_state(state["generator"])
+        self.generator.set_state(state["generator"].cpu())
 
 
 def _check(options: OVAOptions, largest_task: int) -> None:

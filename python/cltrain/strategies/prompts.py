@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 import clkernels as ck
-from cltrain.data.dataset import Samples
+from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError
 from cltrain.models.network import Network, Outputs
 from cltrain.models.prompted import Prompted
-from cltrain.strategies.base import FEATURE_BATCH, Setting, Step, Strategy
+from cltrain.strategies.base import FEATURE_BATCH, Setting, Strategy
 from cltrain.strategies.objective import Batch, Source, new_samples
+from cltrain.strategies.step import Step
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class PromptStrategy(Strategy):
             if blocks > backbone.depth:
                 raise ValueError(f"the prompts go into {blocks} blocks, of only {backbone.depth}")
             model = Prompted(backbone, pool(backbone.width), sum(setting.task_sizes))
-            network = Network(model.to(example.device), example)
+            network = Network(model.to(example.device), example, setting.network.dtype)
         except ValueError as error:
             raise InputError(
                 f"{error}. Check the --method.* options, and that --model is a ViT, such as "
@@ -57,7 +58,7 @@ class PromptStrategy(Strategy):
     def queries(self, samples: Samples) -> Tensor:
         """Without augmentation. They are computed once, since the network is frozen."""
         if samples not in self._queries:
-            batches = map(self.transform.plain, samples.inputs.split(FEATURE_BATCH))
+            batches = (self.transform.plain(x) for x, *_ in samples.batches(FEATURE_BATCH))
             self._queries[samples] = torch.cat([self.model.queries(part) for part in batches])
         return self._queries[samples]
 
@@ -69,16 +70,20 @@ class PromptStrategy(Strategy):
     def training_samples(self, task: Task) -> Samples:
         if self.transform.augments:
             return task.train
-        return dataclasses.replace(task.train, queries=self.queries(task.train))
+        return task.train.annotated(task.train.labels, self.queries(task.train))
 
     def draw(self, inputs: Tensor, labels: Tensor, queries: Tensor | None = None) -> Step:
-        shown = self.transform.augmented(inputs)
-        queries = self.model.queries(shown) if queries is None else queries
-        batch = Batch(shown, labels, labels, queries=queries)
-        return Step(Samples(inputs, labels), {new_samples: batch}, None)
+        step = super().draw(inputs, labels)
+        if queries is None:
+            with self.network.autocast():
+                queries = self.model.queries(step.inputs).float()
+        elif step.is_shared:
+            queries = queries[self.ranks.own]
+        batch = step.batches[new_samples]._replace(queries=queries)
+        return step._replace(batches={new_samples: batch})
 
     def forward(self, batch: Batch) -> Outputs:
-        return self.network(batch.inputs, batch.queries)
+        return self.network.in_step(batch.inputs, batch.queries)
 
     def features(self, samples: Samples) -> Tensor:
         """Only for a task's end, where several plug-ins may ask for the same."""
@@ -87,12 +92,4 @@ class PromptStrategy(Strategy):
         return self._last_features[1]
 
     def outputs(self, samples: Samples, batch_size: int) -> Iterator[Outputs]:
-        self.model.eval()
-        queries = self.queries(samples).split(batch_size)
-        for inputs, known in zip(samples.inputs.split(batch_size), queries, strict=True):
-            yield self.network(self.transform.plain(inputs), known)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._queries.clear()
-        self._last_features = None
+        return super().outputs(samples.annotated(samples.labels, self.queries(samples)), batch_size)

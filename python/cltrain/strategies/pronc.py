@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import clkernels as ck
 from cltrain.data.tasks import Task
 from cltrain.options import ProNCOptions
 from cltrain.strategies.base import Plugin, Setting, Strategy
-from cltrain.strategies.etf import ETFTerm, make_head
+from cltrain.strategies.etf import ETFTerm, check_width, make_head
 from cltrain.strategies.exemplars import ExemplarStrategy
 from cltrain.strategies.objective import Term
 
@@ -28,6 +27,7 @@ class ProNCPlugin(Plugin):
 
     def begin_task(self, task: Task) -> None:
         if 0 < self.head.num_classes < task.classes.stop:
+            check_width(self.head.in_features, task.classes.stop)
             self.head.grow(len(task.classes), generator=self.strategy.setting.generator)
 
     def end_task(self, task: Task) -> None:
@@ -57,8 +57,9 @@ class ProNC(ExemplarStrategy):
         self.plugins.append(ProNCPlugin(self, options))
         self.network.check_can_grow(sum(setting.task_sizes))
 
+    def outputs_needed(self) -> int:
+        return self.past_classes
+
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
-        head = self.network.head
-        if head is not None and head.out_features < task.classes.stop:
-            ck.nn.grow_linear(head, task.classes.stop, optimizer)
+        self.network.grow(task.classes.stop, optimizer)
         super().begin_task(task, optimizer)

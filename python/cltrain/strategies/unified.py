@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from clkernels.objective import Potential
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError, check_known
 from cltrain.strategies import objective
-from cltrain.strategies.base import Setting, Step, Strategy
+from cltrain.strategies.base import Setting, Strategy
+from cltrain.strategies.step import Step
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,16 @@ class Unified(Strategy):
         super().__init__(setting, options)
         self.targets = {term.target for term in options}
         self.distills = "teacher" in self.targets
+        self.stores = bool(self.targets & {"labels", "logits"})
         self.anchor: Tensor | None = None
+
+    def make_room(
+        self, sizes: tuple[int, ...], tasks: int, optimizer: torch.optim.Optimizer
+    ) -> None:
+        before = [param.numel() for param in self.model.parameters()]
+        super().make_room(sizes, tasks, optimizer)
+        if self.anchor is not None:
+            self.anchor = objective.regrown(self.anchor, before, self.model.parameters())
 
     def terms(self) -> list[objective.Term]:
         terms: list[objective.Term] = []
@@ -75,8 +86,8 @@ class Unified(Strategy):
         return term.potential.divergence(*((now, anchor) if term.reverse else (anchor, now)))
 
     def record(self, step: Step, logits: Tensor) -> None:
-        if self.targets & {"labels", "logits"}:
-            self.memory.add(inputs=step.stored.inputs, labels=step.stored.labels, logits=logits)
+        if self.stores:
+            self.store_with_logits(step, logits)
 
     def end_task(self, task: Task) -> None:
         if "weights" in self.targets:

@@ -1,4 +1,3 @@
-import dataclasses
 import math
 from typing import Any
 
@@ -7,10 +6,12 @@ from torch import Tensor
 
 from clkernels.objective import GaussianEntropy
 from cltrain.data.tasks import Task
+from cltrain.generators import generator_state, restore_generator
 from cltrain.models.network import Outputs
 from cltrain.options import VCLOptions
-from cltrain.strategies.base import Setting, Step, Strategy
-from cltrain.strategies.objective import Batch, Source, Term, WeightTerm, flat, new_samples
+from cltrain.strategies.base import Setting, Strategy
+from cltrain.strategies.objective import Batch, Term, WeightTerm, flat, new_samples, regrown
+from cltrain.strategies.step import Step
 
 
 class VCL(Strategy):
@@ -25,7 +26,7 @@ class VCL(Strategy):
     def __init__(self, setting: Setting, options: VCLOptions) -> None:
         super().__init__(setting, options)
         self.means = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
-        self.spread = torch.zeros_like(flat(self.means.values()), requires_grad=True)
+        self.spread = torch.nn.Parameter(torch.zeros_like(flat(self.means.values())))
         self.prior = torch.zeros_like(self.spread), torch.zeros_like(self.spread)
         self.samples = 1
         device = self.spread.device
@@ -33,6 +34,21 @@ class VCL(Strategy):
 
     def parameters(self) -> list[Tensor]:
         return [*super().parameters(), self.spread]
+
+    def generators(self) -> list[torch.Generator]:
+        return [*super().generators(), self.noise]
+
+    @torch.no_grad()
+    def make_room(
+        self, sizes: tuple[int, ...], tasks: int, optimizer: torch.optim.Optimizer
+    ) -> None:
+        before = [mean.numel() for mean in self.means.values()]
+        super().make_room(sizes, tasks, optimizer)
+        own = self.spread, *self.prior
+        spread, mean, log_variance = (regrown(v, before, self.means.values()) for v in own)
+        self.prior = mean, log_variance
+        self.spread.set_(spread)  # type: ignore[call-overload]
+        optimizer.state.pop(self.spread, None)
 
     def log_variance(self) -> Tensor:
         return math.log(self.options.variance) + self.options.variance_speed * self.spread
@@ -51,10 +67,7 @@ class VCL(Strategy):
     def draw(self, inputs: Tensor, labels: Tensor, queries: Tensor | None = None) -> Step:
         step = super().draw(inputs, labels)
         noise = torch.empty_like(self.spread).normal_(generator=self.noise)
-        batches: dict[Source, Batch] = {
-            new_samples: step.batches[new_samples]._replace(noise=noise)
-        }
-        return dataclasses.replace(step, batches=batches)
+        return step._replace(batches={new_samples: step.batches[new_samples]._replace(noise=noise)})
 
     def forward(self, batch: Batch) -> Outputs:
         assert batch.noise is not None
@@ -62,7 +75,7 @@ class VCL(Strategy):
         offsets = ((0.5 * self.log_variance()).exp() * batch.noise).split(sizes)
         pairs = zip(self.means.items(), offsets, strict=True)
         drawn = {name: mean + offset.view(mean.shape) for (name, mean), offset in pairs}
-        return self.network(batch.inputs, weights=drawn)
+        return self.network.in_step(batch.inputs, weights=drawn)
 
     @torch.no_grad()
     def end_task(self, task: Task) -> None:
@@ -70,11 +83,11 @@ class VCL(Strategy):
         super().end_task(task)
 
     def state_dict(self) -> dict[str, Any]:
-        own = self.spread.detach(), self.prior, self.samples, self.noise.get_state()
+        own = self.spread.detach(), self.prior, self.samples, generator_state(self.noise)
         return super().state_dict() | {"posterior": own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         spread, self.prior, self.samples, noise = state["posterior"]
         self.spread.detach().copy_(spread)
-        self.noise.set_state(noise)
+        restore_generator(self.noise, noise)

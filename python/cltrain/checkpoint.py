@@ -1,0 +1,70 @@
+"""The checkpoint file: tensors and plain values, which load without running any code."""
+
+import pickle
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from cltrain import storage
+from cltrain.data import room
+from cltrain.errors import InputError
+
+FORMAT = 1
+_KEYS = {"options", "model_source", "stages", "learner", "position", "record", "results"}
+_DAMAGED = (RuntimeError, EOFError, ValueError, zipfile.BadZipFile, zlib.error, OSError)
+
+Checkpoint = dict[str, Any]
+
+
+def write(contents: Checkpoint, folder: Path) -> None:
+    storage.write(
+        folder / storage.CHECKPOINT,
+        lambda stream: torch.save({"format": FORMAT} | contents, stream),
+        keep_as=storage.PREVIOUS,
+    )
+
+
+def read(path: Path) -> Checkpoint:
+    """From a run's folder, or the file itself. Its tensors are on the CPU."""
+    if (file := path if path.is_file() else storage.checkpoint_in(path)) is None:
+        raise InputError(
+            f"{path} holds no checkpoint" if path.is_dir() else f"{path} does not exist"
+        )
+    try:
+        with zipfile.ZipFile(file) as archive:
+            room.check_unpacked(file, sum(member.file_size for member in archive.infolist()))
+            if archive.testzip() is not None:  # torch does not look at the checksums
+                raise ValueError("a checksum does not match")
+        contents = torch.load(file, "cpu", weights_only=True)
+    except InputError:
+        raise
+    except PermissionError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from error
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"{file} holds more than tensors and plain values, so it is not loaded"
+        ) from error
+    except _DAMAGED as error:
+        previous = file.with_name(storage.PREVIOUS)
+        advice = f" Remove it to go on from {previous}." * (previous != file and previous.is_file())
+        raise InputError(f"{file} is cut short or damaged.{advice}") from error
+    if (
+        isinstance(contents, dict)
+        and type(contents.get("format")) is int
+        and contents["format"] > FORMAT
+    ):
+        raise InputError(
+            f"{file} has the newer format {contents['format']}: upgrade clkernels to read it"
+        )
+    if not isinstance(contents, dict) or not contents.keys() >= _KEYS | {"format"}:
+        raise InputError(f"{file} is no checkpoint of clkernels")
+    return contents
+
+
+def on_device(state: Any, device: torch.device) -> Any:
+    return state if device.type == "cpu" else tree_map_only(Tensor, lambda t: t.to(device), state)

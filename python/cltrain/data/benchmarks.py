@@ -1,0 +1,121 @@
+"""The published image benchmarks, in the folder layouts that they are handed out in."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from cltrain.data import folders, manifest
+from cltrain.data.listing import Entry, Listing
+from cltrain.errors import InputError
+
+_DOMAINS = ("clipart", "infograph", "painting", "quickdraw", "real", "sketch")
+
+
+def _pairs(file: Path, separator: str | None = None) -> list[list[str]]:
+    lines = file.read_text("utf-8-sig", "replace").splitlines() if file.is_file() else []
+    return [cells for line in lines if len(cells := line.strip().split(separator)) > 1]
+
+
+def _in_words(entries: list[Entry], words: dict[str, str]) -> Listing:
+    """WordNet's codes keep the usual order. Where two share a word, the code tells them apart."""
+    names = {label: words[label] for label in {own.label for own in entries} & words.keys()}
+    shared = [word for word in set(names.values()) if list(names.values()).count(word) > 1]
+    return Listing(
+        entries, {k: f"{word} ({k})" if word in shared else word for k, word in names.items()}
+    )
+
+
+def _tiny_imagenet(root: Path) -> Listing:
+    """Its test images have no labels, so the field scores on its validation images."""
+    images = root / "val" / "images"
+    if images.is_dir():
+        if not (listed := _pairs(root / "val" / "val_annotations.txt")):
+            raise InputError(f"{images} needs the val_annotations.txt that comes beside it")
+        scored = [Entry(str(images / file), label, "test") for file, label, *_ in listed]
+    else:  # many scripts sort them into class folders
+        scored = folders.by_class(root / "val", "test")
+    words = {code: text.split(",")[0] for code, text, *_ in _pairs(root / "words.txt", "\t")}
+    return _in_words(folders.by_class(root / "train") + scored, words)
+
+
+def _mini_imagenet(root: Path) -> Listing:
+    """Its three parts differ in their classes. All are used, with 100 of 600 images held out."""
+    if (root / "images").is_dir() and (tables := sorted(root.glob("*.csv"))):
+        entries = [own for table in tables for own in manifest.read(table, root / "images").entries]
+    elif (root / "images").is_dir() and not folders.subfolders(root / "images"):
+        entries = [Entry(own, Path(own).name[:9]) for own in folders.images_in(root / "images")]
+    else:
+        entries = folders.read(root).entries
+    trained = {entry.label for entry in entries if entry.part == "train"}
+    if all(entry.label in trained for entry in entries):
+        return Listing(sorted(entries), held_out=1 / 6)
+    return Listing(sorted(entry._replace(part="train") for entry in entries), held_out=1 / 6)
+
+
+def _imagenet_r(root: Path) -> Listing:
+    words = {code: word for code, word, *_ in _pairs(root / "README.txt")}
+    return _in_words(folders.read(root).entries, words)
+
+
+def _domainnet(root: Path) -> Listing:
+    """The classes of all domains that are there, together."""
+    entries = []
+    for domain in filter(lambda own: (root / own).is_dir(), _DOMAINS):
+        lists = {part: _pairs(root / f"{domain}_{part}.txt") for part in ("train", "test")}
+        if any(lists.values()) and not all(lists.values()):
+            raise InputError(
+                f"{root} needs both {domain}_train.txt and {domain}_test.txt, or neither"
+            )
+        if not lists["train"] and any(root.glob("*_test.txt")):
+            raise InputError(f"{root} has the lists of other domains, but no {domain}_train.txt")
+        for part, listed in lists.items():
+            paths = (root / " ".join(cells[:-1]) for cells in listed)
+            entries += [Entry(str(path), path.parent.name, part) for path in paths]
+        entries += [] if lists["train"] else folders.by_class(root / domain)
+    return Listing(entries)
+
+
+class Benchmark(NamedTuple):
+    read: Callable[[Path], Listing]
+    folders: tuple[str, ...]
+    """Its usual names."""
+    is_in: Callable[[Path], bool]
+    """Whether a folder of any name has its layout."""
+
+
+BENCHMARKS = {
+    "tiny-imagenet": Benchmark(
+        _tiny_imagenet,
+        ("tiny-imagenet-200", "tiny-imagenet"),
+        lambda root: (root / "wnids.txt").is_file() or (root / "val/val_annotations.txt").is_file(),
+    ),
+    "mini-imagenet": Benchmark(
+        _mini_imagenet,
+        ("mini-imagenet",),
+        lambda root: (root / "train.csv").is_file() and any(root.glob("images/n[0-9]*.jpg")),
+    ),
+    "imagenet-r": Benchmark(
+        _imagenet_r,
+        ("imagenet-r",),
+        lambda root: (root / "README.txt").is_file() and any(root.glob("n" + 8 * "[0-9]")),
+    ),
+    "domainnet": Benchmark(
+        _domainnet,
+        ("domainnet",),
+        lambda root: any((root / f"{domain}_train.txt").is_file() for domain in _DOMAINS),
+    ),
+}
+
+
+def squeezed(name: str) -> str:
+    return name.lower().replace("-", "").replace("_", "")
+
+
+def locate(name: str, data_dir: Path) -> Path | None:
+    """Within the folder, or the folder itself."""
+    benchmark, inside = BENCHMARKS[name], folders.subfolders(data_dir) if data_dir.is_dir() else []
+    for folder in inside:
+        if squeezed(folder.name) in map(squeezed, benchmark.folders):
+            return locate(name, folder)
+    named = squeezed(data_dir.name) in map(squeezed, benchmark.folders)
+    return data_dir if inside and (named or benchmark.is_in(data_dir)) else None

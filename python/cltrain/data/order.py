@@ -1,0 +1,69 @@
+"""Which classes each task has."""
+
+import itertools
+import unicodedata
+from collections.abc import Sequence
+
+import numpy as np
+
+from cltrain import limits
+from cltrain.config import Config
+from cltrain.data.dataset import Dataset
+from cltrain.errors import InputError, check_known
+
+
+def plan(
+    dataset: Dataset,
+    config: Config,
+    classes: Sequence[int] | None = None,
+    *,
+    tasks_given: bool = True,
+) -> list[list[int]]:
+    """For each task, its classes' numbers in the data set. `classes` limits them."""
+    wanted = set(range(len(dataset.class_names)) if classes is None else classes)
+    own = [kept for task in dataset.tasks or [] if (kept := [c for c in task if c in wanted])]
+    order = _ordered([c for task in own for c in task] or sorted(wanted), dataset, config)
+    if config.scenario != "classes":
+        return [order] * config.tasks[0]
+    if tasks_given and config.tasks != (len(own),):
+        sizes = _task_sizes(config.tasks, len(order))
+    elif own:
+        if config.class_order or config.class_seed is not None:
+            raise InputError("the manifest sets the tasks: to order the classes anew, give --tasks")
+        sizes = list(map(len, own))
+    else:
+        sizes = _task_sizes((min(config.tasks[0], len(order)),), len(order))
+    limits.check("tasks", len(sizes), limits.TASKS)
+    return [order[a:b] for a, b in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+
+
+def _ordered(classes: list[int], dataset: Dataset, config: Config) -> list[int]:
+    if config.class_seed is not None:
+        # The generator of iCaRL's code and its heirs, so that 1993 gives their order.
+        return np.random.RandomState(config.class_seed % 2**32).permutation(classes).tolist()
+    if not config.class_order:
+        return classes
+    numbers = {dataset.class_names[number]: number for number in classes}
+    names = [
+        name if name in numbers else unicodedata.normalize("NFC", name)
+        for name in config.class_order
+    ]
+    for name in names:
+        check_known("class in --class-order", name, numbers)
+    if len(names) != len(classes) or len(set(names)) != len(names):
+        missing = ", ".join(sorted(numbers.keys() - set(names))[:10]) or "none, but repeats one"
+        raise InputError(f"--class-order must name each class once. It lacks {missing}")
+    return [numbers[name] for name in names]
+
+
+def _task_sizes(tasks: tuple[int, ...], classes: int) -> list[int]:
+    if len(tasks) > 1:
+        if sum(tasks) != classes:
+            raise InputError(f"--tasks adds up to {sum(tasks)} classes, but the data has {classes}")
+        return list(tasks)
+    if tasks[0] > classes:
+        raise InputError(
+            f"{tasks[0]} tasks are more than the data's {classes} classes: lower --tasks"
+        )
+    size, left_over = divmod(classes, tasks[0])
+    return [size + (index < left_over) for index in range(tasks[0])]

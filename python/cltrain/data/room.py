@@ -1,0 +1,30 @@
+"""How much data may be held."""
+
+import os
+
+import torch
+
+from cltrain import limits
+from cltrain.errors import InputError
+from cltrain.exhaustion import in_units
+
+
+def memory_of(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    if not hasattr(os, "sysconf"):
+        return limits.UNPACKED_BYTES
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def streams(asked: bool | None, size: int, device: torch.device) -> bool:
+    """Held data may take a quarter of the memory: a method may copy it, and training needs some."""
+    return 4 * size > memory_of(device) if asked is None else asked
+
+
+def check_unpacked(name: object, size: int) -> None:
+    if size > (most := min(limits.UNPACKED_BYTES, memory_of(torch.device("cpu")))):
+        raise InputError(
+            f"{name} unpacks to {in_units(size)}, and the limit here is {in_units(most)}: give the "
+            "images as a folder or a manifest, which can be streamed"
+        )

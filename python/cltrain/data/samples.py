@@ -1,0 +1,226 @@
+"""Labelled samples, held on a device or read as they are needed."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from cltrain.errors import InputError
+
+Change = Callable[[Tensor], Tensor]
+Reader = Callable[[Tensor], Tensor]
+"""From row numbers to those samples' inputs, on the CPU."""
+
+# Shuffled batches are gathered this many bytes at a time, which stay in the cache.
+_BLOCK_BYTES = 1 << 19
+_LOADED_AT_ONCE = 256
+
+
+class Samples:
+    def __init__(self, inputs: Tensor, labels: Tensor, queries: Tensor | None = None) -> None:
+        self._inputs = inputs
+        self.labels = labels
+        self.queries = queries
+        """A frozen network's features of the inputs."""
+
+    @property
+    def inputs(self) -> Tensor:
+        return self._inputs
+
+    @property
+    def example(self) -> Tensor:
+        """No samples, but their shape, dtype and device."""
+        return self._inputs[:0]
+
+    @property
+    def nbytes(self) -> int:
+        return len(self) * self.example.shape[1:].numel() * self.example.element_size()
+
+    def __len__(self) -> int:
+        return self.labels.shape[0]
+
+    def __getitem__(self, rows: Tensor | slice) -> "Samples":
+        queries = None if self.queries is None else self.queries[rows]
+        return Samples(self._inputs[rows], self.labels[rows], queries)
+
+    def __add__(self, other: "Samples") -> "Samples":
+        return Samples.joined([self, other])
+
+    @staticmethod
+    def joined(parts: Sequence["Samples"]) -> "Samples":
+        return Samples(
+            *(torch.cat([getattr(p, key) for p in parts]) for key in ("inputs", "labels"))
+        )
+
+    def annotated(self, labels: Tensor, queries: Tensor | None = None) -> "Samples":
+        return Samples(self._inputs, labels, queries)
+
+    def changed(self, change: Change) -> "Samples":
+        return Samples(change(self._inputs), self.labels)
+
+    def to(self, device: torch.device) -> "Samples":
+        return Samples(self._inputs.to(device), self.labels.to(device))
+
+    def held(self) -> "Samples":
+        return self
+
+    def batches(
+        self, size: int | list[int], shuffle: torch.Generator | None = None, skip: int = 0
+    ) -> Iterator[tuple[Tensor, ...]]:
+        """Inputs, labels and any queries, but for the first `skip` batches."""
+        columns = [self._inputs, *self._annotations()]
+        if shuffle is None:
+            batches = zip(*(column.split(size) for column in columns), strict=True)
+            return itertools.islice(batches, skip, None)
+        order = torch.randperm(len(self), generator=shuffle).to(self.labels.device)
+        sizes = list(map(len, order.split(size))) if isinstance(size, int) else size
+        together = max(1, _BLOCK_BYTES * len(sizes) // max(1, self.nbytes))
+        return itertools.islice(_gathered(columns, order, sizes, together), skip, None)
+
+    def _annotations(self) -> list[Tensor]:
+        return [self.labels] if self.queries is None else [self.labels, self.queries]
+
+
+def _gathered(
+    columns: list[Tensor], order: Tensor, sizes: list[int], together: int
+) -> Iterator[tuple[Tensor, ...]]:
+    blocks = [sizes[start : start + together] for start in range(0, len(sizes), together)]
+    for own, rows in zip(blocks, order.split(list(map(sum, blocks))), strict=True):
+        yield from zip(
+            *(column.index_select(0, rows).split(own) for column in columns), strict=True
+        )
+
+
+@dataclass(frozen=True)
+class Origin:
+    read: Reader
+    workers: int
+
+
+class Streamed(Samples):
+    """Holds only row numbers and labels. Asking for `inputs` reads them all."""
+
+    def __init__(
+        self,
+        origin: Origin,
+        rows: Tensor,
+        example: Tensor,
+        labels: Tensor,
+        queries: Tensor | None = None,
+    ) -> None:
+        super().__init__(example[:0], labels, queries)
+        self.origin, self.rows = origin, rows
+
+    @property
+    def inputs(self) -> Tensor:
+        inputs = self.example.new_empty(len(self), *self.example.shape[1:])
+        for part, (batch, *_) in zip(
+            inputs.split(_LOADED_AT_ONCE), self.batches(_LOADED_AT_ONCE), strict=False
+        ):
+            part.copy_(batch)
+        return inputs
+
+    def __getitem__(self, rows: Tensor | slice) -> Samples:
+        own = self.rows[rows.cpu() if isinstance(rows, Tensor) else rows]
+        queries = None if self.queries is None else self.queries[rows]
+        return Streamed(self.origin, own, self.example, self.labels[rows], queries)
+
+    def __add__(self, other: Samples) -> Samples:
+        read = _Joined(*map(_reader_of, (self, other)), len(self))
+        return self._through(read, torch.cat([self.labels, other.labels]))
+
+    def __radd__(self, other: Samples) -> Samples:
+        read = _Joined(*map(_reader_of, (other, self)), len(other))
+        return self._through(read, torch.cat([other.labels, self.labels]))
+
+    def annotated(self, labels: Tensor, queries: Tensor | None = None) -> Samples:
+        return Streamed(self.origin, self.rows, self.example, labels, queries)
+
+    def changed(self, change: Change) -> Samples:
+        return self._through(_Composed(_reader_of(self), change), self.labels)
+
+    def to(self, device: torch.device) -> Samples:
+        return Streamed(self.origin, self.rows, self.example.to(device), self.labels.to(device))
+
+    def held(self) -> Samples:
+        return Samples(self.inputs, self.labels, self.queries)
+
+    def batches(
+        self, size: int | list[int], shuffle: torch.Generator | None = None, skip: int = 0
+    ) -> Iterator[tuple[Tensor, ...]]:
+        count, device = len(self), self.labels.device
+        order = torch.arange(count) if shuffle is None else torch.randperm(count, generator=shuffle)
+        wanted = self.rows[order].split(size)[skip:] if count else ()
+        loader = DataLoader(
+            _Batches(self.origin.read, wanted),
+            batch_size=None,
+            num_workers=self.origin.workers if len(wanted) > 1 else 0,
+            pin_memory=device.type == "cuda",
+            # Its own, or making a loader would move the generator that dropout draws from.
+            generator=torch.Generator().manual_seed(int(order[0]) if count else 0),
+        )
+        annotations = [
+            column[order.to(device)].split(size)[skip:] for column in self._annotations()
+        ]
+        for inputs, *others in zip(loader, *annotations, strict=False):
+            if isinstance(inputs, InputError):
+                raise inputs
+            yield inputs.to(device, non_blocking=True), *others
+
+    def _through(self, read: Reader, labels: Tensor) -> Samples:
+        origin = Origin(read, self.origin.workers)
+        return Streamed(origin, torch.arange(len(labels)), self.example, labels)
+
+
+@dataclass(frozen=True)
+class _Batches(torch.utils.data.Dataset[Tensor | InputError]):
+    read: Reader
+    rows: Sequence[Tensor]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Tensor | InputError:
+        try:
+            return self.read(self.rows[index])
+        except InputError as error:  # raised in a worker, it would come wrapped in a traceback
+            return error
+
+
+@dataclass(frozen=True)
+class _Composed:
+    first: Change
+    then: Change
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return self.then(self.first(rows))
+
+
+@dataclass(frozen=True)
+class _Rows:
+    values: Tensor
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return self.values[rows]
+
+
+@dataclass(frozen=True)
+class _Joined:
+    first: Reader
+    second: Reader
+    boundary: int
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        later = rows >= self.boundary
+        wanted = (self.first, rows[~later]), (self.second, rows[later] - self.boundary)
+        inputs = torch.cat([read(own) for read, own in wanted if len(own)])
+        return inputs[later.argsort(stable=True).argsort()]
+
+
+def _reader_of(samples: Samples) -> Reader:
+    if isinstance(samples, Streamed):
+        return _Composed(_Rows(samples.rows), samples.origin.read)
+    return _Rows(samples.inputs.cpu())

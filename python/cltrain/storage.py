@@ -1,0 +1,71 @@
+"""A run's folder: files appear whole or not at all, and none is replaced unasked."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO
+
+from cltrain.errors import InputError, StorageError
+
+RESULTS = "results.json"
+CHECKPOINT = "checkpoint.pt"
+PREVIOUS = "checkpoint.previous.pt"
+TENSORBOARD = "tensorboard"
+
+
+def claim(folder: Path, *, overwrite: bool, resumes: bool = False) -> None:
+    """Fails before training, not after it, if the results could not be written."""
+    if not (overwrite or resumes):
+        check_unused(folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        if overwrite and not resumes:  # in this order, what is left at any moment is of one run
+            for name in (PREVIOUS, CHECKPOINT, RESULTS):
+                (folder / name).unlink(missing_ok=True)
+            for log in folder.glob(f"{TENSORBOARD}/events.out.tfevents.*"):
+                log.unlink()
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}") from error
+
+
+def check_unused(folder: Path) -> None:
+    if any((folder / name).exists() for name in (RESULTS, CHECKPOINT, PREVIOUS)):
+        goes_on = ", --resume" if checkpoint_in(folder) else ""
+        raise InputError(
+            f"{folder} already holds results: choose another --out{goes_on}, or --overwrite"
+        )
+
+
+def checkpoint_in(folder: Path) -> Path | None:
+    """A run that is killed between two renames leaves only the previous one."""
+    return next(
+        (file for name in (CHECKPOINT, PREVIOUS) if (file := folder / name).is_file()), None
+    )
+
+
+def write(file: Path, fill: Callable[[BinaryIO], object], *, keep_as: str | None = None) -> None:
+    partial = file.with_name(file.name + ".partial")
+    try:
+        with partial.open("wb") as stream:
+            fill(stream)
+            stream.flush()
+            os.fsync(stream.fileno())
+        if keep_as is not None and file.exists():
+            file.replace(file.with_name(keep_as))
+        partial.replace(file)
+    except (
+        OSError,
+        RuntimeError,
+    ) as error:  # torch hides a failed write behind an error of its own
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        advice = "The last checkpoint is intact: --resume goes on from it. " * bool(
+            checkpoint_in(file.parent)
+        )
+        raise StorageError(f"cannot write {file}: {cause.strerror}. {advice}".strip()) from error

@@ -1,0 +1,88 @@
+"""Using what a run has learned."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from cltrain import checkpoint, resuming, runner
+from cltrain.data import unlabelled
+from cltrain.errors import InputError
+from cltrain.exhaustion import needing_memory
+from cltrain.learner import Learner
+from cltrain.ranks import Ranks
+
+
+class Trained:
+    """What `cltrain.load` returns.
+
+    Attributes:
+        class_names: the classes of the tasks that have been learned, in that order.
+        model: the network. Many methods classify by more than its logits, so use `predict`.
+        results: the contents of `results.json`.
+    """
+
+    class_names: list[str]
+    model: nn.Module
+    results: dict[str, Any]
+
+    def __init__(self, path: Path, model: nn.Module | None, device: str) -> None:
+        self._path, self._own_model, self._device = path, model, device
+        self._restore()
+
+    def _restore(self) -> None:
+        stored, device = checkpoint.read(self._path), runner.pick_device(self._device)
+        settings = resuming.settings_from(stored["options"], {}, None)
+        settings = runner.with_model(settings, stored, self._own_model)
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            state = checkpoint.on_device(stored["learner"], device)
+            self._learner = Learner.restore(settings, state, self._own_model, Ranks())
+        strategy = self._learner.strategy
+        if not strategy.tasks_done:
+            raise InputError(f"{self._path} has not finished a task yet: --resume it")
+        names = [name for own in stored["record"]["classes"] for name in own]
+        self.class_names = names[: strategy.past_classes]
+        self.model, self.results = strategy.model.eval(), stored["results"]
+
+    @torch.no_grad()
+    def predict(self, inputs: Any, *, batch_size: int | None = None) -> list[str]:
+        """Each sample's class name, by the method's own classifier, among all classes.
+
+        Args:
+            inputs: image files or PIL images, or an array or tensor like the training samples.
+        """
+        strategy, allowed = self._learner.strategy, [range(len(self.class_names))]
+        size = self._learner.settings.config.eval_batch_size if batch_size is None else batch_size
+        if size < 1:
+            raise InputError(f"batch_size must be at least 1, not {size}")
+        samples = unlabelled.samples(inputs, self._learner.example).to(strategy.device)
+        with needing_memory("predicting", "Lower the batch size"):
+            found = (
+                [strategy.predict(own, allowed)[0] for own in strategy.outputs(samples, size)]
+                if len(samples)
+                else []
+            )
+        return [self.class_names[number] for part in found for number in part.tolist()]
+
+    def learn(self, dataset: Any, *, out: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
+        """Learns new classes, as `cltrain.run(continue_from=...)` does, and becomes that run."""
+        if self._own_model is not None:
+            options["model"] = self._own_model
+        options.setdefault("device", self._device)
+        outcome = runner.run(dataset=dataset, out=out, continue_from=self._path, **options)
+        self._path = Path(out).expanduser()
+        self._restore()
+        return outcome
+
+
+def load(
+    path: str | os.PathLike[str], *, model: nn.Module | None = None, device: str = "auto"
+) -> Trained:
+    """The latest checkpoint of a run's folder, or a checkpoint file. It needs none of the data.
+
+    Args:
+        model: a new instance, if the run was given a module from Python. It gets the weights.
+    """
+    return Trained(Path(path).expanduser(), model, device)
