@@ -3,8 +3,12 @@
 The `out=` form of a product is never autocast.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
+
+from clkernels.backends.reference.prompts import Pool, Saved
 
 
 def mix(cosines: Tensor, prompts: Tensor) -> Tensor:
@@ -24,3 +28,27 @@ def by_prompts(grad: Tensor, cosines: Tensor, frozen: int) -> Tensor:
     """[L, M − frozen, P·d]."""
     trained = cosines[..., frozen:].permute(1, 2, 0)
     return torch.bmm(trained, grad, out=grad.new_empty(*trained.shape[:2], grad.shape[2]))
+
+
+def gradients(
+    grad: Tensor, pool: Pool, cosines: Tensor, of_keys: bool, out: Tensor | None
+) -> Tensor:
+    """Fills the trained part of `out` with `by_prompts`. With `of_keys`, returns `by_cosines`."""
+    if out is not None:
+        out.flatten(2)[:, pool.frozen :] = by_prompts(grad, cosines, pool.frozen)
+    return by_cosines(grad, pool.prompts, pool.frozen) if of_keys else grad
+
+
+def backward(
+    key_gradients: Callable[[Tensor, Pool, Saved], tuple[Tensor, Tensor]],
+    products: Callable[..., Tensor] = gradients,
+) -> Callable[..., tuple[Tensor, Tensor] | None]:
+    """A backend's backward: `gradients` or its own form of it, and then its kernel for the keys."""
+
+    def run(
+        grad: Tensor, pool: Pool, saved: Saved, of_keys: bool, out: Tensor | None
+    ) -> tuple[Tensor, Tensor] | None:
+        pulled = products(grad, pool, saved.cosines, of_keys, out)
+        return key_gradients(pulled, pool, saved) if of_keys and saved.fresh.numel() else None
+
+    return run

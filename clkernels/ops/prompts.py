@@ -6,16 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clkernels.backends import mixing
+from clkernels.backends import mixing, triton
 from clkernels.backends.native import prompts as native
 from clkernels.backends.reference import prompts as reference
 from clkernels.backends.reference.prompts import Pool, Saved
 from clkernels.backends.reference.rows import result_dtype
 from clkernels.ops import checks
-from clkernels.ops.dispatch import family
+from clkernels.ops.dispatch import Kernels, family
 from clkernels.ops.library import define, define_gradient, plain_gradients, savable
 
-_KERNELS = family(reference, native, ["prompt_mix", "prompt_mix_backward"])
+_KERNELS = family(reference, native, ["prompt_mix"])
+_KERNELS["prompt_mix_backward"] = Kernels(
+    "prompt_mix_backward",
+    {
+        "reference": mixing.backward(reference.prompt_mix_backward),
+        "cpu": mixing.backward(native.prompt_mix_backward, native.mixing_gradients),
+        "triton": mixing.backward(triton.on_demand("prompts", "prompt_mix_backward")),
+    },
+)
 
 
 def prompt_mix(
@@ -63,7 +71,7 @@ def _choose(name: str, pool: Pool) -> Callable[..., Any]:
     if not 0 <= frozen <= components:
         raise ValueError(f"frozen is {frozen}, but there are {components} components")
     kernel = _KERNELS[name].choose(queries.device, dtypes)
-    return kernel if queries.numel() and keys.numel() else getattr(reference, name)
+    return kernel if queries.numel() and keys.numel() else _KERNELS[name].by_backend["reference"]
 
 
 def _mix(*arguments: Any) -> tuple[Tensor, ...]:
@@ -110,19 +118,8 @@ def _backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
 
     by_keys, by_attention = whole(pool.keys, of_keys), whole(pool.attention, of_keys)
     by_prompts, flat = whole(pool.prompts, of_prompts), grad.flatten(2).to(dtype)
-    if (
-        of_keys
-        and of_prompts
-        and kernel is native.prompt_mix_backward
-        and native.fuses_mixing(pool)
-    ):
-        by_cosines = native.mixing_gradients(flat, pool, saved.cosines, by_prompts)
-    else:
-        by_cosines = mixing.by_cosines(flat, pool.prompts, frozen) if of_keys else flat
-        if of_prompts:
-            by_prompts.flatten(2)[:, frozen:] = mixing.by_prompts(flat, saved.cosines, frozen)
-    if of_keys and saved.fresh.numel():
-        by_keys[:, frozen:], trained_attention = kernel(by_cosines, pool, saved)
+    if trained := kernel(flat, pool, saved, of_keys, by_prompts if of_prompts else None):
+        by_keys[:, frozen:], trained_attention = trained
         if pool.attention is not None:
             by_attention[:, frozen:] = trained_attention
     return by_keys, by_prompts, by_attention

@@ -46,25 +46,24 @@ def _against(queries: Tensor, keys: Tensor) -> Tensor:
     return dots
 
 
-def fuses_mixing(pool: Pool) -> bool:
-    """Whether `mixing_gradients` can serve, and is quicker than two products."""
+def mixing_gradients(
+    grad: Tensor, pool: Pool, cosines: Tensor, of_keys: bool, out: Tensor | None
+) -> Tensor:
+    """`mixing.gradients`, in one pass where that is quicker than two products."""
     trained = pool.prompts.shape[1] - pool.frozen
     plain = pool.prompts.dtype == torch.float32 and pool.prompts.numel() > 0
-    return plain and 0 < trained <= _MOST_FUSED_COMPONENTS
-
-
-def mixing_gradients(grad: Tensor, pool: Pool, cosines: Tensor, by_prompts: Tensor) -> Tensor:
-    """Fills the trained part of the dense `by_prompts`, and returns `mixing.by_cosines`."""
+    if out is None or not (of_keys and plain and 0 < trained <= _MOST_FUSED_COMPONENTS):
+        return mixing.gradients(grad, pool, cosines, of_keys, out)
     module, (layers, batch, length) = modules.load("cpu"), grad.shape
     operands = [tensor.contiguous() for tensor in (grad, pool.prompts, cosines)]
     pieces = -(-length // module.mixing_piece)
-    parts = grad.new_empty(layers, pieces, batch, pool.prompts.shape[1] - pool.frozen)
+    parts = grad.new_empty(layers, pieces, batch, trained)
     module.mixing_gradients(
         *map(address, operands),
         *cosines.shape,
         pool.frozen,
         length,
-        address(by_prompts),
+        address(out),
         address(parts),
         torch.get_num_threads(),
     )
