@@ -1,7 +1,7 @@
 // The epilogues of the one-versus-all ops.
 #pragma once
 
-#include "rows.h"
+#include "etf.h"
 #include "sigmoid.h"
 
 namespace clk::CLK_ISA {
@@ -26,18 +26,17 @@ CLK_INLINE float largest(const float* values, int64_t count) {
   return bit_cast<float>(in_order<int32_t>(best[0]));
 }
 
-CLK_INLINE int64_t best_routed(const OvaScores& task, int64_t row) {
+// The row's products have been read, so its routed logits take their place.
+CLK_INLINE void route(const OvaScores& task, int64_t row) {
   const float* logits = reinterpret_cast<const float*>(Row<true>(task.logits, row).data);
-  int64_t winner = 0, column = 0;
-  float top = -FLT_MAX;
+  float* sums = task.products + row * task.classes;
+  int64_t column = 0;
   for (int64_t index = 0; index < task.tasks; ++index) {
     const float log_score = task.scores[row * task.tasks + index];
-    for (const int64_t stop = column + task.task_sizes[index]; column < stop; ++column) {
-      const float sum = logits[column] + log_score, score = sum != sum ? INFINITY : sum;
-      if (score > top) top = score, winner = column;
-    }
+    for (const int64_t stop = column + task.task_sizes[index]; column < stop; ++column)
+      sums[column] = logits[column] + log_score;
   }
-  return winner;
+  for (; column < task.classes; ++column) sums[column] = -INFINITY;
 }
 
 static void ova_scores_rows(const OvaScores& task, int64_t begin, int64_t end) {
@@ -53,8 +52,9 @@ static void ova_scores_rows(const OvaScores& task, int64_t begin, int64_t end) {
     const Float z = floats(margins + index, count...);
     store(margins + index, task.winners ? -Sigmoid(-z).softplus() : Sigmoid(z).value(), count...);
   });
-  if (task.winners)
-    for (int64_t row = begin; row < end; ++row) task.winners[row] = best_routed(task, row);
+  if (!task.winners) return;
+  for (int64_t row = begin; row < end; ++row) route(task, row);
+  best_allowed_rows({task.products, task.classes, nullptr, 0, task.winners}, begin, end);
 }
 
 static void ova_loss_rows(const OvaLoss& task, int64_t begin, int64_t end) {

@@ -62,18 +62,36 @@ static void product_rows(const PanelProduct& task, int64_t begin, int64_t end) {
   }
 }
 
+CLK_INLINE void transpose(Float (&square)[kLanes]) {
+  CLK_UNROLL
+  for (int pass = 1; pass < kLanes; pass *= 2) {
+    Float zipped[kLanes];
+    CLK_UNROLL
+    for (int row = 0; row < kLanes / 2; ++row) {
+      zipped[2 * row] = zip<0>(square[row], square[row + kLanes / 2], EachLane{});
+      zipped[2 * row + 1] = zip<kLanes / 2>(square[row], square[row + kLanes / 2], EachLane{});
+    }
+    CLK_UNROLL
+    for (int row = 0; row < kLanes; ++row) square[row] = zipped[row];
+  }
+}
+
 // Lays out the differences of [classes, 2, depth] dense weights. The panels are [begin, end).
 static void difference_panels(const DifferencePanels& task, int64_t begin, int64_t end) {
-  constexpr int64_t kDepth = 64;  // this much of a panel stays in the first-level cache
   const int64_t depth = task.depth;
-  for (int64_t panel = begin; panel < end; ++panel)
-    for (int64_t start = 0; start < depth; start += kDepth)
-      for (int64_t column = 0; column < kPanel; ++column) {
-        float* out = task.panels + panel * depth * kPanel + column;
-        const float* inside = task.weight + 2 * lesser(panel * kPanel + column, task.classes - 1) * depth;
-        for (int64_t k = start; k < lesser(start + kDepth, depth); ++k)
-          out[k * kPanel] = inside[k] - inside[depth + k];
+  for (int64_t column = begin * kPanel; column < end * kPanel; column += kLanes) {
+    float* out = task.panels + column / kPanel * depth * kPanel + column % kPanel;
+    for_each_vector(depth, [&](int64_t k, auto... count) {
+      Float square[kLanes];
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const float* inside = task.weight + 2 * lesser(column + lane, task.classes - 1) * depth + k;
+        square[lane] = floats(inside, count...) - floats(inside + depth, count...);
       }
+      transpose(square);
+      for (int row = 0; row < lesser<int64_t>(kLanes, depth - k); ++row)
+        store(out + (k + row) * kPanel, square[row]);
+    });
+  }
 }
 
 }  // namespace clk::CLK_ISA

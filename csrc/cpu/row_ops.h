@@ -57,7 +57,7 @@ inline void difference_panels(uintptr_t weight, int64_t classes, int64_t depth, 
                (classes + kPanel - 1) / kPanel, kPanel * depth, threads);
 }
 
-// With `panels`, the products are yet to be made: a few rows at a time, just before they are read.
+// With `panels` in place of `products`, these are made a few rows at a time, just before they are read.
 inline void ova_scores(MatrixArgument features, int64_t rows, int64_t width, uintptr_t products,
                        int64_t classes, float temperature, const std::vector<int64_t>& task_sizes,
                        uintptr_t scores, MatrixArgument logits, uintptr_t winners,
@@ -66,13 +66,25 @@ inline void ova_scores(MatrixArgument features, int64_t rows, int64_t width, uin
                           task_sizes.data(), int64_t(task_sizes.size()), at(scores), matrix(logits),
                           at<int64_t>(winners)};
   if (!panels) return for_each_row(active->ova_scores, task, rows, width + classes, threads);
-  const PanelProduct product = {at(std::get<0>(features)), at(panels), std::get<2>(features),
-                                width, classes, at(products)};
   constexpr int64_t kHeight = 48;  // whole tiles of every instruction set
-#pragma omp parallel for schedule(static) num_threads(threads)
-  for (int64_t begin = 0; begin < rows; begin += kHeight) {
-    active->product(product, begin, lesser(begin + kHeight, rows));
-    active->ova_scores(task, begin, lesser(begin + kHeight, rows));
+#pragma omp parallel num_threads(threads)
+  {
+    struct alignas(64) Panel {
+      float values[kPanel];
+    };
+    std::vector<Panel> room(kHeight * classes / kPanel + 1);  // reused, so it stays in the cache
+#pragma omp for schedule(dynamic, 2)
+    for (int64_t top = 0; top < rows; top += kHeight) {
+      OvaScores own = task;
+      own.features.data += top * task.features.row_stride * sizeof(float);
+      own.products = reinterpret_cast<float*>(room.data());
+      own.scores += top * task.tasks;
+      if (winners) own.logits.data += top * task.logits.row_stride * sizeof(float), own.winners += top;
+      const PanelProduct product = {reinterpret_cast<const float*>(own.features.data), at(panels),
+                                    own.features.row_stride, width, classes, own.products};
+      active->product(product, 0, lesser(kHeight, rows - top));
+      active->ova_scores(own, 0, lesser(kHeight, rows - top));
+    }
   }
 }
 

@@ -14,12 +14,10 @@ _PANEL = 16  # `kPanel` of csrc/cpu/kernels.h, and the most that a kernel reads 
 _FEWEST_OWN_ROWS, _MOST_OWN_WEIGHTS = 256, 200_000
 
 
-def _room(features: Tensor, columns: int) -> Tensor:
-    return features.new_empty(len(features) * columns + _PANEL).resize_(len(features), columns)
-
-
 def _products(features: Tensor, weight: Tensor) -> Tensor:
-    return torch.mm(features, differences(weight).T, out=_room(features, len(weight)))
+    rows, classes = features.shape[0], weight.shape[0]
+    room = features.new_empty(rows * classes + _PANEL).resize_(rows, classes)
+    return torch.mm(features, differences(weight).T, out=room)
 
 
 def _panels(features: Tensor, weight: Tensor) -> Tensor | None:
@@ -35,10 +33,11 @@ def _panels(features: Tensor, weight: Tensor) -> Tensor | None:
     return panels
 
 
-def _rows(features: Tensor, products: Tensor, temperature: Tensor) -> tuple[Any, ...]:
+def _rows(
+    features: Tensor, products: Tensor | None, columns: int, temperature: Tensor
+) -> tuple[Any, ...]:
     """`OvaRows` of csrc/cpu/kernels.h, with the number of rows."""
-    shape = features.shape
-    return matrix(features), *shape, address(products), products.shape[1], float(temperature)
+    return matrix(features), *features.shape, address(products), columns, float(temperature)
 
 
 def _route(
@@ -51,12 +50,11 @@ def _route(
 ) -> Tensor:
     features = with_dense_rows(features.float())
     panels = _panels(features, weight)
-    products = (
-        _products(features, weight) if panels is None else _room(features, _PANEL * len(panels))
-    )
+    products = _products(features, weight) if panels is None else None
+    columns = len(weight) if panels is None else _PANEL * len(panels)
     scores = features.new_empty(len(features), len(task_sizes))
     modules.load("cpu").ova_scores(
-        *_rows(features, products, temperature),
+        *_rows(features, products, columns, temperature),
         task_sizes,
         address(scores),
         matrix(logits),
@@ -90,7 +88,7 @@ def loss(
     slopes, along = _products(features, weight), features.new_empty(len(features), 1)
     losses = features.new_empty((len(features),) if scale is None else ())
     modules.load("cpu").ova_loss(
-        *_rows(features, slopes, temperature),
+        *_rows(features, slopes, len(weight), temperature),
         address(labels),
         float(positive),
         1.0 if scale is None else scale,
