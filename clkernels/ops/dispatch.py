@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -43,13 +43,15 @@ class Kernels:
 
     op: str
     by_backend: Mapping[str, Callable[..., Any]]
+    _defaults: dict[tuple[object, ...], str] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         _ops[self.op] = self
 
     def choose(self, device: torch.device, dtypes: Collection[torch.dtype]) -> Callable[..., Any]:
         if _forced is None:
-            backend = self._fastest(device, dtypes)
+            if (backend := self._defaults.get(key := (device, *dtypes))) is None:
+                backend = self._defaults[key] = self._fastest(device, dtypes)
         elif obstacle := self._unsuited(_forced, device, dtypes) or _missing(_forced, device):
             raise BackendError(f"the {_forced!r} backend cannot serve {self.op}: {obstacle}")
         else:

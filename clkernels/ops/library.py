@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 # `Library` dispatches in a third of the time that `custom_op` takes.
 LIBRARY = torch.library.Library("clkernels", "DEF")
@@ -41,9 +42,26 @@ def define_gradient(
             # With no tracer, mode or subclass left, the dispatcher would only come back to `run`.
             following = (keys & torch._C._after_autograd_keyset).highestPriorityTypeId()
             calls[code] = run if following.name in ("CPU", "CUDA") else redispatch
-        return function.apply(calls[code], *arguments)
+        if _may_differentiate(arguments):
+            return function.apply(calls[code], *arguments)
+        return calls[code](*arguments)
 
     LIBRARY.impl(op, with_autograd, "Autograd", with_keyset=True)
+
+
+def _may_differentiate(arguments: Sequence[Any]) -> bool:
+    """Forward mode counts too: `Function.apply` refuses it, where a plain call would ignore it."""
+    return (
+        torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+    ) or forward_ad._current_level >= 0
+
+
+def without_grad(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Inside an op it is nearly always off already, and `torch.no_grad` is slow to enter."""
+    if not torch.is_grad_enabled():
+        return function(*arguments)
+    with torch.no_grad():
+        return function(*arguments)
 
 
 def savable(*tensors: Tensor | None) -> list[Tensor | None]:

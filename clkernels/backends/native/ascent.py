@@ -11,7 +11,11 @@ TILE = Tile(threads=256, chunk=8192)
 
 def cpu(operands: list[list[Tensor]], scalars: list[Tensor], rng: Tensor, normalize: bool) -> None:
     modules.load("cpu").fisher_ascent(
-        lists(*operands), *map(float, scalars), rng.data_ptr(), normalize, torch.get_num_threads()
+        lists(*operands),
+        *map(Tensor.item, scalars),
+        rng.data_ptr(),
+        normalize,
+        torch.get_num_threads(),
     )
 
 

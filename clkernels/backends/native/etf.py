@@ -33,7 +33,7 @@ def loss(
         labels.data_ptr(),
         rows,
         width,
-        *map(float, weights),
+        *map(Tensor.item, weights),
         1.0 if scale is None else scale,
         scale is not None,
         losses.data_ptr(),

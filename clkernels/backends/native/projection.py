@@ -5,9 +5,11 @@ from torch import Tensor
 
 
 def project_keys(keys: Tensor, basis: Tensor) -> Tensor:
-    rows, basis = keys.reshape(-1, keys.shape[-1]).float(), basis.float()
-    shares = torch.mm(rows, basis.T, out=rows.new_empty(len(rows), len(basis)))
+    flat = keys.dim() == 2  # a view costs more than it seems, with the caches cold
+    rows, basis = (keys if flat else keys.reshape(-1, keys.shape[-1])).float(), basis.float()
+    shares = rows.new_empty(rows.shape[0], basis.shape[0])
     projected = rows.new_empty(keys.shape)
-    inside = torch.mm(shares, basis, out=projected.view(rows.shape))
+    inside = projected if flat else projected.view(rows.shape)
+    torch.mm(torch.mm(rows, basis.T, out=shares), basis, out=inside)
     torch.sub(rows, inside, out=inside)
-    return projected.to(keys.dtype)
+    return projected if keys.dtype is torch.float32 else projected.to(keys.dtype)
