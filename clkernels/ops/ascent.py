@@ -9,10 +9,11 @@ from clkernels.backends.native import ascent as native
 from clkernels.backends.reference import ascent as reference
 from clkernels.ops import checks, memory
 from clkernels.ops.dispatch import Kernels
-from clkernels.ops.library import as_list, as_scalar, define
+from clkernels.ops.library import as_list, as_scalar, define, without_grad
 
 # The tensor's place in the list has 23 bits of the Philox counter.
 MOST_TENSORS = 1 << 23
+_TINY = torch.finfo(torch.float32).tiny
 _INT64 = frozenset({torch.int64})
 
 BACKENDS = {"reference": reference.fisher_ascent_, "cpu": native.cpu, "cuda": native.cuda}
@@ -77,22 +78,23 @@ def _run(
 ) -> None:
     written = {"params": params, "saved": saved} if saved else {"params": params}
     read = {"grads": grads, "fishers": fishers}
-    dtypes = checks.check_lists(written | read)
+    lists = written | read
+    dtypes = checks.check_lists(lists)
     device = check_step(params, lr, damping, temperature, rng)
-    _check_operands(params, read | {"saved": saved} if saved else read)
+    checks.check_alike(lists)
+    if len(dtypes) > 1:
+        _check_saved(saved, params)
     memory.check_no_overlap(written, read)
     kernel = _KERNELS.choose(device, dtypes)
 
     rng = given_or_drawn(rng, device)
     state = rng.contiguous()
-    dense = memory.densely(params)
-    operands = [dense, *(memory.laid_out_like(group, dense) for group in (grads, fishers, saved))]
+    operands = memory.lined_up(params, grads, fishers, saved)
     if params:
-        with torch.no_grad():
-            kernel(operands, [lr, damping, temperature], state, normalize)
+        without_grad(kernel, operands, [lr, damping, temperature], state, normalize)
     else:
         state[1] += 1
-    memory.write_back([*params, *saved, rng], [*dense, *operands[3], state])
+    memory.write_back([*params, *saved, rng], [*operands[0], *operands[3], state])
 
 
 def _fake(params: list[Tensor], grads: list[Tensor], fishers: list[Tensor], *_: object) -> None:
@@ -109,7 +111,7 @@ def check_step(
     """Returns the device of the step."""
     device = params[0].device if params else lr.device if rng is None else rng.device
     checks.check_scalar("lr", lr, device)
-    checks.check_scalar("damping", damping, device, least=torch.finfo(torch.float32).tiny)
+    checks.check_scalar("damping", damping, device, least=_TINY)
     checks.check_scalar("temperature", temperature, device, least=0)
     if len(params) > MOST_TENSORS:
         raise ValueError(f"params has {len(params)} tensors; the limit is {MOST_TENSORS}")
@@ -120,11 +122,8 @@ def check_step(
     return device
 
 
-def _check_operands(params: list[Tensor], others: dict[str, list[Tensor]]) -> None:
-    shapes = [param.shape for param in params]
-    for name, tensors in others.items():
-        checks.check_shapes(name, tensors, shapes)
-    for index, (copy, param) in enumerate(zip(others.get("saved", ()), params, strict=False)):
+def _check_saved(saved: list[Tensor], params: list[Tensor]) -> None:
+    for index, (copy, param) in enumerate(zip(saved, params, strict=False)):
         if copy.dtype != param.dtype:
             raise TypeError(f"saved[{index}] is {copy.dtype}, but params[{index}] is {param.dtype}")
 

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from clkernels.backends.native import survey
+
 INTEGERS = frozenset({torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8})
 FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64})
 _DTYPE, _DEVICE, _IS_CPU, _LAYOUT, _IS_NESTED = map(
@@ -58,6 +60,8 @@ def check_lists(lists: Mapping[str, Sequence[Tensor]]) -> set[torch.dtype]:
     for name, tensors in others:
         if len(tensors) != len(leading):
             raise ValueError(f"{name} has {len(tensors)} tensors, but {first} has {len(leading)}")
+    if leading and survey.plain(*lists.values()):
+        return {torch.float32}
     every = [tensor for tensors in lists.values() for tensor in tensors]
     dtypes = set(map(_DTYPE, every))
     # Whole-list tests are several times quicker; the loop is there to name the culprit.
@@ -76,6 +80,9 @@ def check_lists(lists: Mapping[str, Sequence[Tensor]]) -> set[torch.dtype]:
 
 def check_matrices(**matrices: Tensor | None) -> set[torch.dtype]:
     """Floating-point matrices of one width, on one device. Returns their dtypes."""
+    shapes = survey.shapes([matrix for matrix in matrices.values() if matrix is not None])
+    if shapes and len(shapes[0]) == 2 and len({shape[1:] for shape in shapes}) == 1:
+        return {torch.float32}
     first, leading = next(iter(matrices.items()))
     assert leading is not None
     device, dtypes = leading.device, set()
@@ -104,19 +111,37 @@ def check_labels(labels: Tensor, count: int, classes: int, device: torch.device)
     check_tensor("labels", labels, device, INTEGERS)
     check_shape("labels", labels, (count,))
     if count and labels.is_cpu:
-        # For a training batch, Python's own min and max are the quickest.
-        values = labels.tolist() if count <= 128 else torch.stack(labels.aminmax()).tolist()
-        if min(values) < 0 or max(values) >= classes:
+        # For a training batch, Python's own sort is the quickest.
+        values = (
+            sorted(labels.tolist()) if count <= 128 else [end.item() for end in labels.aminmax()]
+        )
+        if values[0] < 0 or values[-1] >= classes:
             raise ValueError(
-                f"labels run from {min(values)} to {max(values)}, but there are {classes} classes: "
+                f"labels run from {values[0]} to {values[-1]}, but there are {classes} classes: "
                 "count labels from 0, and add new classes before training on them"
             )
 
 
 def check_shapes(name: str, tensors: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> None:
+    if survey.shapes(tensors) == shapes:
+        return
     for index, (tensor, shape) in enumerate(zip(tensors, shapes, strict=True)):
         if tensor.shape != shape:
             check_shape(f"{name}[{index}]", tensor, shape)
+
+
+def check_alike(lists: Mapping[str, Sequence[Tensor]]) -> None:
+    """Every list has the shapes of the first."""
+    if survey.alike(*lists.values()):
+        return
+    (_, leading), *others = lists.items()
+    shapes = shapes_of(leading)
+    for name, tensors in others:
+        check_shapes(name, tensors, shapes)
+
+
+def shapes_of(tensors: Sequence[Tensor]) -> list[tuple[int, ...]]:
+    return survey.shapes(tensors) or [tensor.shape for tensor in tensors]
 
 
 def check_scalar(name: str, scalar: Tensor, device: torch.device, least: float = -math.inf) -> None:
@@ -126,7 +151,7 @@ def check_scalar(name: str, scalar: Tensor, device: torch.device, least: float =
     if not scalar.is_cpu:
         check_tensor(name, scalar, device)
         return
-    value = float(scalar)
+    value = float(scalar.item())
     if not abs(value) <= _LARGEST:
         raise ValueError(f"{name} must be finite, not {value}")
     if value < least:

@@ -114,14 +114,15 @@ def _run(
     read = {"grads": grads, "a_vectors": a_vectors, "g_vectors": g_vectors, "scales": scales}
     dtypes = checks.check_lists({"params": params} | read)
     device = ascent.check_step(params, lr, damping, temperature, rng)
-    _check_layers(params, biases, biased)
+    shapes = checks.shapes_of(params)
+    _check_layers(shapes, biases, biased)
     dtypes |= checks.check_lists({"biases": biases, "bias_grads": bias_grads})
     for bias in biases[:1]:
         checks.check_tensor("biases", bias, device)
-    checks.check_shapes("grads", grads, [param.shape for param in params])
-    checks.check_shapes("bias_grads", bias_grads, [bias.shape for bias in biases])
+    checks.check_shapes("grads", grads, shapes)
+    checks.check_shapes("bias_grads", bias_grads, checks.shapes_of(biases))
     dtype = torch.float64 if torch.float64 in dtypes else torch.float32
-    layout = Layout(tuple(param.shape for param in params), tuple(biased), dtype, device)
+    layout = Layout(tuple(shapes), tuple(biased), dtype, device)
     _check_factors(layout.matrices(), a_vectors, g_vectors, scales)
     # The gradients and the factors are all read before a weight is written.
     memory.check_no_overlap({"params": params, "biases": biases}, {})
@@ -141,7 +142,7 @@ def _run(
         for a, g, rotated, half in products:
             torch.matmul(torch.matmul(g.mT, rotated, out=half), a, out=rotated)
         second.flat.zero_()
-        operands = [second.matrices, first.matrices, [part.contiguous() for part in scales], []]
+        operands = [second.matrices, first.matrices, memory.contiguous(scales), []]
         state = rng.clone()
         kernel(operands, [lr, damping, temperature], state, False)
         for a, g, half, update in products:
@@ -151,6 +152,8 @@ def _run(
 
 
 def _stacked(vectors: Tensors, layers: list[int], dtype: torch.dtype) -> Tensor:
+    if len(layers) == 1 and vectors[layers[0]].dtype is dtype:
+        return vectors[layers[0]]
     own = [vectors[layer].to(dtype) for layer in layers]
     return torch.stack(own) if len(own) > 1 else own[0]
 
@@ -167,22 +170,21 @@ def _add(kernel: Any, params: Tensors, updates: Tensors, rng: Tensor) -> None:
     memory.write_back(params, dense)
 
 
-def _check_layers(params: Tensors, biases: Tensors, biased: list[int]) -> None:
-    if len(biased) != len(biases) or biased != sorted(set(biased) & set(range(len(params)))):
+def _check_layers(shapes: list[tuple[int, ...]], biases: Tensors, biased: list[int]) -> None:
+    if len(biased) != len(biases) or biased != sorted(set(biased) & set(range(len(shapes)))):
         raise ValueError("biased must list the layers of the biases, in rising order")
-    for index, param in enumerate(params):
-        if param.dim() < 2:
-            raise ValueError(
-                f"params[{index}] has shape {tuple(param.shape)}, but must be [out, in]"
-            )
+    for index, shape in enumerate(shapes):
+        if len(shape) < 2:
+            raise ValueError(f"params[{index}] has shape {tuple(shape)}, but must be [out, in]")
     for layer, bias in zip(biased, biases, strict=True):
-        checks.check_shape(f"biases[{layer}]", bias, params[layer].shape[:1])
+        checks.check_shape(f"biases[{layer}]", bias, shapes[layer][:1])
 
 
 def _check_factors(shapes: list[tuple[int, int]], *factors: Tensors) -> None:
-    for index, ((height, width), *own) in enumerate(zip(shapes, *factors, strict=True)):
-        found = [tuple(part.shape) for part in own]
-        if found != [(width, width), (height, height), (height, width)]:
+    layers = zip(shapes, *map(checks.shapes_of, factors), strict=True)
+    for index, ((height, width), *own) in enumerate(layers):
+        if own != [(width, width), (height, height), (height, width)]:
+            found = list(map(tuple, own))
             raise ValueError(
                 f"factors[{index}] has shapes {found}, but its layer has {height} outputs and "
                 f"{width} inputs, counting one for a bias if biases holds one"

@@ -16,7 +16,7 @@ _WIDEST_STACKED_ON_DEVICE = 1025
 
 
 class Layout(NamedTuple):
-    weights: tuple[torch.Size, ...]
+    weights: tuple[tuple[int, ...], ...]
     biased: tuple[int, ...]
     """The layers that have a bias."""
     dtype: torch.dtype

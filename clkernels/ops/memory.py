@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from clkernels.backends.native import survey
+
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one block of memory, in any order of the dimensions."""
@@ -22,6 +24,10 @@ def is_dense(tensor: Tensor) -> bool:
 def densely(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Each tensor, or a copy where it has gaps."""
     return [tensor if is_dense(tensor) else tensor.contiguous() for tensor in tensors]
+
+
+def contiguous(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return list(tensors) if survey.plain(tensors) else [tensor.contiguous() for tensor in tensors]
 
 
 def padded(old: Tensor, like: Tensor) -> Tensor:
@@ -41,6 +47,14 @@ def laid_out_like(tensors: Sequence[Tensor], models: Sequence[Tensor]) -> list[T
     ]
 
 
+def lined_up(leading: list[Tensor], *others: list[Tensor]) -> list[list[Tensor]]:
+    """The lists, dense and in the memory order of the first. Tensors are copied where needed."""
+    if survey.plain(leading, *others):
+        return [leading, *others]
+    dense = densely(leading)
+    return [dense, *(laid_out_like(tensors, dense) for tensors in others)]
+
+
 def write_back(originals: Sequence[Tensor], staged: Sequence[Tensor]) -> None:
     """Finishes an in-place op: copies the staged tensors home and tells autograd of the change."""
     for original, copy in zip(originals, staged, strict=True):
@@ -53,6 +67,8 @@ def check_no_overlap(
     written: Mapping[str, Sequence[Tensor]], read: Mapping[str, Sequence[Tensor]]
 ) -> None:
     """No written element may share its memory with another element, written or read."""
+    if survey.apart(len(written), *written.values(), *read.values()):
+        return
     lists = {**written, **read}
     tensors = [tensor for group in lists.values() for tensor in group]
     writes = sum(map(len, written.values()))

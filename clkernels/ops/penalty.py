@@ -60,17 +60,14 @@ def _penalize(
     lists = read | {"grads": grads} if op else read
     dtypes, device = checks.check_lists(lists), params[0].device if params else weight.device
     checks.check_scalar("weight", weight, device)
-    shapes = [param.shape for param in params]
-    for name in list(lists)[1:]:
-        checks.check_shapes(name, lists[name], shapes)
+    checks.check_alike(lists)
     if op == "_":
         memory.check_no_overlap({"grads": grads}, read)
     kernel = _KERNELS[op].choose(device, dtypes)
     if not params:
         return weight.new_zeros((), dtype=torch.float32)
     with torch.no_grad():
-        dense = memory.densely(params)
-        operands = [dense, *(memory.laid_out_like(t, dense) for t in (anchors, fishers, grads))]
+        operands = memory.lined_up(params, anchors, fishers, grads)
         value = kernel(operands, weight, op == "_")
     memory.write_back(grads, operands[3])
     return value

@@ -33,16 +33,21 @@ def _run(totals: list[Tensor], values: list[Tensor]) -> None:
     if not totals:
         return
     rows = values[0].shape[:1] or (1,)
-    checks.check_shapes("values", values, [(*rows, *total.shape) for total in totals])
-    for index, total in enumerate(totals):
-        if total.element_size() < 4:
-            raise TypeError(f"totals[{index}] is {total.dtype}, too coarse for a sum: use float32")
+    checks.check_shapes("values", values, [(*rows, *shape) for shape in checks.shapes_of(totals)])
+    if dtypes != {torch.float32}:
+        _check_precision(totals)
     memory.check_no_overlap({"totals": totals}, {"values": values})
     kernel = _KERNELS.choose(totals[0].device, dtypes)
     with torch.no_grad():
-        staged = [total.contiguous() for total in totals]
-        kernel(staged, [tensor.contiguous() for tensor in values])
+        staged = memory.contiguous(totals)
+        kernel(staged, memory.contiguous(values))
     memory.write_back(totals, staged)
+
+
+def _check_precision(totals: list[Tensor]) -> None:
+    for index, total in enumerate(totals):
+        if total.element_size() < 4:
+            raise TypeError(f"totals[{index}] is {total.dtype}, too coarse for a sum: use float32")
 
 
 def _fake(totals: list[Tensor], values: list[Tensor]) -> None:

@@ -4,6 +4,7 @@
 
 #include "list_ops.h"
 #include "row_ops.h"
+#include "survey.h"
 
 PYBIND11_MODULE(_cpu, module) {
   const pybind11::call_guard<pybind11::gil_scoped_release> without_gil;
@@ -25,6 +26,11 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("key_gradients", clk::key_gradients, without_gil);
   module.def("mixing_gradients", clk::mixing_gradients, without_gil);
   module.attr("mixing_piece") = clk::kMixPiece;
+  module.def("survey_plain", clk::survey::plain);
+  module.def("survey_alike", clk::survey::alike);
+  module.def("survey_shapes", clk::survey::shapes);
+  module.def("survey_apart", clk::survey::apart);
+  module.def("survey_lists", clk::survey::lists);
   module.def("instruction_sets", clk::instruction_sets);
   module.def("is_portable", [] { return clk::active == &clk::portable::kernels; });
   module.def("use_instruction_set", clk::use_instruction_set);

@@ -2,8 +2,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 
 import clkernels as ck
+from clkernels.backends.native import survey
 from clkernels.ops.memory import check_no_overlap
 
 
@@ -79,3 +81,66 @@ def test_overlap_is_refused_exactly_when_an_element_is_shared(written, read):
             check_no_overlap({"w": written}, {"r": read})
     else:
         check_no_overlap({"w": written}, {"r": read})
+
+
+def test_the_survey_answers_for_plain_tensors():
+    ours, theirs = (
+        [torch.ones(2, 3), torch.ones(())],
+        [torch.ones(7)[1:].view(2, 3), torch.ones(())],
+    )
+    assert survey.plain(ours, theirs)
+    assert survey.alike(ours, theirs)
+    assert not survey.alike(ours, [torch.ones(2), torch.ones(3)])
+    assert survey.shapes(ours) == [(2, 3), ()]
+    assert survey.apart(1, ours, theirs, theirs)
+    assert not survey.apart(2, ours, theirs, theirs)
+    addresses = [[tensor.data_ptr() for tensor in tensors] for tensors in (ours, theirs, [])]
+    assert survey.lists(ours, theirs, []) == (addresses, [[0, 0], [0, 0], []], [6, 1])
+
+
+NOT_PLAIN = {
+    "float64": lambda: torch.ones(4).double(),
+    "bfloat16": lambda: torch.ones(4).bfloat16(),
+    "int32": lambda: torch.ones(4).int(),
+    "transposed": lambda: torch.ones(2, 2).T,
+    "expanded": lambda: torch.ones(1).expand(4),
+    "empty": lambda: torch.ones(4)[:0],
+    "sparse": lambda: torch.ones(4).to_sparse(),
+    "nested": lambda: torch.nested.nested_tensor([torch.ones(4)], layout=torch.jagged),
+    "meta": lambda: torch.ones(4, device="meta"),
+    "freed": freed,
+    "none": lambda: None,
+}
+
+
+@pytest.mark.parametrize("kind", NOT_PLAIN)
+def test_the_survey_leaves_other_tensors_to_python(kind):
+    tensors = [torch.ones(4), NOT_PLAIN[kind]()]
+    for ask in (survey.plain, survey.alike, survey.shapes, survey.lists):
+        assert not ask(tensors)
+    assert not survey.apart(1, tensors)
+
+
+spans = st.lists(st.tuples(st.integers(0, 20), st.integers(1, 6)), max_size=3)
+
+
+@settings(max_examples=300)
+@given(written=spans, read=spans)
+def test_plain_tensors_are_apart_exactly_when_no_written_element_is_shared(written, read):
+    memory = torch.arange(32.0)
+    written, read = ([memory.narrow(0, *span) for span in group] for group in (written, read))
+    writes, reads = ([x for t in group for x in t.tolist()] for group in (written, read))
+    shared = len(set(writes)) < len(writes) or set(writes) & set(reads)
+    assert survey.apart(1, written, read) == (not shared)
+
+
+def test_a_copy_on_write_tensor_leaves_its_source_alone():
+    source = torch.zeros(4)
+    copy = torch._lazy_clone(source)
+    ck.multi_add_([copy], [torch.ones(4)])
+    assert (source.tolist(), copy.tolist()) == ([0] * 4, [1] * 4)
+
+
+def test_forward_mode_is_refused_and_not_ignored():
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        ck.project_keys(forward_ad.make_dual(torch.ones(1, 2), torch.ones(1, 2)), torch.eye(2))

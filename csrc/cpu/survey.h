@@ -1,0 +1,121 @@
+// Host side: quick answers about whole lists of plain tensors, which are contiguous fp32 on the
+// CPU and not empty. For any other list there is no answer, and Python's own checks decide.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "../common/lists.h"
+
+namespace clk::survey {
+
+namespace py = pybind11;
+
+// `DLTensor` and `DLPackExchangeAPI` of DLPack 1.3: a stable ABI, which needs no torch headers.
+struct View {
+  char* data;
+  int32_t device_type, device_index, dimensions;
+  uint8_t code, bits;
+  uint16_t lanes;
+  const int64_t *shape, *strides;
+  uint64_t byte_offset;
+};
+
+struct Exchange {
+  uint32_t major, minor;
+  void *previous, *allocate, *export_owned, *import_owned;
+  int (*view)(void* tensor, View* out);
+};
+
+struct Plain {
+  uintptr_t address;
+  int64_t size;
+  const int64_t *shape, *shape_end;
+};
+
+// Calls `visit` on each tensor, and gives up at the first that is not plain.
+template <class Visit>
+bool each_plain(const py::capsule& exchange, py::handle tensors, Visit visit) {
+  constexpr int kCpu = 1, kFloat = 2;
+  const Exchange& api = *exchange.get_pointer<Exchange>();
+  if (api.major != 1 || !api.view) return false;
+  for (py::handle tensor : tensors) {
+    View view;
+    if (api.view(tensor.ptr(), &view) != 0) return PyErr_Clear(), false;  // sparse, nested or meta
+    if (!view.data || view.device_type != kCpu || view.code != kFloat || view.bits != 32) return false;
+    int64_t size = 1;
+    for (int axis = view.dimensions; axis--; size *= view.shape[axis])
+      if (view.shape[axis] != 1 && view.strides[axis] != size) return false;
+    if (size == 0) return false;
+    visit(Plain{uintptr_t(view.data) + view.byte_offset, size, view.shape, view.shape + view.dimensions});
+  }
+  return true;
+}
+
+inline bool plain(const py::capsule& exchange, const py::args& groups) {
+  for (py::handle tensors : groups)
+    if (!each_plain(exchange, tensors, [](const Plain&) {})) return false;
+  return true;
+}
+
+inline bool alike(const py::capsule& exchange, const py::args& groups) {
+  std::vector<int64_t> first, own;  // each tensor's sizes, then -1
+  for (size_t group = 0; group < groups.size(); ++group) {
+    own.clear();
+    const auto add = [&](const Plain& tensor) {
+      own.insert(own.end(), tensor.shape, tensor.shape_end);
+      own.push_back(-1);
+    };
+    if (!each_plain(exchange, groups[group], add) || (group > 0 && own != first)) return false;
+    if (group == 0) first = own;
+  }
+  return true;
+}
+
+inline std::optional<py::list> shapes(const py::capsule& exchange, py::handle tensors) {
+  py::list found;
+  const auto add = [&](const Plain& tensor) {
+    py::tuple shape(tensor.shape_end - tensor.shape);
+    for (size_t axis = 0; axis < shape.size(); ++axis) shape[axis] = tensor.shape[axis];
+    found.append(shape);
+  };
+  if (!each_plain(exchange, tensors, add)) return {};
+  return found;
+}
+
+// Whether no tensor of the first `written` groups shares memory with any other tensor.
+inline bool apart(const py::capsule& exchange, size_t written, const py::args& groups) {
+  std::vector<std::tuple<uintptr_t, uintptr_t, bool>> spans;
+  for (size_t group = 0; group < groups.size(); ++group) {
+    const auto add = [&](const Plain& tensor) {
+      spans.emplace_back(tensor.address, tensor.address + sizeof(float) * tensor.size, group < written);
+    };
+    if (!each_plain(exchange, groups[group], add)) return false;
+  }
+  std::sort(spans.begin(), spans.end());
+  uintptr_t any_end = 0, written_end = 0;
+  for (const auto& [begin, end, writes] : spans) {
+    if (begin < (writes ? any_end : written_end)) return false;
+    any_end = std::max(any_end, end);
+    if (writes) written_end = end;
+  }
+  return true;
+}
+
+inline std::optional<Lists> lists(const py::capsule& exchange, const py::args& operands) {
+  Lists found;
+  for (py::handle tensors : operands) {
+    auto& addresses = std::get<0>(found).emplace_back();
+    const auto add = [&](const Plain& tensor) {
+      addresses.push_back(tensor.address);
+      if (std::get<0>(found).size() == 1) std::get<2>(found).push_back(tensor.size);
+    };
+    if (!each_plain(exchange, tensors, add)) return {};
+    std::get<1>(found).emplace_back(addresses.size(), uint8_t(Dtype::kFloat32));
+  }
+  return found;
+}
+
+}  // namespace clk::survey
