@@ -1,6 +1,5 @@
 """Dot products and a scaled add over whole lists of tensors, with no flattening copy."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,9 +13,11 @@ from clkernels.ops import checks, memory
 from clkernels.ops.dispatch import Kernels
 from clkernels.ops.library import LIBRARY, as_list, as_scalar, define, savable
 
-_DOT_KERNELS, _GRAM_KERNELS = (
-    Kernels(op, {"reference": reference.dots, "cpu": native.cpu, "cuda": native.cuda})
-    for op in ("multi_dot", "multi_gram")
+_DOT_KERNELS = Kernels(
+    "multi_dot", {"reference": reference.dot, "cpu": native.cpu_dot, "cuda": native.cuda_dot}
+)
+_GRAM_KERNELS = Kernels(
+    "multi_gram", {"reference": reference.gram, "cpu": native.cpu_gram, "cuda": native.cuda_gram}
 )
 _ADD_KERNELS = Kernels(
     "multi_add_", {"reference": reference.add_, "cpu": native.cpu_add_, "cuda": native.cuda_add_}
@@ -54,16 +55,11 @@ def multi_add_(ys: Sequence[Tensor], xs: Sequence[Tensor], *, alpha: float | Ten
 def _lined_up(lists: dict[str, Tensors]) -> tuple[list[Tensors], set[torch.dtype]]:
     """Checked, dense, and all in the memory order of the first."""
     dtypes = checks.check_lists(lists)
-    (first, leading), *others = lists.items()
+    first, leading = next(iter(lists.items()))
     if not leading:
         raise ValueError(f"{first} has no tensors")
-    for name, tensors in others:
-        if not all(map(Tensor.is_same_size, tensors, leading)):
-            checks.check_shapes(name, tensors, [tensor.shape for tensor in leading])
-    if all(all(map(Tensor.is_contiguous, tensors)) for tensors in lists.values()):
-        return list(lists.values()), dtypes
-    dense = memory.densely(leading)
-    return [dense, *(memory.laid_out_like(tensors, dense) for _, tensors in others)], dtypes
+    checks.check_alike(lists)
+    return memory.lined_up(*lists.values()), dtypes
 
 
 def _result(sums: Tensor, dtypes: set[torch.dtype]) -> Tensor:
@@ -73,7 +69,7 @@ def _result(sums: Tensor, dtypes: set[torch.dtype]) -> Tensor:
 @torch.no_grad()
 def _dot(xs: Tensors, ys: Tensors) -> Tensor:
     (left, right), dtypes = _lined_up({"xs": xs, "ys": ys})
-    return _result(_DOT_KERNELS.choose(xs[0].device, dtypes)([left], [right])[0, 0], dtypes)
+    return _result(_DOT_KERNELS.choose(xs[0].device, dtypes)(left, right), dtypes)
 
 
 def _rows(tensors: Sequence[Tensor], count: int) -> list[Tensors]:
@@ -86,14 +82,7 @@ def _rows(tensors: Sequence[Tensor], count: int) -> list[Tensors]:
 @torch.no_grad()
 def _gram(tensors: Tensors, count: int) -> Tensor:
     rows, dtypes = _lined_up({f"lists[{n}]": row for n, row in enumerate(_rows(tensors, count))})
-    kernel = _GRAM_KERNELS.choose(tensors[0].device, dtypes)
-    gram = tensors[0].new_empty(count, count, dtype=result_dtype(*tensors))
-    parts = [slice(start, start + native.SIDE) for start in range(0, count, native.SIDE)]
-    for left, right in itertools.combinations_with_replacement(parts, 2):
-        gram[left, right] = tile = kernel(rows[left], rows[right])
-        if left != right:
-            gram[right, left] = tile.T
-    return gram
+    return _result(_GRAM_KERNELS.choose(tensors[0].device, dtypes)(rows), dtypes)
 
 
 def _add(ys: Tensors, xs: Tensors, alpha: Tensor) -> None:

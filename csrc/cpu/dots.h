@@ -6,7 +6,8 @@
 
 namespace clk::CLK_ISA {
 
-template <int Side, bool AllFloat32, int... Operand>
+// With Diagonal the right lists are the left ones, and only the upper triangle is made.
+template <int Side, bool AllFloat32, bool Diagonal, int... Operand>
 static Dots<Side> dots_span(const Entry<2 * Side>& entry, const Chunk& chunk,
                             std::integer_sequence<int, Operand...>) {
   const Span<AllFloat32> spans[] = {{entry, Operand, chunk}...};
@@ -17,10 +18,12 @@ static Dots<Side> dots_span(const Entry<2 * Side>& entry, const Chunk& chunk,
       span.prefetch(index);
       return span(index, count...);
     };
-    const Float values[] = {read(spans[Operand])...};
+    const Float values[] = {Diagonal && Operand >= Side ? Float{} : read(spans[Operand])...};
     CLK_UNROLL
-    for (int pair = 0; pair < Side * Side; ++pair)
-      sums[pair / Side][pair % Side].add_product(values[pair / Side], values[Side + pair % Side]);
+    for (int pair = 0; pair < Side * Side; ++pair) {
+      const int i = pair / Side, j = pair % Side;
+      if (!Diagonal || i <= j) sums[i][j].add_product(values[i], values[Diagonal ? j : Side + j]);
+    }
   });
   Dots<Side> dots;
   for (int i = 0; i < Side; ++i)
@@ -28,11 +31,11 @@ static Dots<Side> dots_span(const Entry<2 * Side>& entry, const Chunk& chunk,
   return dots;
 }
 
-template <int Side>
+template <int Side, bool Diagonal = false>
 static Dots<Side> dots_chunk(const Entry<2 * Side>& entry, const Chunk& chunk) {
   const std::make_integer_sequence<int, 2 * Side> operands;
-  return entry.all_float32() ? dots_span<Side, true>(entry, chunk, operands)
-                             : dots_span<Side, false>(entry, chunk, operands);
+  return entry.all_float32() ? dots_span<Side, true, Diagonal>(entry, chunk, operands)
+                             : dots_span<Side, false, Diagonal>(entry, chunk, operands);
 }
 
 template <bool AllFloat32>

@@ -31,7 +31,7 @@ const CpuKernels kernels = {
     mixing_pieces,
     penalize_chunk,
     dots_chunk<1>,
-    dots_chunk<kGramSide>,
+    {dots_chunk<kGramSide>, dots_chunk<kGramSide, true>},
     add_chunk,
 };
 

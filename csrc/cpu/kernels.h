@@ -132,7 +132,7 @@ struct CpuKernels {
   RowKernel<MixingGradients> mixing_gradients;
   double (*penalize)(const Entry<kPenaltyOperands>&, const Chunk&, float weight, bool adds);
   Dots<1> (*dot)(const Entry<2>&, const Chunk&);
-  Dots<kGramSide> (*gram)(const Entry<2 * kGramSide>&, const Chunk&);
+  Dots<kGramSide> (*gram[2])(const Entry<2 * kGramSide>&, const Chunk&);  // off the diagonal, and on
   void (*add)(const Entry<kAddOperands>&, const Chunk&, float alpha);
 };
 

@@ -1,6 +1,7 @@
 // Host side: the ops over whole lists of tensors.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <numeric>
 
@@ -66,18 +67,54 @@ inline double quadratic_penalty(const Lists& lists, float weight, bool adds, int
          });
 }
 
+// A square of sums, row by row. Empty, it counts as zeros.
+struct Gram {
+  std::vector<double> sums;
+
+  Gram operator+(Gram other) const {
+    other.sums.resize(std::max(sums.size(), other.sums.size()));
+    for (size_t index = 0; index < sums.size(); ++index) other.sums[index] += sums[index];
+    return other;
+  }
+};
+
+// One chunk's dot products of `Side` lists from `top` on with as many from `left` on.
 template <int Side, class Kernel>
-std::vector<double> tile_of_dots(Kernel kernel, const Lists& lists, int threads) {
-  const auto dots = sum_over_chunks<2 * Side, Dots<Side>>(lists, threads, kernel);
-  std::vector<double> sums(Side * Side);
-  memcpy(sums.data(), dots.sum, sizeof(dots.sum));
-  return sums;
+void gram_tile(Kernel kernel, const Lists& lists, uint32_t place, const Chunk& chunk, size_t top,
+               size_t left, Gram& gram) {
+  const size_t count = std::get<0>(lists).size();
+  Entry<2 * Side> entry{};
+  for (size_t operand = 0; operand < 2 * Side; ++operand) {
+    const size_t list = (operand < Side ? top : left) + operand % Side;
+    if (list >= count) continue;
+    entry.data[operand] = reinterpret_cast<char*>(std::get<0>(lists)[list][place]);
+    entry.dtype[operand] = Dtype(std::get<1>(lists)[list][place]);
+  }
+  const Dots<Side> dots = kernel(entry, chunk);
+  for (size_t i = top; i < lesser(top + Side, count); ++i)
+    for (size_t j = std::max(i, left); j < lesser(left + Side, count); ++j)
+      gram.sums[i * count + j] = gram.sums[j * count + i] = dots.sum[i - top][j - left];
 }
 
-// One dot product of two lists, or a tile of them, row by row.
-inline std::vector<double> dots(const Lists& lists, int threads) {
-  return std::get<0>(lists).size() == 2 ? tile_of_dots<1>(active->dot, lists, threads)
-                                        : tile_of_dots<kGramSide>(active->gram, lists, threads);
+// All of a chunk's tiles are made in turn, while the cache still holds what they share.
+inline std::vector<double> gram(const Lists& lists, int threads) {
+  const size_t count = std::get<0>(lists).size();
+  const Gram total = sum_over_chunks<1, Gram>(lists, threads, [&](auto& entry, const Chunk& chunk) {
+    Gram own = {std::vector<double>(count * count)};
+    for (size_t top = 0; top < count; top += kGramSide)
+      for (size_t left = top; left < count; left += kGramSide) {
+        if (top + 1 == count)
+          gram_tile<1>(active->dot, lists, entry.place, chunk, top, left, own);
+        else
+          gram_tile<kGramSide>(active->gram[top == left], lists, entry.place, chunk, top, left, own);
+      }
+    return own;
+  });
+  return (total + Gram{std::vector<double>(count * count)}).sums;
+}
+
+inline double dot(const Lists& lists, int threads) {
+  return sum_over_chunks<2, Dots<1>>(lists, threads, active->dot).sum[0][0];
 }
 
 inline void multi_add(const Lists& lists, float alpha, int threads) {

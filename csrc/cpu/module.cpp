@@ -11,7 +11,8 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("fisher_ascent", clk::fisher_ascent, without_gil);
   module.def("accumulate_squares", clk::accumulate_squares, without_gil);
   module.def("quadratic_penalty", clk::quadratic_penalty, without_gil);
-  module.def("dots", clk::dots, without_gil);
+  module.def("dot", clk::dot, without_gil);
+  module.def("gram", clk::gram, without_gil);
   module.def("multi_add", clk::multi_add, without_gil);
   module.def("etf_loss", clk::etf_loss, without_gil);
   module.def("best_allowed", clk::best_allowed, without_gil);

@@ -1,3 +1,5 @@
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -14,23 +16,36 @@ SIDE = 4
 Lists = list[list[Tensor]]
 
 
-def _tile(left: Lists, right: Lists) -> tuple[int, Lists]:
+def cpu_dot(xs: list[Tensor], ys: list[Tensor]) -> Tensor:
+    total = modules.load("cpu").dot(lists(xs, ys), torch.get_num_threads())
+    return torch.scalar_tensor(total, dtype=torch.float64, device="cpu")
+
+
+def cpu_gram(rows: Lists) -> Tensor:
+    sums = modules.load("cpu").gram(lists(*rows), torch.get_num_threads())
+    return torch.tensor(sums, dtype=torch.float64, device="cpu").view(len(rows), len(rows))
+
+
+def _cuda_tile(left: Lists, right: Lists) -> Tensor:
     side = 1 if len(left) == len(right) == 1 else SIDE
-    return side, [some[n] if n < len(some) else [] for some in (left, right) for n in range(side)]
-
-
-def cpu(left: Lists, right: Lists) -> Tensor:
-    side, operands = _tile(left, right)
-    sums = modules.load("cpu").dots(lists(*operands), torch.get_num_threads())
-    rows = [sums[row * side :][: len(right)] for row in range(len(left))]
-    return torch.tensor(rows, dtype=torch.float64, device="cpu")
-
-
-def cuda(left: Lists, right: Lists) -> Tensor:
-    side, operands = _tile(left, right)
+    operands = [some[n] if n < len(some) else [] for some in (left, right) for n in range(side)]
     partials = partial_sums(left[0], TILE, torch.float64, side, side)
     modules.load("cuda").dots(lists(*operands), partials.data_ptr(), launch(partials.device, TILE))
     return partials.sum(0)[: len(left), : len(right)]
+
+
+def cuda_dot(xs: list[Tensor], ys: list[Tensor]) -> Tensor:
+    return _cuda_tile([xs], [ys])[0, 0]
+
+
+def cuda_gram(rows: Lists) -> Tensor:
+    gram = rows[0][0].new_empty(len(rows), len(rows), dtype=torch.float64)
+    parts = [slice(start, start + SIDE) for start in range(0, len(rows), SIDE)]
+    for left, right in itertools.combinations_with_replacement(parts, 2):
+        gram[left, right] = tile = _cuda_tile(rows[left], rows[right])
+        if left != right:
+            gram[right, left] = tile.T
+    return gram
 
 
 def cpu_add_(sums: list[Tensor], addends: list[Tensor], alpha: Tensor) -> None:

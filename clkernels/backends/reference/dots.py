@@ -2,14 +2,18 @@ import torch
 from torch import Tensor
 
 
-def dots(left: list[list[Tensor]], right: list[list[Tensor]]) -> Tensor:
-    """Each left list's dot product with each right one, in float64 where the device has it."""
-    dtype = torch.float32 if left[0][0].is_mps else torch.float64
+def dot(xs: list[Tensor], ys: list[Tensor]) -> Tensor:
+    """In float64 where the device has it."""
+    dtype = torch.float32 if xs[0].is_mps else torch.float64
+    return torch.stack([(x.to(dtype) * y).sum() for x, y in zip(xs, ys, strict=True)]).sum()
 
-    def dot(xs: list[Tensor], ys: list[Tensor]) -> Tensor:
-        return torch.stack([(x.to(dtype) * y).sum() for x, y in zip(xs, ys, strict=True)]).sum()
 
-    return torch.stack([torch.stack([dot(xs, ys) for ys in right]) for xs in left])
+def gram(rows: list[list[Tensor]]) -> Tensor:
+    indices = range(len(rows))
+    upper = {(i, j): dot(rows[i], rows[j]) for i in indices for j in indices[i:]}
+    return torch.stack(
+        [torch.stack([upper[min(i, j), max(i, j)] for j in indices]) for i in indices]
+    )
 
 
 def add_(sums: list[Tensor], addends: list[Tensor], alpha: Tensor) -> None:
