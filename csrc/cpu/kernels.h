@@ -135,7 +135,7 @@ struct CpuKernels {
   RowKernel<MixingGradients> mixing_gradients;
   double (*penalize)(const Entry<kPenaltyOperands>&, const Chunk&, float weight, bool adds);
   Dots<1> (*dot)(const Entry<2>&, const Chunk&);
-  Dots<kGramSide> (*gram)(const Entry<2 * kGramSide>&, const Chunk&);
+  Dots<kGramSide> (*gram[2])(const Entry<2 * kGramSide>&, const Chunk&);  // off the diagonal, and on
   void (*add)(const Entry<kAddOperands>&, const Chunk&, float alpha);
   // Room for two images' bytes, and for 2 × kMostLanes floats a channel.
   void (*assemble)(const Assembly&, int64_t begin, int64_t end, uint8_t* bytes, float* statistics);

@@ -5,6 +5,7 @@
 #include "batch_ops.h"
 #include "list_ops.h"
 #include "row_ops.h"
+#include "survey.h"
 
 PYBIND11_MODULE(_cpu, module) {
   const pybind11::call_guard<pybind11::gil_scoped_release> without_gil;
@@ -14,7 +15,8 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("fisher_ascent", clk::fisher_ascent, without_gil);
   module.def("accumulate_squares", clk::accumulate_squares, without_gil);
   module.def("quadratic_penalty", clk::quadratic_penalty, without_gil);
-  module.def("dots", clk::dots, without_gil);
+  module.def("dot", clk::dot, without_gil);
+  module.def("gram", clk::gram, without_gil);
   module.def("multi_add", clk::multi_add, without_gil);
   module.def("etf_loss", clk::etf_loss, without_gil);
   module.def("best_allowed", clk::best_allowed, without_gil);
@@ -29,6 +31,11 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("key_gradients", clk::key_gradients, without_gil);
   module.def("mixing_gradients", clk::mixing_gradients, without_gil);
   module.attr("mixing_piece") = clk::kMixPiece;
+  module.def("survey_plain", clk::survey::plain);
+  module.def("survey_alike", clk::survey::alike);
+  module.def("survey_shapes", clk::survey::shapes);
+  module.def("survey_apart", clk::survey::apart);
+  module.def("survey_lists", clk::survey::lists);
   module.def("instruction_sets", clk::instruction_sets);
   module.def("is_portable", [] { return clk::active == &clk::portable::kernels; });
   module.def("use_instruction_set", clk::use_instruction_set);
