@@ -1,0 +1,120 @@
+"""Whole runs of ER and DER++: clkernels, a plain loop and Avalanche, each in a process of its own.
+
+The contenders take turns, with another seed in each round.
+"""
+
+import argparse
+import importlib.util
+import multiprocessing
+import resource
+import statistics
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+
+import cltrain
+from bench.accuracy.study import print_head, print_row
+from bench.runs import plain
+from bench.runs.protocol import ALPHA, BATCH, BETA, BUFFER, LR, TASKS, Job, Outcome
+from cltrain.config import Config
+from cltrain.data import sources
+from cltrain.data.tasks import split
+
+OURS: dict[str, dict[str, Any]] = {
+    "clkernels": {},
+    "clkernels `--fused`": {"fused": True},
+    "clkernels `--compile`": {"compile": True},
+    "clkernels `--graph false`": {"graph": False},
+    "clkernels `--precision bf16`": {"precision": "bf16"},
+}
+PLAIN, BARE = "plain loop", "floor: the model's steps alone"
+PEERS = {"Avalanche": False, "Avalanche, from ready tensors": True}
+
+
+def _ours(data: dict[str, Any], method: str, seed: int, options: dict[str, Any]) -> Outcome:
+    options = options | data | {"method": method, "seed": seed, "tasks": TASKS, "epochs": 1}
+    options |= {"batch_size": BATCH, "buffer_size": BUFFER, "lr": LR}
+    options |= {"augment": False, "standardize": False}
+    weights = {"alpha": ALPHA, "beta": BETA} if method == "derpp" else {}
+    if options.get("compile"):  # the time to compile is left out
+        cltrain.run(method_options=weights, **options | {"steps": 3})
+    outcome = cltrain.run(method_options=weights, **options)
+    return Outcome(outcome["train_seconds"], outcome["steps"], outcome["summary"]["class_il"])
+
+
+def _job(data: dict[str, Any], method: str, seed: int) -> Job:
+    config = Config(tasks=(TASKS,), **data)
+    tasks = split(sources.load(config), config, torch.device(config.device))
+    inputs, labels = (
+        torch.cat([getattr(t.test, key) for t in tasks]) for key in ("inputs", "labels")
+    )
+    return Job(
+        method,
+        config.model,
+        [(t.train.inputs, t.train.labels) for t in tasks],
+        (inputs, labels),
+        seed,
+    )
+
+
+def measure(name: str, data: dict[str, Any], method: str, seed: int) -> tuple[Outcome, float]:
+    """With the peak memory in MiB: the process's, or on a GPU, torch's."""
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    if name in OURS:
+        outcome = _ours(data, method, seed, OURS[name])
+    elif name in PEERS:
+        from bench.runs import peer
+
+        outcome = peer.avalanche(_job(data, method, seed), PEERS[name])
+    else:
+        outcome = (plain.loop if name == PLAIN else plain.bare)(_job(data, method, seed))
+    if data["device"] != "cpu":
+        return outcome, torch.cuda.max_memory_allocated() / 2**20
+    return outcome, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dataset", default="fashion-mnist")
+    parser.add_argument("--data-dir", default=Config.data_dir)
+    parser.add_argument("--model", default="mlp")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--methods", nargs="+", default=["er", "derpp"], choices=["er", "derpp"])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--without", nargs="*", default=[], help="words in contenders' names")
+    data = vars(parser.parse_args())
+    methods, rounds, without = (data.pop(key) for key in ("methods", "rounds", "without"))
+    without += ["--graph", "bf16"] if data["device"] == "cpu" else ["--fused"]
+    without += [] if importlib.util.find_spec("avalanche") else ["Avalanche"]
+    names = [n for n in (*OURS, PLAIN, *PEERS, BARE) if not any(word in n for word in without)]
+    print_head("Method", "Code", "Seconds", "Range", "Time ÷ ours", "Steps", "Class-IL", "Peak MiB")
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+        for method in methods:
+            runs = [
+                {name: pool.submit(measure, name, data, method, seed).result() for name in names}
+                for seed in range(rounds)
+            ]
+            ours = statistics.median(own[names[0]][0].seconds for own in runs)
+            for name in names:
+                outcomes, peaks = zip(*(own[name] for own in runs), strict=True)
+                seconds, steps, scores = zip(*outcomes, strict=True)
+                median, score = statistics.median(seconds), ""
+                if scores[0] is not None:
+                    score = f"{statistics.fmean(scores):.1f}"
+                    score += f" ± {statistics.stdev(scores):.1f}" if rounds > 1 else ""
+                times = (
+                    f"{median:.2f}",
+                    f"{min(seconds):.2f}–{max(seconds):.2f}",
+                    f"{median / ours:.2f}",
+                )
+                print_row(
+                    method * (name == names[0]), name, *times, steps[0], score, round(max(peaks))
+                )
+
+
+if __name__ == "__main__":
+    main()
