@@ -39,7 +39,8 @@ def _ours(data: dict[str, Any], method: str, seed: int, options: dict[str, Any])
     options |= {"augment": False, "standardize": False}
     weights = {"alpha": ALPHA, "beta": BETA} if method == "derpp" else {}
     if options.get("compile"):  # the time to compile is left out
-        cltrain.run(method_options=weights, **options | {"steps": 3})
+        short: dict[str, Any] = options | {"steps": 3}
+        cltrain.run(method_options=weights, **short)
     outcome = cltrain.run(method_options=weights, **options)
     return Outcome(outcome["train_seconds"], outcome["steps"], outcome["summary"]["class_il"])
 

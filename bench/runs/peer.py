@@ -16,7 +16,7 @@ from bench.runs.protocol import ALPHA, BATCH, BETA, BUFFER, LR, Job, Outcome, ac
 
 
 class _Images(torch.utils.data.Dataset):
-    """Through PIL, as torchvision's data sets and so Avalanche's benchmarks go; or ready tensors."""
+    """Through PIL, as in Avalanche's own benchmarks, or else as ready tensors."""
 
     def __init__(self, images: Tensor, labels: Tensor, ready: bool) -> None:
         self.images, self.targets = images.cpu() / 255 if ready else images.cpu(), labels.tolist()
@@ -40,7 +40,8 @@ class _Steps(SupervisedPlugin):
 
 def avalanche(job: Job, ready: bool = False) -> Outcome:
     model, steps = job.network(), _Steps()
-    train = _Images(*map(torch.cat, zip(*job.tasks, strict=True)), ready=ready)  # type: ignore[misc]
+    images, labels = map(torch.cat, zip(*job.tasks, strict=True))
+    train = _Images(images, labels, ready)
     stream = nc_benchmark(train, _Images(*job.test, ready), len(job.tasks), False, shuffle=False)
     common = {
         "model": model,

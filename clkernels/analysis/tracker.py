@@ -153,7 +153,7 @@ class ForgettingTracker:
 
     def state_dict(self) -> dict[str, Any]:
         """All but the tasks' batches."""
-        names = {param: name for name, param in self.model.named_parameters()}
+        names: dict[Tensor, str] = {param: name for name, param in self.model.named_parameters()}
         return {
             "format": _STATE_FORMAT,
             "tasks": [(task.learned, task.buffer, task.cga) for task in self._tasks],

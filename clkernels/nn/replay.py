@@ -40,15 +40,27 @@ class ReplayBuffer(nn.Module):
 
     def add(self, inputs: Tensor, labels: Tensor | None = None, **more: Tensor) -> None:
         """Offers a batch. Where two of its samples draw one place, the later one stays."""
-        given = {"inputs": inputs, **more} | ({} if labels is None else {"labels": labels})
-        values = self._in_order(given)
-        if capturing := _is_capturing(inputs):
+        given = {"inputs": inputs, **more}
+        if labels is not None:
+            given["labels"] = labels
+        if given.keys() != self.columns.keys() or not isinstance(inputs, Tensor):
+            self._check(given)
+            self._start(given)
+        count, capturing = self._count, _is_capturing(inputs)
+        if capturing:
             self._check_room_to_capture()
-        else:
+        elif count.known < self.capacity:
+            self._check(given)
             self._grow(self._held(self._room()) + inputs.shape[0])
-        reservoir_update_(list(self.columns.values()), values, self._buffers["state"])
+        try:
+            values = [given[name] for name in self.columns]
+            values = [own.detach() if own.requires_grad else own for own in values]
+            reservoir_update_(list(self.columns.values()), values, self._buffers["state"])
+        except (AttributeError, TypeError, ValueError):
+            self._check(given)  # the op has refused it, but cannot name the column
+            raise
         if not capturing:
-            self._count.known = min(self.capacity, self._count.known + inputs.shape[0])
+            count.known = min(self.capacity, count.known + inputs.shape[0])
 
     def available(self, count: int) -> int:
         """min(count, len(self)), which seldom has to wait for the device."""
@@ -109,17 +121,18 @@ class ReplayBuffer(nn.Module):
             grown[name][:room] = old
         self.columns = grown
 
-    def _in_order(self, given: dict[str, Tensor]) -> list[Tensor]:
+    def _start(self, given: dict[str, Tensor]) -> None:
+        with torch.inference_mode(False):
+            self.columns = {name: new.new_empty(0, *new.shape[1:]) for name, new in given.items()}
+            self.state = self.state.to(given["inputs"].device)
+
+    def _check(self, given: dict[str, Tensor]) -> None:
         for name, values in given.items():
             if not isinstance(values, Tensor) or not values.dim():
                 raise TypeError(f"{name} must be a tensor with a row for each sample")
             if values.shape[0] != (count := given["inputs"].shape[0]):
                 raise ValueError(f"{name} has {len(values)} rows, but inputs has {count}")
-        if not self.columns:
-            self.columns = {name: new.new_empty(0, *new.shape[1:]) for name, new in given.items()}
-            with torch.inference_mode(False):
-                self.state = self.state.to(given["inputs"].device)
-        if given.keys() != self.columns.keys():
+        if self.columns and given.keys() != self.columns.keys():
             raise ValueError(f"the buffer holds {', '.join(self.columns)}, not {', '.join(given)}")
         for name, store in self.columns.items():
             new = given[name]
@@ -128,7 +141,6 @@ class ReplayBuffer(nn.Module):
                     f"the buffer holds {name} as {store.dtype} {tuple(store.shape[1:])}, not "
                     f"{new.dtype} {tuple(new.shape[1:])}"
                 )
-        return [given[n].detach() if given[n].requires_grad else given[n] for n in self.columns]
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         """The columns follow to another device, but keep their dtypes and layout."""

@@ -14,7 +14,6 @@ from clkernels.ops.library import as_list, as_scalar, define, without_grad
 # The tensor's place in the list has 23 bits of the Philox counter.
 MOST_TENSORS = 1 << 23
 _TINY = torch.finfo(torch.float32).tiny
-_INT64 = frozenset({torch.int64})
 
 BACKENDS = {"reference": reference.fisher_ascent_, "cpu": native.cpu, "cuda": native.cuda}
 _KERNELS = Kernels("fisher_ascent_", BACKENDS)
@@ -116,9 +115,7 @@ def check_step(
     if len(params) > MOST_TENSORS:
         raise ValueError(f"params has {len(params)} tensors; the limit is {MOST_TENSORS}")
     if rng is not None:
-        checks.check_tensor("rng", rng, device, _INT64)
-        if rng.shape != (2,) or rng.stride() == (0,):
-            raise ValueError(f"rng must be [seed, offset], not of shape {tuple(rng.shape)}")
+        checks.check_counters("rng", rng, device, "seed", "offset")
     return device
 
 

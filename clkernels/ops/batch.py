@@ -129,7 +129,7 @@ def _checked(
             raise ValueError(
                 f"rows[{index}] runs from {lowest} to {highest}, but there are {len(images)} images"
             )
-    return rows.long().contiguous()
+    return (rows if rows.dtype is torch.int64 else rows.long()).contiguous()
 
 
 def _statistic(
@@ -139,7 +139,7 @@ def _statistic(
         return None
     checks.check_tensor(name, values, device)
     checks.check_shape(name, values, shape[:1])
-    return values.detach().float().contiguous()
+    return (values if values.dtype is torch.float32 else values.float()).contiguous()
 
 
 def _empty(

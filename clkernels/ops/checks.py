@@ -112,13 +112,10 @@ def check_labels(labels: Tensor, count: int, classes: int, device: torch.device)
     check_tensor("labels", labels, device, INTEGERS)
     check_shape("labels", labels, (count,))
     if count and labels.is_cpu:
-        # For a training batch, Python's own sort is the quickest.
-        values = (
-            sorted(labels.tolist()) if count <= 128 else [end.item() for end in labels.aminmax()]
-        )
-        if values[0] < 0 or values[-1] >= classes:
+        lowest, highest = extremes(labels)
+        if lowest < 0 or highest >= classes:
             raise ValueError(
-                f"labels run from {values[0]} to {values[-1]}, but there are {classes} classes: "
+                f"labels run from {lowest} to {highest}, but there are {classes} classes: "
                 "count labels from 0, and add new classes before training on them"
             )
 
@@ -196,6 +193,7 @@ def check_counters(name: str, counters: Tensor, device: torch.device, *names: st
 
 
 def extremes(indices: Tensor) -> tuple[int, int]:
-    """For a training batch, Python's own min and max are the quickest."""
-    values = (indices if indices.shape[0] <= 128 else torch.stack(indices.aminmax())).tolist()
-    return min(values), max(values)
+    """For a training batch, Python's own sort is the quickest."""
+    few = indices.shape[0] <= 128
+    values = sorted(indices.tolist()) if few else [int(end) for end in indices.aminmax()]
+    return values[0], values[-1]

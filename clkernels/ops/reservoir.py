@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from clkernels.backends.native import reservoir as native
+from clkernels.backends.native import survey
 from clkernels.backends.reference import reservoir as reference
 from clkernels.ops import checks, memory
 from clkernels.ops.dispatch import Kernels
@@ -23,21 +24,24 @@ def _update(stores: list[Tensor], values: list[Tensor], state: Tensor) -> None:
         raise ValueError(f"values has {len(values)} tensors, but stores has {len(stores)}")
     device = state.device
     checks.check_counters("state", state, device, "seed", "offset", "seen")
+    # It also vouches for contiguous tensors on the CPU, which a small step cannot afford to check.
+    plain = survey.apart(2, stores, [state], values)
     capacity, count = stores[0].shape[:1], values[0].shape[:1]
     for index, (store, new) in enumerate(zip(stores, values, strict=True)):
-        checks.check_tensor(f"stores[{index}]", store, device, frozenset((new.dtype,)))
-        checks.check_tensor(f"values[{index}]", new, device, frozenset((new.dtype,)))
-        row = store.shape[1:]
-        if not (capacity and count and store.shape == capacity + row and new.shape == count + row):
+        if not plain or store.dtype != new.dtype:
+            checks.check_tensor(f"stores[{index}]", store, device, frozenset((new.dtype,)))
+            checks.check_tensor(f"values[{index}]", new, device, frozenset((new.dtype,)))
+        held, given = store.shape, new.shape
+        if not (held and given and (held[:1], held[1:], given[:1]) == (capacity, given[1:], count)):
             raise ValueError(
-                f"values[{index}] has shape {tuple(new.shape)} and stores[{index}] "
-                f"{tuple(store.shape)}, but they must be [count, ...] and [capacity, ...]"
+                f"values[{index}] has shape {tuple(given)} and stores[{index}] {tuple(held)}, but "
+                "they must be [count, ...] and [capacity, ...]"
             )
-    memory.check_no_overlap({"stores": stores, "state": [state]}, {"values": values})
-    kernel = _UPDATE_KERNELS.choose(device, ())
-    written = [*stores, state]
-    staged = [tensor.contiguous() for tensor in written]
-    kernel(staged[:-1], [new.contiguous() for new in values], staged[-1])
+    staged = written = [*stores, state]
+    if not plain:
+        memory.check_no_overlap({"stores": stores, "state": [state]}, {"values": values})
+        staged, values = memory.contiguous(written), memory.contiguous(values)
+    _UPDATE_KERNELS.choose(device, ())(staged[:-1], values, staged[-1])
     memory.write_back(written, staged)
 
 

@@ -33,10 +33,11 @@ struct Plain {
   uintptr_t address;
   int64_t size;
   const int64_t *shape, *shape_end;
+  int bits;
 };
 
 // Calls `visit` on each tensor, and gives up at the first that is not plain.
-template <class Visit>
+template <bool AnyDtype = false, class Visit>
 bool each_plain(const py::capsule& exchange, py::handle tensors, Visit visit) {
   constexpr int kCpu = 1, kFloat = 2;
   const Exchange& api = *exchange.get_pointer<Exchange>();
@@ -44,12 +45,14 @@ bool each_plain(const py::capsule& exchange, py::handle tensors, Visit visit) {
   for (py::handle tensor : tensors) {
     View view;
     if (api.view(tensor.ptr(), &view) != 0) return PyErr_Clear(), false;  // sparse, nested or meta
-    if (!view.data || view.device_type != kCpu || view.code != kFloat || view.bits != 32) return false;
+    if (!view.data || view.device_type != kCpu) return false;
+    if (AnyDtype ? view.bits % 8 || view.lanes != 1 : view.code != kFloat || view.bits != 32) return false;
     int64_t size = 1;
     for (int axis = view.dimensions; axis--; size *= view.shape[axis])
       if (view.shape[axis] != 1 && view.strides[axis] != size) return false;
     if (size == 0) return false;
-    visit(Plain{uintptr_t(view.data) + view.byte_offset, size, view.shape, view.shape + view.dimensions});
+    visit(Plain{uintptr_t(view.data) + view.byte_offset, size, view.shape, view.shape + view.dimensions,
+                view.bits});
   }
   return true;
 }
@@ -85,14 +88,14 @@ inline std::optional<py::list> shapes(const py::capsule& exchange, py::handle te
   return found;
 }
 
-// Whether no tensor of the first `written` groups shares memory with any other tensor.
+// Whether no tensor of the first `written` groups shares memory with any other. Of any dtype.
 inline bool apart(const py::capsule& exchange, size_t written, const py::args& groups) {
   std::vector<std::tuple<uintptr_t, uintptr_t, bool>> spans;
   for (size_t group = 0; group < groups.size(); ++group) {
     const auto add = [&](const Plain& tensor) {
-      spans.emplace_back(tensor.address, tensor.address + sizeof(float) * tensor.size, group < written);
+      spans.emplace_back(tensor.address, tensor.address + tensor.bits / 8 * tensor.size, group < written);
     };
-    if (!each_plain(exchange, groups[group], add)) return false;
+    if (!each_plain<true>(exchange, groups[group], add)) return false;
   }
   std::sort(spans.begin(), spans.end());
   uintptr_t any_end = 0, written_end = 0;

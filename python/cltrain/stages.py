@@ -59,9 +59,7 @@ def moved(stages: list[Stage], dataset: Dataset, config: Config) -> list[Stage]:
     where = _stage(dataset, config, [], (0, 0))["options"]
     place = {name: where[name] for name in ("dataset", "data_dir")}
     return [
-        Stage(**own | {"options": own["options"] | place})
-        if own["checksums"] == last["checksums"]
-        else own  # type: ignore[typeddict-item]
+        own | {"options": own["options"] | place} if own["checksums"] == last["checksums"] else own
         for own in stages
     ]
 

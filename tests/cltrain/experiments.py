@@ -1,4 +1,6 @@
+import numpy as np
 import torch
+from PIL import Image
 
 import cltrain
 from clkernels.objective import SquaredNorm
@@ -16,6 +18,40 @@ OWN = {
 }
 
 
+def patterns():
+    """Six classes of 8×8 grey images, each a noisy copy of its own pattern."""
+    random = np.random.default_rng(0)
+    clean = random.integers(40, 216, (6, 8, 8, 1))
+    data = {}
+    for part, count in (("train", 240), ("test", 60)):
+        labels = data[f"y_{part}"] = np.arange(count) % 6
+        noise = random.integers(-40, 40, (count, 8, 8, 1))
+        data[f"x_{part}"] = (clean[labels] + noise).astype(np.uint8)
+    return data
+
+
+def of_classes(arrays, classes):
+    return {key: own[np.isin(arrays[f"y{key[1:]}"], classes)] for key, own in arrays.items()}
+
+
+def save_image(path, pixels, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels.squeeze())
+    image.save(path, **options)
+    return path
+
+
+def as_folders(root, arrays, names="012345", parts=("train", "test")):
+    """Returns the rows of a manifest: path, label and split."""
+    rows = []
+    for part, folder in zip(("train", "test"), parts, strict=False):
+        for row, label in enumerate(arrays[f"y_{part}"]):
+            path = root / folder / names[label] / f"{part}{row:03}.png"
+            save_image(path, arrays[f"x_{part}"][row])
+            rows.append([path.relative_to(root).as_posix(), names[label], part])
+    return rows
+
+
 def suited(options):
     """With a model that the method can use, at a size that a test can afford."""
     method = options.get("method", "derpp")
@@ -24,7 +60,7 @@ def suited(options):
     return OWN.get(method, {}) | options
 
 
-def experiment(arrays, **options):
+def experiment(arrays, ranks=None, **options):
     small = {"tasks": 3, "epochs": 1, "batch_size": 8, "replay_size": 5}
     options = suited(options)
     terms = options.pop("terms", ())
@@ -32,7 +68,7 @@ def experiment(arrays, **options):
     dataset = Dataset.from_arrays(arrays)
     tasks = split(dataset, settings.config, torch.device("cpu"))
     torch.manual_seed(settings.config.seed)
-    return Experiment.start(settings, tasks, None)
+    return Experiment.start(settings, tasks, None, ranks)
 
 
 def trained(arrays, **options):

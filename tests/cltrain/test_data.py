@@ -40,13 +40,25 @@ def changed(arrays, prefix, change):
         lambda a: changed(a, "x", lambda x: np.asfortranarray(x, dtype=np.int64)),
         lambda a: changed(a, "y", lambda y: y[:, None].astype(np.float32)),
         lambda a: {key.replace("x", "X"): value for key, value in a.items()},
+        lambda a: {f"{k[2:]}_{'images' if k[0] == 'x' else 'labels'}": v for k, v in a.items()},
+        lambda a: changed(a, "y", lambda y: y.astype(str)),
         lambda a: a | {"notes": np.array({"never": "unpickled"})},
     ],
-    ids=["NHW", "NCHW", "int64 pixels", "a column of float labels", "X_train", "other arrays"],
+    ids=[
+        "NHW",
+        "NCHW",
+        "int64 pixels",
+        "a column of float labels",
+        "X_train",
+        "train_images",
+        "text labels",
+        "other arrays",
+    ],
 )
 def test_an_npz_as_users_save_it_reads_like_a_clean_one(tmp_path, arrays, vary):
     clean, varied = from_npz(tmp_path, arrays), from_npz(tmp_path, vary(arrays))
-    torch.testing.assert_close(vars(varied.train), vars(clean.train), rtol=0, atol=0)
+    assert varied.checksums() == clean.checksums()
+    assert varied.train.inputs.shape == clean.train.inputs.shape
     assert varied.class_names == clean.class_names
 
 

@@ -59,9 +59,8 @@ def test_a_budget_of_steps_and_their_rates_whatever_the_tasks_size(arrays, sched
         ),
         [],
     )
-    run.descent.optimizer.register_step_pre_hook(
-        lambda own, *_: rates.append(own.param_groups[0]["lr"])
-    )
+    optimizer = run.descent.optimizer
+    optimizer.step = lambda: rates.append(optimizer.param_groups[0]["lr"])
     assert run.train(None, progress=False)["steps"] == 6
     assert rates == pytest.approx([0.03 * factor for factor in factors])
 

@@ -29,6 +29,7 @@ alike: Callable[..., bool | None] = _bound("alike")
 shapes: Callable[..., list[tuple[int, ...]] | None] = _bound("shapes")
 """(tensors): the shape of each."""
 apart: Callable[..., bool | None] = _bound("apart")
-"""(written, *lists): whether no tensor of the first so many lists shares memory with another."""
+"""(written, *lists): whether all are contiguous, of any dtype, and none of the first so many
+lists shares memory with another."""
 lists = _bound("lists")
 """(*operands): what `table.lists` returns."""

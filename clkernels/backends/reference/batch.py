@@ -26,9 +26,9 @@ def assemble_batch(
     with torch.autocast(out.device.type, enabled=False):
         values = batch.to(torch.promote_types(out.dtype, torch.float32)) / 255
         if recipe.mean is not None:
-            values -= recipe.mean[:, None, None]
+            values -= recipe.mean.detach()[:, None, None]
         if recipe.std is not None:
-            values /= recipe.std[:, None, None]
+            values /= recipe.std.detach()[:, None, None]
     out.copy_(values)
     if not out.is_cpu:  # where nothing has checked the rows
         parts = out.split([len(own if picks is None else picks) for own, picks in pairs])

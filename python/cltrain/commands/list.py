@@ -1,5 +1,7 @@
 """`clkernels list`. It loads no torch."""
 
+from collections.abc import Sequence
+
 from rich.table import Column, Table
 
 from cltrain import display
@@ -15,7 +17,7 @@ def _preset(name: str) -> tuple[str, ...]:
 
 
 def main(what: str | None = None) -> int:
-    tables = {
+    tables: dict[str, tuple[tuple[str, ...], Sequence[tuple[str, ...]]]] = {
         "methods": (("--method", ""), [(name, own.summary) for name, own in METHODS.items()]),
         "datasets": (
             ("--dataset", ""),

@@ -39,7 +39,11 @@ def read_npz(path: Path, wanted: tuple[str, ...] = (*KEYS, "class_names")) -> di
                 other = next((own for own in _OTHER_NAMES if names.keys() >= set(own)), ())
                 names |= {key: names[own] for key, own in zip(KEYS, other, strict=False)}
             used = {key: name for key, name in names.items() if key in wanted or not wanted}
-            members = (own for own in archive.zip.infolist() if own.filename[:-4] in used.values())
+            members = (
+                own
+                for own in zipfile.ZipFile(file).infolist()
+                if own.filename[:-4] in used.values()
+            )
             room.check_unpacked(path, sum(member.file_size for member in members))
             return dict.fromkeys(names) | {key: archive[name] for key, name in used.items()}
     except InputError:

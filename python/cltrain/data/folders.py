@@ -20,7 +20,7 @@ def _is_hidden(name: str) -> bool:
 def images_in(folder: Path) -> list[str]:
     """At any depth, in an order that the file system does not change."""
     found, visited = [], set()
-    for parent, children, files in os.walk(folder, _raise, followlinks=True):
+    for parent, children, files in os.walk(folder, onerror=_raise, followlinks=True):
         if (real := os.path.realpath(parent)) in visited:  # a link may lead in a circle
             children.clear()
             continue

@@ -82,7 +82,7 @@ def common_shape(found: Sequence[Header], image_size: int | None) -> Shape:
     """Images of one small size stay as they are. Others become squares of their typical size."""
     channels, most = 3 if any(colour for colour, _, _ in found) else 1, image_size or _USUAL_SIDE
     sizes = {(height, width) for _, height, width in found}
-    if len(sizes) == 1 and max(*sizes) <= most:
+    if len(sizes) == 1 and max(next(iter(sizes))) <= most:
         return channels, *sizes.pop()
     side = min(most, statistics.median_low(min(height, width) for _, height, width in found))
     return channels, side, side

@@ -76,7 +76,7 @@ class Listing:
             samples(train),
             samples(test),
             [self.names.get(label, label) for label in classes],
-            self.tasks and [[numbers[label] for label in own] for own in self.tasks],
+            [[numbers[label] for label in own] for own in self.tasks or []],
             {"train": _checksum(train), "test": _checksum(test)},
         )
 

@@ -100,7 +100,7 @@ def _entry(row: Row, folder: Path) -> Entry:
         )
     given = row.cells["path"]
     spellings = (
-        os.path.join(folder, os.path.expanduser(unicodedata.normalize(form, own)))  # type: ignore[arg-type]
+        os.path.join(folder, os.path.expanduser(unicodedata.normalize(form, own)))
         for own in (given, given.replace("\\", "/"))
         for form in ("NFC", "NFD")
     )

@@ -129,11 +129,11 @@ class Streamed(Samples):
         return Streamed(self.origin, own, self.example, self.labels[rows], queries)
 
     def __add__(self, other: Samples) -> Samples:
-        read = _Joined(*map(_reader_of, (self, other)), len(self))
+        read = _Joined(_reader_of(self), _reader_of(other), len(self))
         return self._through(read, torch.cat([self.labels, other.labels]))
 
     def __radd__(self, other: Samples) -> Samples:
-        read = _Joined(*map(_reader_of, (other, self)), len(other))
+        read = _Joined(_reader_of(other), _reader_of(self), len(other))
         return self._through(read, torch.cat([other.labels, self.labels]))
 
     def annotated(self, labels: Tensor, queries: Tensor | None = None) -> Samples:

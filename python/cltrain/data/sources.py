@@ -35,6 +35,7 @@ def load(config: Config, given: Any = None, like: Tensor | None = None) -> Datas
         return torch_datasets.read(parts, config, like) if parts else Dataset.from_arrays(given)
     name, data_dir = name_of(config.dataset), Path(config.data_dir).expanduser()
     path = SAMPLE if name == "fashion-sample" else Path(config.dataset).expanduser()
+    found: Listing | dict[str, Any]
     try:
         if name in _TORCHVISION:
             path, found = data_dir, read_named(name, data_dir)

@@ -92,9 +92,9 @@ def _by_class(
         train = [rows[:n] for rows, n in zip(train, kept, strict=True)]
     for index, classes in enumerate(plan, start.task + 1):
         if not any(len(test[own]) for own in classes):
-            names = ", ".join(dataset.class_names[own] for own in classes)
+            listed = ", ".join(dataset.class_names[own] for own in classes)
             raise InputError(
-                f"task {index} has no samples to be scored on: its classes are {names}"
+                f"task {index} has no samples to be scored on: its classes are {listed}"
             )
     used = sum(len(train[own]) + len(test[own]) for classes in plan for own in classes)
     streams = room.streams(config.stream, used * dataset.train[:1].nbytes, device)

@@ -59,7 +59,7 @@ def prepare(
     _check_whole(model)
     if config.channels_last or (config.channels_last is False and config.model in CONVOLUTIONAL):
         layout = torch.channels_last if config.channels_last else torch.contiguous_format
-        model.to(memory_format=layout)  # type: ignore[call-overload]
+        model.to(memory_format=layout)
     _check_fit(model.to(example.device), example, 0 if METHODS[config.method].own_head else classes)
     return Network(model, example, PRECISIONS[config.precision]), transform
 

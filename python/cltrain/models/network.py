@@ -156,6 +156,17 @@ class Network:
         ck.nn.grow_linear(self.head, classes, optimizer)
         return classes
 
+    @torch.no_grad()
+    def load(self, state: Weights) -> None:
+        """Takes a state dict whose head has grown more than its own, or less."""
+        for name, param in self.model.named_parameters():
+            in_head = self.head is not None and any(param is own for own in self.head.parameters())
+            if in_head and (stored := state.get(name, param)).shape[:1] != param.shape[:1]:
+                param.grad = None
+                param.set_(param.new_empty(len(stored), *param.shape[1:]))  # type: ignore[call-overload]
+                cast(nn.Linear, self.head).out_features = len(stored)
+        self.model.load_state_dict(state)
+
     def frozen_copy(self) -> "Network":
         self._width()  # an activation that the model keeps can be copied only without its graph
         twin = copy.deepcopy(self)

@@ -305,8 +305,7 @@ class Strategy:
         self.teacher = None
         if state["teacher"] is not None:
             self.teacher = self.network.frozen_copy()
-            # Assigned, because the teacher's head may be narrower than the model's.
-            self.teacher.model.load_state_dict(state["teacher"], assign=True)
+            self.teacher.load(state["teacher"])
         for plugin, stored in zip(self.plugins, state["plugins"], strict=True):
             plugin.load_state_dict(stored)
         vars(self).pop("objective", None)

@@ -116,21 +116,16 @@ class Descent:
 
     def state_dict(self) -> dict[str, Any]:
         """With the model's and the strategy's."""
-        head = self.strategy.network.head
         return {
-            "head_rows": None if head is None else head.out_features,
             "model": self.strategy.model.state_dict(),
             "strategy": self.strategy.state_dict(),
-            "optimizer": self.outermost.state_dict(),
+            "optimizer": optimizers.state_of(self.outermost),
             "scaler": None if self.scaler is None else self.scaler.state_dict(),
             "steps": self.steps,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        head = self.strategy.network.head
-        if head is not None and head.out_features < (state["head_rows"] or 0):
-            ck.nn.grow_linear(head, state["head_rows"])
-        self.strategy.model.load_state_dict(state["model"])
+        self.strategy.network.load(state["model"])
         self.strategy.load_state_dict(state["strategy"])
         optimizers.load_state(self.outermost, state["optimizer"])
         if self.scaler is not None:

@@ -21,6 +21,8 @@ class PlainSGD(torch.optim.SGD):
                     torch._foreach_add_(params, [p.grad for p in params], alpha=-group["lr"])
         return loss
 
+    step.hooked = True  # type: ignore[attr-defined]  # or torch would wrap it for its profiler
+
 
 def build(
     strategy: Strategy, settings: Settings, generator: torch.Generator
@@ -60,8 +62,12 @@ def start_momentum(optimizer: torch.optim.Optimizer) -> None:
                 optimizer.state[param].setdefault("momentum_buffer", torch.zeros_like(param))
 
 
+def state_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Without its options, which come from the run's, and may differ on another device."""
+    return {key: own for key, own in optimizer.state_dict().items() if key != "param_groups"}
+
+
 def load_state(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
-    """Its options stay as they are: they may differ on another device."""
     groups = optimizer.state_dict()["param_groups"]
     optimizer.load_state_dict(state | {"param_groups": groups})
 

@@ -55,7 +55,7 @@ def assembled(
     if not ranks.can_share(min(sizes)):
         return batches, inputs
     batches = {
-        key: Batch(*(column[ranks.own].clone() for column in batch[:3]), whole=size)
-        for (key, batch), size in zip(batches.items(), sizes, strict=True)
+        key: Batch(x[ranks.own].clone(), y[ranks.own], targets[ranks.own], whole=size)
+        for (key, (x, y, targets, *_)), size in zip(batches.items(), sizes, strict=True)
     }
     return batches, torch.cat([batch.inputs for batch in batches.values()])
