@@ -13,7 +13,8 @@ from torch import Tensor
 from bench.accuracy.study import Options, Results, Study, mean_and_spread, print_head, print_row
 from cltrain.config import resolve
 from cltrain.data import sources
-from cltrain.data.tasks import split
+from cltrain.data.tasks import Task, split
+from cltrain.evaluation import percentages
 from cltrain.experiment import Experiment
 from cltrain.models.network import Outputs
 from cltrain.options import OVAOptions
@@ -85,7 +86,7 @@ def train_and_score(options: Options) -> Results:
     judges: dict[str, Any] = dict(routers) if routers else {"": strategy}
     for name, judge in judges.items():
         rows = [
-            _figures(judge, own, task.test.labels, task.classes, tasks[-1].classes.stop)
+            _figures(judge, own, task, tasks[-1].classes.stop)
             for own, task in zip(outputs, tasks, strict=True)
         ]
         summary = {key: statistics.fmean(row[key] for row in rows) for key in rows[0]}
@@ -94,16 +95,11 @@ def train_and_score(options: Options) -> Results:
 
 
 @torch.no_grad()
-def _figures(judge: Any, outputs: Outputs, labels: Tensor, own: range, classes: int) -> Options:
-    among_all, among_own = judge.predict(outputs, [range(classes), own])
-    hits = {
-        "class_il": among_all == labels,
-        "task_il": among_own == labels,
-        "routing": (among_all >= own.start) & (among_all < own.stop),
-    }
+def _figures(judge: Any, outputs: Outputs, task: Task, classes: int) -> Options:
+    figures = percentages(judge.predict(outputs, [range(classes), task.classes]), task)
     if isinstance(judge, OVAPlugin) and judge.options.router == "ova":
-        hits["leaked"] = batch_averaged(judge, outputs) == labels
-    return {key: 100 * float(hit.double().mean()) for key, hit in hits.items()}
+        figures["leaked"] = percentages([batch_averaged(judge, outputs)] * 2, task)["class_il"]
+    return figures
 
 
 def batch_averaged(router: OVAPlugin, outputs: Outputs, batch_size: int = 128) -> Tensor:

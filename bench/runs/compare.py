@@ -5,18 +5,16 @@ The contenders take turns, with another seed in each round.
 
 import argparse
 import importlib.util
-import multiprocessing
-import resource
 import statistics
 import warnings
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 import cltrain
 from bench.accuracy.study import print_head, print_row
-from bench.runs import plain
+from bench.runs import plain, protocol
 from bench.runs.protocol import ALPHA, BATCH, BETA, BUFFER, LR, TASKS, Job, Outcome
 from cltrain.config import Config
 from cltrain.data import sources
@@ -61,7 +59,7 @@ def _job(data: dict[str, Any], method: str, seed: int) -> Job:
 
 
 def measure(name: str, data: dict[str, Any], method: str, seed: int) -> tuple[Outcome, float]:
-    """With the peak memory in MiB: the process's, or on a GPU, torch's."""
+    """With the peak memory."""
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     if name in OURS:
@@ -72,9 +70,17 @@ def measure(name: str, data: dict[str, Any], method: str, seed: int) -> tuple[Ou
         outcome = peer.avalanche(_job(data, method, seed), PEERS[name])
     else:
         outcome = (plain.loop if name == PLAIN else plain.bare)(_job(data, method, seed))
-    if data["device"] != "cpu":
-        return outcome, torch.cuda.max_memory_allocated() / 2**20
-    return outcome, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return outcome, protocol.peak_mebibytes(data["device"])
+
+
+def _cells(outcomes: Sequence[Outcome], ours: float) -> list[object]:
+    seconds, steps, scores = zip(*outcomes, strict=True)
+    median, score = statistics.median(seconds), ""
+    if scores[0] is not None:
+        score = f"{statistics.fmean(scores):.1f}"
+        score += f" ± {statistics.stdev(scores):.1f}" if scores[1:] else ""
+    extremes = f"{min(seconds):.2f}–{max(seconds):.2f}"
+    return [f"{median:.2f}", extremes, f"{median / ours:.2f}", steps[0], score]
 
 
 def main() -> None:
@@ -92,29 +98,15 @@ def main() -> None:
     without += [] if importlib.util.find_spec("avalanche") else ["Avalanche"]
     names = [n for n in (*OURS, PLAIN, *PEERS, BARE) if not any(word in n for word in without)]
     print_head("Method", "Code", "Seconds", "Range", "Time ÷ ours", "Steps", "Class-IL", "Peak MiB")
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        for method in methods:
-            runs = [
-                {name: pool.submit(measure, name, data, method, seed).result() for name in names}
-                for seed in range(rounds)
-            ]
-            ours = statistics.median(own[names[0]][0].seconds for own in runs)
-            for name in names:
-                outcomes, peaks = zip(*(own[name] for own in runs), strict=True)
-                seconds, steps, scores = zip(*outcomes, strict=True)
-                median, score = statistics.median(seconds), ""
-                if scores[0] is not None:
-                    score = f"{statistics.fmean(scores):.1f}"
-                    score += f" ± {statistics.stdev(scores):.1f}" if rounds > 1 else ""
-                times = (
-                    f"{median:.2f}",
-                    f"{min(seconds):.2f}–{max(seconds):.2f}",
-                    f"{median / ours:.2f}",
-                )
-                print_row(
-                    method * (name == names[0]), name, *times, steps[0], score, round(max(peaks))
-                )
+    for method in methods:
+        runs = [
+            {name: protocol.in_new_process(measure, name, data, method, seed) for name in names}
+            for seed in range(rounds)
+        ]
+        ours = statistics.median(own[names[0]][0].seconds for own in runs)
+        for name in names:
+            outcomes, peaks = zip(*(own[name] for own in runs), strict=True)
+            print_row(method * (name == names[0]), name, *_cells(outcomes, ours), round(max(peaks)))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,10 @@
 """What all contenders of a whole run share."""
 
-from typing import Any, NamedTuple
+import multiprocessing
+import resource
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +12,7 @@ from torch import Tensor, nn
 from cltrain import models
 
 TASKS, BATCH, BUFFER, LR, ALPHA, BETA = 5, 32, 500, 0.03, 0.1, 0.5
+T = TypeVar("T")
 
 
 class Job(NamedTuple):
@@ -45,3 +50,22 @@ def accuracy(model: nn.Module, job: Job) -> float:
 def finished(tensor: Tensor) -> Any:
     """Waits for the device."""
     return tensor.sum().item()
+
+
+def made_up(samples: int, shape: tuple[int, ...], classes: int) -> tuple[Tensor, ...]:
+    """Random images, for a benchmark that reports no accuracy."""
+    inputs = torch.randint(256, (samples + classes, *shape), dtype=torch.uint8)
+    labels = torch.arange(len(inputs)) % classes
+    return inputs[:samples], labels[:samples], inputs[samples:], labels[samples:]
+
+
+def in_new_process(measure: Callable[..., T], *arguments: Any) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, *arguments).result()
+
+
+def peak_mebibytes(device: str = "cpu") -> float:
+    """The process's, or on a GPU, torch's."""
+    if device != "cpu":
+        return torch.cuda.max_memory_allocated() / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from cltrain.collapse import Collapse
 from cltrain.data.tasks import Task
@@ -20,22 +21,27 @@ def evaluate(
     collapse = Collapse(len(seen), 0 if network.head is None else network.head.in_features)
     rows: dict[str, list[Any]] = {"class_il": [], "task_il": [], "routing": [], "feature_shift": []}
     for task in tasks:
-        labels, own = task.test.labels, task.classes
         predictions, parts = [], []
         for outputs in strategy.outputs(task.test, batch_size):
-            predictions.append(torch.stack(strategy.predict(outputs, [seen, own])))
+            predictions.append(torch.stack(strategy.predict(outputs, [seen, task.classes])))
             parts.append(outputs.features.cpu())
-        (among_all, among_own), features = torch.cat(predictions, 1), torch.cat(parts)
-        hits = {
-            "class_il": among_all == labels,
-            "task_il": among_own == labels,
-            "routing": (among_all >= own.start) & (among_all < own.stop),
-        }
-        for measure, hit in hits.items():
-            rows[measure].append(100 * int(hit.sum()) / len(labels))
+        features = torch.cat(parts)
+        for measure, value in percentages(list(torch.cat(predictions, 1)), task).items():
+            rows[measure].append(value)
         rows["feature_shift"].append(shift.measure(task.index, features))
-        collapse.add(features, labels)
+        collapse.add(features, task.test.labels)
     return rows, collapse
+
+
+def percentages(predictions: Sequence[Tensor], task: Task) -> dict[str, float]:
+    """From the task's test predictions among all classes, and among its own."""
+    (among_all, among_own), labels, own = predictions, task.test.labels, task.classes
+    hits = {
+        "class_il": among_all == labels,
+        "task_il": among_own == labels,
+        "routing": (among_all >= own.start) & (among_all < own.stop),
+    }
+    return {measure: 100 * int(hit.sum()) / len(labels) for measure, hit in hits.items()}
 
 
 @torch.no_grad()
@@ -43,8 +49,5 @@ def evaluate_ahead(strategy: Strategy, task: Task, batch_size: int) -> dict[str,
     """The accuracies on a task that has not been learned yet, for forward transfer."""
     allowed = range(task.classes.stop), task.classes
     logits = torch.cat([outputs.logits for outputs in strategy.outputs(task.test, batch_size)])
-    hits = (int((own == task.test.labels).sum()) for own in best_within(logits, allowed))
-    return {
-        kind: 100 * count / len(logits)
-        for kind, count in zip(("class_il", "task_il"), hits, strict=True)
-    }
+    scores = percentages(best_within(logits, allowed), task)
+    return {kind: scores[kind] for kind in ("class_il", "task_il")}

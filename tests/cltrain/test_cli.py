@@ -1,8 +1,6 @@
 import json
-import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,9 +10,9 @@ from clkernels.ops import squares
 from cltrain.cli import main
 from cltrain.commands import check
 from cltrain.config import resolve
+from cltrain.data.names import DATASETS
+from cltrain.options import METHODS
 from cltrain.presets import PRESETS
-
-EXAMPLES = sorted(Path(__file__).parents[2].glob("python/examples/*.py"))
 
 
 def test_the_default_run(tmp_path, monkeypatch, capsys):
@@ -80,6 +78,30 @@ def test_help_loads_no_torch():
     assert "torch" not in done.stderr
 
 
+def test_a_methods_help_shows_its_own_options_and_defaults(capsys):
+    with pytest.raises(SystemExit):
+        main(["run", "--method", "koppa", "--help"])
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "--method.prototypes" in shown
+    assert "--method.alpha" not in shown
+    assert "The learning rate. Default: 0.001." in shown
+
+
+def test_list_names_everything_and_loads_no_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "cltrain", "list"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert {*METHODS, *DATASETS, *PRESETS} <= set(done.stdout.split())
+    assert "torch" not in done.stderr
+
+
+def test_the_library_loads_nothing_heavy_beside_torch():
+    code = "import sys, torch; a = set(sys.modules); import clkernels; print(*set(sys.modules) - a)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    loaded = {name.partition(".")[0] for name in done.stdout.split()}
+    assert loaded - sys.stdlib_module_names <= {"clkernels", "torch"}
+    assert "torch._dynamo" not in done.stdout.split()
+
+
 def test_info_names_each_ops_backend(capsys):
     assert main(["info"]) == 0
     shown = capsys.readouterr().out
@@ -93,8 +115,3 @@ def test_check_covers_every_op_and_catches_a_kernel_that_does_nothing(monkeypatc
     assert "0 failed, 0 skipped" in capsys.readouterr().out
     monkeypatch.setitem(squares._KERNELS.by_backend, "cpu", lambda *_: None)
     assert main(["check"]) == 1
-
-
-@pytest.mark.parametrize("script", EXAMPLES, ids=lambda path: path.stem)
-def test_each_example_learns(script):
-    assert runpy.run_path(str(script))["main"]() > 80

@@ -1,10 +1,12 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import clkernels as ck
+from clkernels.backends.native import modules
 
 
 def step(dtype=torch.float32):
@@ -31,6 +33,13 @@ def test_the_kernel_serves_fp32_and_the_reference_float64():
 def test_a_forced_backend_never_falls_back(backend, dtype, cause):
     with ck.use_backend(backend), pytest.raises(ck.BackendError, match=cause):
         step(dtype)
+
+
+def test_the_build_links_to_no_torch_and_so_outlives_an_upgrade():
+    binary = Path(modules.load("cpu").__file__).read_bytes()
+    assert b"libc." in binary or b"libSystem" in binary
+    assert b"libtorch" not in binary
+    assert b"libc10" not in binary
 
 
 def test_an_unknown_backend():

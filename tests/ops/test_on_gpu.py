@@ -155,3 +155,29 @@ def test_a_step_of_the_other_ops_replays_in_a_graph(backend, make):
         source.uniform_()
         graph.replay()
         torch.testing.assert_close(replayed, step())
+
+
+def test_replay_and_assembly_in_a_graph_draw_what_eager_calls_do():
+    images = torch.randint(256, (32, 3, 32, 32), dtype=torch.uint8, device="cuda")
+
+    def stepping():
+        buffer = ck.nn.ReplayBuffer(100, generator=torch.Generator().manual_seed(0))
+        rng = torch.tensor([1, 0], device="cuda")
+        buffer.add(images)
+        buffer.reserve()
+
+        def step():
+            stores, rows = [images, buffer.columns["inputs"]], [None, buffer.draw(32)]
+            buffer.add(images)
+            return ck.assemble_batch(stores, rows, padding=4, flip=True, rng=rng)
+
+        step()
+        return step
+
+    eager, captured, graph = stepping(), stepping(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        batch = captured()
+    for _ in range(6):
+        images.random_(256)
+        graph.replay()
+        assert torch.equal(batch, eager())

@@ -1,0 +1,99 @@
+import importlib.util
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import clkernels as ck
+from cltrain.cli import main
+from tests.cltrain.experiments import as_folders, patterns
+from tests.helpers import flat, relative_error
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "python" / "examples"
+NEEDS = {"avalanche_plugins": "avalanche", "lightning_module": "lightning"}
+
+
+def example(name):
+    if name in NEEDS and not importlib.util.find_spec(NEEDS[name]):
+        pytest.skip("needs the examples extra")
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))
+
+
+def readme_blocks(language):
+    text = (ROOT / "README.md").read_text("utf-8")
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
+def test_each_example_learns(name):
+    assert example(name)["main"]() > 80
+
+
+def test_the_readmes_code_runs_on_the_kernels():
+    (code,), names = readme_blocks("python"), {}
+    with ck.record_backends() as used:
+        exec(code, names)
+    assert used["fisher_ascent_"] == "cpu"
+    assert names["loss"] < 1
+
+
+def test_the_readmes_commands_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    names = ["ant", "bee", "cat", "dog", "eel", "fox"]
+    path, label, _ = as_folders(tmp_path / "photos", patterns(), names)[-1]
+    (tmp_path / "new.png").write_bytes((tmp_path / "photos" / path).read_bytes())
+    lines = [shlex.split(line, comments=True) for line in "".join(readme_blocks("sh")).splitlines()]
+    commands = [words[1:] for words in lines if words[:1] == ["clkernels"]]
+    assert [main(words) for words in commands] == [0] * len(commands)
+    assert f"new.png\t{label}" in capsys.readouterr().out
+
+
+def test_lightning_refreshes_every_second_step_and_tracks_each():
+    with ck.record_backends() as used:
+        learner, _ = example("lightning_module")["trained"]()
+    assert {"fisher_ascent_", "etf_loss", "multi_dot"} <= used.keys()
+    assert (learner.refresh.steps, int(learner.memory.state[2])) == (150, 150 * 32)
+    assert learner.tracker.state_dict()["counts"] == (100, 0)
+
+
+def test_the_avalanche_plugins_take_the_steps_of_a_plain_loop():
+    names = example("avalanche_plugins")
+    benchmark, tasks = names["made_up_benchmark"](), []
+
+    class Recording(names["SupervisedPlugin"]):
+        def before_training_exp(self, strategy, **_):
+            tasks.append(([], names["batches_of"](strategy.experience)))
+
+        def after_update(self, strategy, **_):
+            tasks[-1][0].append((strategy.mb_x, strategy.mb_y))
+
+    def started():
+        torch.manual_seed(1)
+        model = nn.Sequential(nn.Linear(20, 16), nn.Tanh(), nn.Linear(16, 6))
+        return model, {"lr": 0.2, "generator": torch.Generator().manual_seed(2)}
+
+    theirs, options = started()
+    analysis = names["TrackerPlugin"](theirs, benchmark.test_stream)
+    names["train"](theirs, benchmark, [names["RefreshPlugin"](theirs, **options), analysis, Recording()])
+
+    ours, options = started()
+    optimizer = ck.optim.Refresh(torch.optim.SGD(ours.parameters(), 0.05), ours, **options)
+    tracker = ck.analysis.ForgettingTracker(ours)
+    tracker.watch(optimizer)
+    for (steps, whole), test in zip(tasks, benchmark.test_stream, strict=True):
+        for inputs, labels in steps:
+
+            def closure(inputs=inputs, labels=labels):
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(ours(inputs), labels).backward()
+
+            optimizer.step(closure)
+        optimizer.update_curvature(whole)
+        tracker.end_task(whole, names["batches_of"](test))
+    assert relative_error(flat(theirs.parameters()), flat(ours.parameters())) < 1e-5
+    assert analysis.tracker.report()["cga"] == pytest.approx(tracker.report()["cga"], rel=1e-4)
