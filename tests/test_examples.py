@@ -79,7 +79,9 @@ def test_the_avalanche_plugins_take_the_steps_of_a_plain_loop():
 
     theirs, options = started()
     analysis = names["TrackerPlugin"](theirs, benchmark.test_stream)
-    names["train"](theirs, benchmark, [names["RefreshPlugin"](theirs, **options), analysis, Recording()])
+    names["train"](
+        theirs, benchmark, [names["RefreshPlugin"](theirs, **options), analysis, Recording()]
+    )
 
     ours, options = started()
     optimizer = ck.optim.Refresh(torch.optim.SGD(ours.parameters(), 0.05), ours, **options)

@@ -49,9 +49,9 @@ class ReplayBuffer(nn.Module):
         count, capturing = self._count, _is_capturing(inputs)
         if capturing:
             self._check_room_to_capture()
-        elif count.known < self.capacity:
+        elif count.known < self.capacity and not count.captured:
             self._check(given)
-            self._grow(self._held(self._room()) + inputs.shape[0])
+            self._grow(count.known + inputs.shape[0])
         try:
             values = [given[name] for name in self.columns]
             values = [own.detach() if own.requires_grad else own for own in values]
@@ -59,8 +59,8 @@ class ReplayBuffer(nn.Module):
         except (AttributeError, TypeError, ValueError):
             self._check(given)  # the op has refused it, but cannot name the column
             raise
-        if not capturing:
-            count.known = min(self.capacity, count.known + inputs.shape[0])
+        if not capturing and count.known < self.capacity:
+            count.known = min(self._room(), count.known + inputs.shape[0])
 
     def available(self, count: int) -> int:
         """min(count, len(self)), which seldom has to wait for the device."""
@@ -76,7 +76,12 @@ class ReplayBuffer(nn.Module):
         return {name: column.index_select(0, rows) for name, column in self.columns.items()}
 
     def reserve(self, samples: int | None = None) -> None:
-        """Takes the memory for so many more samples, or for all, as capturing an `add` needs."""
+        """Takes the memory for so many more samples, or for all, as capturing an `add` needs.
+
+        Once one is captured, nothing else takes memory: further samples replace held ones.
+        """
+        if self._count.captured and self._room() < self.capacity:
+            self.state[2:].clamp_(max=self._room())  # or the new room would count as samples
         self._count.reserved = self.capacity
         if samples is not None:
             self._count.reserved = min(

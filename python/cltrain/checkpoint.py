@@ -1,18 +1,20 @@
 """The checkpoint file: tensors and plain values, which load without running any code."""
 
+import io
 import pickle
+import warnings
 import zipfile
 import zlib
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from cltrain import storage
 from cltrain.data import room
-from cltrain.errors import InputError
+from cltrain.errors import InputError, Notice
 
 FORMAT = 1
 _KEYS = {"options", "model_source", "stages", "learner", "position", "record", "results"}
@@ -27,6 +29,19 @@ def write(contents: Checkpoint, folder: Path) -> None:
         lambda stream: torch.save({"format": FORMAT} | contents, stream),
         keep_as=storage.PREVIOUS,
     )
+
+
+def note_if_unloadable(model: nn.Module) -> None:
+    """Before training, which a module's extra state would otherwise cost."""
+    extra = [own for own in model.state_dict().values() if not isinstance(own, Tensor)]
+    torch.save(extra, file := io.BytesIO())
+    file.seek(0)
+    if kinds := torch.serialization.get_unsafe_globals_in_checkpoint(file):
+        message = (
+            f"the model's state holds {', '.join(kinds)}, so its checkpoints will not load unless "
+            "you first allow that with torch.serialization.add_safe_globals"
+        )
+        warnings.warn(message, Notice, stacklevel=2)
 
 
 def read(path: Path) -> Checkpoint:

@@ -57,7 +57,7 @@ class Config:
     """mlp, convnet, alexnet, resnet18, slim-resnet18, a timm name, a hub name, a folder, or
     package.module:factory."""
     weights: str = "pretrained"
-    """For a model that is not built in: pretrained, random, or a file."""
+    """For a model from timm, the hub or a folder: pretrained, random, or a file."""
     image_size: Side | None = None
     """Resize images to this many pixels a side. If not given: a pretrained model's own size."""
     epochs: Count = 5

@@ -89,7 +89,7 @@ def _convert_plain(name: str, value: Any, kind: type) -> Any:
         if kind is bool:
             return _SWITCHES[str(value).lower()]
         if kind is str:
-            return os.fspath(value)
+            return str(os.fsdecode(value))  # a checkpoint cannot hold NumPy's kind of str
         if kind is int and isinstance(value, str | numbers.Integral):
             return int(value)
         if kind is float and math.isfinite(float(value)):

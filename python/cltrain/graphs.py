@@ -54,14 +54,23 @@ class Recorder:
         self, work: Callable[[], Tensor], generators: list[torch.Generator]
     ) -> tuple[Callable[[], None], Tensor]:
         graph = torch.cuda.CUDAGraph()
-        for generator in generators:
-            graph.register_generator_state(generator)
-        # A loader's thread may pin memory meanwhile. The outer block is for a capture that fails.
-        with (
-            torch.cuda.stream(torch.cuda.current_stream(self.device)),
-            torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"),
-        ):
-            output = work()
+        with warnings.catch_warnings(), torch.cuda.device(self.device):
+            warnings.filterwarnings("ignore", "register_generator_state")  # newer torch needs none
+            for generator in generators:
+                graph.register_generator_state(generator)
+        default = torch.cuda.default_generators[self.device.index]
+        states = [(own, own.clone_state()) for own in (default, *generators)]
+        try:
+            # The first is for a capture that fails. A loader's thread may pin memory meanwhile.
+            with (
+                torch.cuda.stream(torch.cuda.current_stream(self.device)),
+                torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"),
+            ):
+                output = work()
+        except RuntimeError:
+            for generator, state in states:  # they would go on as if within the capture
+                generator.graphsafe_set_state(state)
+            raise
         return graph.replay, output
 
 
@@ -92,7 +101,8 @@ class CapturedSteps:
         self.rehearsed: collections.Counter[Hashable] = collections.Counter()
 
     def __call__(self, *columns: Tensor) -> Tensor:
-        descent, kind = self.descent, (columns[0].shape[0], self.descent.phase())
+        descent = self.descent
+        kind = columns[0].shape[0], descent.phase(), descent.strategy.network.uses_compiled
         if self.recorder is None:
             return descent.step(*columns)
         if kind not in self.graphs and self.rehearsed[kind] < _EAGER_FIRST:

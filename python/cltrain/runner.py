@@ -128,6 +128,7 @@ def execute(
         if ranks.writes:
             if out is not None:
                 storage.claim(out, overwrite=request.overwrite, resumes=resumes)
+                checkpoint.note_if_unloadable(experiment.strategy.model)
             on_start()
         return experiment.train(out, progress)
 
@@ -155,7 +156,9 @@ def _has_checkpoint(request: Request) -> bool:
 
 def _going_on(request: Request, stored: Checkpoint, *, new_tasks: bool) -> Settings:
     if new_tasks and stored["results"]["status"] != "finished":
-        raise InputError(f"{request.continue_from} has not finished: --resume it first")
+        raise InputError(
+            f"{request.continue_from} has not finished: --resume it, unless it diverged"
+        )
     settings = resuming.settings_from(
         stored["options"], request.options, request.terms, new_tasks=new_tasks
     )
@@ -216,8 +219,13 @@ def _restored(
         dataset = dataclasses.replace(dataset, was_read=True)
         wanted = stages.moved(stored["stages"], dataset, config)
     else:
-        wanted = stages.extended(stored["stages"], record.classes, dataset, config)
+        given = "tasks" in with_preset(request.options)
+        wanted = stages.extended(
+            stored["stages"], record.classes, dataset, config, tasks_given=given
+        )
     own, tasks = stages.load(wanted, dataset, config, device, like, forgiving=not resumes)
+    if resumes:
+        stages.check_names(tasks, record.classes)
     state = checkpoint.on_device(stored["learner"], device)
     learner = Learner.restore(settings, state, request.model, ranks)
     options = stored["options"]

@@ -65,7 +65,12 @@ def moved(stages: list[Stage], dataset: Dataset, config: Config) -> list[Stage]:
 
 
 def extended(
-    stages: list[Stage], known: list[list[str]], dataset: Dataset, config: Config
+    stages: list[Stage],
+    known: list[list[str]],
+    dataset: Dataset,
+    config: Config,
+    *,
+    tasks_given: bool,
 ) -> list[Stage]:
     """With the data set's new classes as further tasks. `known` has each earlier task's names."""
     numbers = {name: number for number, name in enumerate(dataset.class_names)}
@@ -81,7 +86,7 @@ def extended(
             f"or labels other than {', '.join(list(numbers)[:10])}"
         )
     else:
-        plan = order.plan(dataset, config, new, tasks_given=config.tasks != (1,))
+        plan = order.plan(dataset, config, new, tasks_given=tasks_given)
         start = len(known), sum(map(len, known))
     limits.check("tasks", len(known) + len(plan), limits.TASKS)
     earlier = []
@@ -100,6 +105,12 @@ def extended(
                 "old ones or none"
             )
         earlier.append(stage)
+    if config.scenario == "classes" and (old := [name for name in numbers if name in learned]):
+        message = (
+            f"{len(old)} classes of {config.dataset} ({', '.join(old[:10])}) are taken as those "
+            "that the run has learned: they are scored on its samples, and not learned again"
+        )
+        warnings.warn(message, Notice, stacklevel=2)
     return [*earlier, _stage(dataset, config, plan, start)]
 
 
@@ -112,8 +123,7 @@ def load(
     *,
     forgiving: bool = False,
 ) -> tuple[list[Stage], list[Task]]:
-    """Stages and their tasks. `forgiving` leaves out all up to the last whose data is gone."""
-    kept: list[Stage] = []
+    """Stages and their tasks. If data is gone, `forgiving` leaves out all but the last."""
     tasks: list[Task] = []
     for stage in stages:
         own = dataclasses.replace(config, **stage["options"])
@@ -124,14 +134,12 @@ def load(
         except InputError as error:
             if not forgiving:
                 raise
-            message = f"{error}. Its classes are still predicted, but their tasks are not scored"
+            message = f"{error}. Past classes are still predicted, but their tasks are not scored"
             warnings.warn(message, Notice, stacklevel=2)
-            kept, tasks = [], []
-            continue
+            return load(stages[-1:], latest, config, device, like)
         _check_alike(dataset.train.example, like, own.dataset)
         tasks += split(dataset, own, device, stage["plan"], Start(*stage["start"], *tasks[-1:]))
-        kept.append(stage)
-    return kept, tasks
+    return stages, tasks
 
 
 def _earlier(stage: Stage, config: Config, like: Tensor | None) -> Dataset:
@@ -141,6 +149,13 @@ def _earlier(stage: Stage, config: Config, like: Tensor | None) -> Dataset:
     if dataset.checksums() != stage["checksums"]:
         raise InputError(f"{config.dataset}, the data of earlier tasks, has changed")
     return dataset
+
+
+def check_names(tasks: list[Task], known: list[list[str]]) -> None:
+    for task in tasks:
+        for now, before in zip(task.names, known[task.index], strict=True):
+            if now != before:
+                raise InputError(f"the run's class {before} is now called {now}: name it as it was")
 
 
 def _check_alike(example: Tensor, like: Tensor | None, name: str) -> None:

@@ -27,7 +27,10 @@ _SCHEDULES = {
     "intra-task": ck.optim.IntraTaskDecay,
     "continuous": ck.optim.ContinuousDecay,
 }
-_SMALLER_STEP = "Lower --batch-size, --replay-size or --image-size, or give --precision bf16"
+_SMALLER_STEP = (
+    "Lower --batch-size, --replay-size or --image-size, or give --precision bf16, or on a GPU "
+    "--graph false"
+)
 _SMALLER_STATE = (
     "Lower --train-per-class, --buffer-size or the sizes among the --method.* options, or choose "
     "a diagonal curvature"

@@ -60,6 +60,19 @@ class NoWaiting(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+class NotingWaits(TorchFunctionMode):
+    """Within an op the CPU's own kernels do read values, and the mode is off."""
+
+    def __init__(self):
+        super().__init__()
+        self.waits = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if getattr(func, "__name__", "") in WAITING:
+            self.waits.append(func.__name__)
+        return func(*args, **kwargs or {})
+
+
 def install(monkeypatch):
     """Returns a list that gets an entry for each replay."""
     replays = []
@@ -70,8 +83,10 @@ def install(monkeypatch):
         def __init__(self, device):
             pass
 
+        @contextlib.contextmanager
         def rehearsing(self):
-            return contextlib.nullcontext([])
+            with NotingWaits() as mode:
+                yield mode.waits
 
         def capture(self, work, generators):
             states = [(own, own.get_state()) for own in (torch.default_generator, *generators)]

@@ -81,7 +81,7 @@ def test_proncs_first_task_is_plain_and_knows_nothing_of_later_classes(arrays):
         torch.manual_seed(0)
         run = experiment(data, method="pronc", tasks=classes // 2)
         run.tasks = run.tasks[:1]
-        assert run.train(None, progress=False)["backends"] == {}
+        assert not any("etf" in op for op in run.train(None, progress=False)["backends"])
         return flat([*run.descent.strategy.model.parameters(), run.descent.strategy.etf()])
 
     assert torch.equal(after_first_task(4), after_first_task(6))

@@ -18,6 +18,7 @@ CASES = [{"method": name} for name in METHODS if name not in ("gem", "ranpac")] 
     {"method": "er", "refresh": "diagonal", "refresh.preset": "official", "add": "pronc"},
     {"method": "derpp", "batch_size": 2, "replay_size": 9, "optimizer": "adam", "epochs": 1},
     {"method": "derpp", "refresh": "diagonal", "precision": "fp16"},
+    {"method": "derpp", "buffer_size": 5000},
     {"method": "ewc", "precision": "fp16", "method.curvature": "kfac"},
     {"method": "finetune", "optimizer": "natural", "fused": False, "natural.alpha": 2},
     {"method": "coda", "add": "ova", "augment": False},
@@ -53,19 +54,25 @@ class Waiting(nn.Linear):
         return super().forward(inputs.flatten(1) / float(inputs.max()))
 
 
+class Selecting(nn.Linear):
+    def forward(self, inputs):
+        return super().forward(inputs.flatten(1) / (inputs > 0).nonzero().max())
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
         ({"method": "gem"}, "GEM solves"),
         ({"analyze": True}, "--analyze"),
         ({"fused": False}, "not fused"),
-        ({"model": Waiting}, "capturing a step failed"),
+        ({"model": Waiting}, "a step waits for the device"),
+        ({"model": Selecting}, "capturing a step failed"),
     ],
 )
 def test_what_cannot_be_captured_runs_eagerly_and_says_so(arrays, monkeypatch, options, reason):
     def run():
         torch.manual_seed(0)
-        own = {"model": Waiting(64, 6)} if "model" in options else {}
+        own = {"model": options["model"](64, 6)} if "model" in options else {}
         return cltrain.run(dataset=arrays, device="cpu", batch_size=6, **BASE | options | own)
 
     expected, replays = run(), emulated_graphs.install(monkeypatch)

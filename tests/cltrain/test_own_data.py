@@ -46,7 +46,9 @@ def learned(outcome):
     return outcome["accuracy"], outcome["feature_shift"]
 
 
-@pytest.mark.parametrize("parts", [("train", "test"), ("Training", "VAL")])
+@pytest.mark.parametrize(
+    "parts", [("train", "test"), ("Training", "VAL"), ("seg_train", "seg eval")]
+)
 def test_a_folder_trains_as_its_arrays_do(arrays, tmp_path, parts):
     as_folders(tmp_path / "unpacked", arrays, ["3", "7", "42", "43", "100", "101"], parts)
     for stray in (
@@ -73,6 +75,33 @@ def test_without_a_test_folder_a_fifth_is_held_out_whatever_the_seed(arrays, tmp
     assert contents(second) == [train, test]
 
 
+def test_no_folder_of_images_is_left_out_unnoticed(arrays, tmp_path):
+    as_folders(tmp_path / "a", arrays, parts=("train", "holdout"))
+    with pytest.warns(Notice, match="holdout is called none of train"):
+        load(tmp_path / "a")
+    for name in ("pink/1.png", "pink/2.png", "pink/more/3.png"):
+        save_image(tmp_path / "b" / name, arrays["x_test"][0])
+    assert (load(tmp_path / "b").class_names, len(load(tmp_path / "b").train)) == (["pink"], 2)
+    with pytest.warns(Notice, match="images directly in"):
+        assert load(tmp_path / "b" / "pink").class_names == ["more"]
+
+
+def test_an_npz_with_named_labels_and_a_validation_part(arrays, tmp_path):
+    names = np.array(NAMES[::-1])
+    train = {"x_train": arrays["x_train"], "y_train": names[arrays["y_train"]]}
+    scored = {"x_val": arrays["x_test"], "y_val": names[arrays["y_test"]]}
+    np.savez(tmp_path / "named.npz", **train, **scored, class_names=names)
+    np.savez(tmp_path / "numbered.npz", **arrays, class_names=names)
+    assert contents(load(tmp_path / "named.npz")) == contents(load(tmp_path / "numbered.npz"))
+
+
+def test_a_guessed_encoding_is_told(arrays, tmp_path):
+    rows = [[path, "кот"] for path, *_ in as_folders(tmp_path, arrays)]
+    (tmp_path / "list.csv").write_bytes(as_text(rows, ["path", "label"]).encode("cp1251"))
+    with pytest.warns(Notice, match="read as Windows-1252"):
+        load(tmp_path / "list.csv")
+
+
 def test_images_of_mixed_sizes_and_modes(tmp_path):
     red, exif = Image.new("RGB", (40, 30), (200, 0, 0)), Image.Exif()
     exif[0x0112] = 6  # a camera on its side
@@ -86,6 +115,7 @@ def test_images_of_mixed_sizes_and_modes(tmp_path):
         "e.png": (Image.fromarray(np.full((30, 30), 257 * 90, np.uint16)), (90, 90, 90)),
         "f.bmp": (Image.new("1", (5, 9), 1), (255, 255, 255)),
         "g.tif": (Image.new("F", (30, 30), 0.2), (51, 51, 51)),
+        "g2.tif": (Image.new("I", (30, 30), 77), (77, 77, 77)),
         "h.webp": (Image.new("L", (64, 64), 128), (128, 128, 128)),
     }
     for name, (image, _) in files.items():
@@ -93,7 +123,7 @@ def test_images_of_mixed_sizes_and_modes(tmp_path):
     save_image(tmp_path / "test" / "x" / "turned.jpg", halves, exif=exif)
     dataset = load(tmp_path)
     expected = torch.tensor([colour for _, colour in files.values()])[..., None, None]
-    assert dataset.train.inputs.shape == (8, 3, 30, 30)
+    assert dataset.train.inputs.shape == (9, 3, 30, 30)
     assert (dataset.train.inputs.int() - expected).abs().max() <= 3
     assert dataset.test.inputs[0, 0, :10].min() > 240 > 15 > dataset.test.inputs[0, 0, 20:].max()
     assert load(tmp_path, image_size=16).train.example.shape[1:] == (3, 16, 16)

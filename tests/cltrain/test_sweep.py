@@ -43,7 +43,7 @@ def test_a_sweep_runs_each_setting_once_and_goes_on_where_it_stopped(command, mo
     unfinished = first["runs/grid/lr=0.03/seed-1"] | {"status": "unfinished"}
     Path("runs/grid/lr=0.03/seed-1/results.json").write_text(json.dumps(unfinished))
     execute, ran = runner.execute, []
-    monkeypatch.setattr(runner, "execute", lambda *a, **k: ran.append(k["out"]) or execute(*a, **k))
+    monkeypatch.setattr(runner, "execute", lambda *a, **k: ran.append(a[0].out) or execute(*a, **k))
     assert command("--config", "grid.yaml") == 0
     assert ran == [Path("runs/grid/lr=0.03/seed-1")]
     assert [own["accuracy"] for own in stored().values()] == [

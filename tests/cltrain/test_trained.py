@@ -1,5 +1,6 @@
 """Using a result: predictions, and further tasks."""
 
+import fractions
 import shutil
 import sys
 
@@ -77,6 +78,40 @@ def test_without_the_old_data_it_still_learns_and_remembers(arrays, tmp_path):
     assert score(cltrain.load(tmp_path / "c", model=network()), arrays) > 90
 
 
+def test_no_task_is_learned_again_when_only_the_oldest_data_is_gone(arrays, tmp_path):
+    files = [np.str_(tmp_path / f"{task}.npz") for task in range(3)]
+    for task, file in enumerate(files):
+        np.savez(file, **of_classes(arrays, [2 * task, 2 * task + 1]))
+    first = cltrain.run(dataset=files[0], method="er", tasks=1, out=tmp_path / "a", **BASE)
+    trained = cltrain.load(tmp_path / "a")
+    trained.learn(files[1], out=tmp_path / "b")
+    (tmp_path / "0.npz").unlink()
+    with pytest.warns(Notice, match="0.npz does not exist"):
+        last = trained.learn(files[2], out=tmp_path / "c")
+    assert (last["classes"], last["steps"]) == ([["4", "5"]], 3 * first["steps"])
+
+
+def test_classes_that_are_renamed_or_come_again_are_told(arrays, tmp_path):
+    old = of_classes(arrays, range(4))
+    cltrain.run(dataset=old, out=tmp_path / "a", **BASE)
+    with pytest.raises(cltrain.InputError, match="class 0 is now called bird"):
+        cltrain.run(dataset=old | {"class_names": NAMES}, out=tmp_path / "a", resume=True)
+    with pytest.warns(Notice, match=r"\(0, 1, 2, 3\) are taken as those that the run has learned"):
+        cltrain.load(tmp_path / "a").learn(arrays, out=tmp_path / "b")
+
+
+class Noted(nn.Linear):
+    def get_extra_state(self):
+        return fractions.Fraction(1, 3)
+
+
+def test_a_state_that_would_not_load_is_told_before_training(arrays, tmp_path):
+    with pytest.warns(Notice, match="holds fractions.Fraction"):
+        cltrain.run(
+            model=nn.Sequential(nn.Flatten(), Noted(64, 6)), dataset=arrays, out=tmp_path, **BASE
+        )
+
+
 def test_the_commands_learn_a_folder_that_was_added_and_name_its_images(arrays, tmp_path, capsys):
     data, first, second = (str(tmp_path / name) for name in ("data", "first", "second"))
     as_folders(tmp_path / "data", of_classes(arrays, range(4)), NAMES, [""])
@@ -117,6 +152,8 @@ def test_predictions_take_what_training_took_and_name_anything_else(arrays, tmp_
             cltrain.InputError, match=r"learned from torch.uint8 samples of \(1, 8, 8\)"
         ):
             trained.predict(bad)
+    with pytest.raises(cltrain.InputError, match="arrays of one shape"):
+        trained.predict([images[0], images[0, 1:]])
 
 
 @pytest.mark.parametrize(

@@ -138,7 +138,7 @@ def test_unmodified_models_with_frozen_parts(source):
 @pytest.mark.parametrize(("name", "layer"), [("convolutions", "0"), ("tokens", "2"), ("mlp", "4")])
 def test_ekfac_is_the_second_moment_in_the_eigenbasis_summed_over_tasks(name, layer):
     model = networks.build(name)
-    running = running_curvature(model, "ekfac", "empirical", 0.5)
+    running = running_curvature(model, "ekfac", "empirical", 0.5, None)
     running.update(iter(batches()), None)
     first = running.blocks[layer].factor
 
@@ -158,7 +158,7 @@ def test_ekfac_is_the_second_moment_in_the_eigenbasis_summed_over_tasks(name, la
 
 
 def test_the_running_fisher_grows_with_the_tasks_and_not_with_their_square():
-    running, scales = running_curvature(networks.build("tokens"), "kfac", "exact", 1.0), []
+    running, scales = running_curvature(networks.build("tokens"), "kfac", "exact", 1.0, None), []
     for _ in range(3):
         running.update(batches(), None)
         scales.append(running.blocks["0"].factor.scales)

@@ -118,7 +118,7 @@ def test_the_survey_leaves_other_tensors_to_python(kind):
     tensors = [torch.ones(4), NOT_PLAIN[kind]()]
     for ask in (survey.plain, survey.alike, survey.shapes, survey.lists):
         assert not ask(tensors)
-    assert not survey.apart(1, tensors)
+    assert survey.apart(1, tensors) == (kind in ("float64", "bfloat16", "int32"))
 
 
 spans = st.lists(st.tuples(st.integers(0, 20), st.integers(1, 6)), max_size=3)

@@ -38,6 +38,8 @@ def read_npz(path: Path, wanted: tuple[str, ...] = (*KEYS, "class_names")) -> di
             if wanted and not names.keys() & KEYS:
                 other = next((own for own in _OTHER_NAMES if names.keys() >= set(own)), ())
                 names |= {key: names[own] for key, own in zip(KEYS, other, strict=False)}
+            for part in ("val", "valid") if wanted and not names.keys() & KEYS[2:] else ():
+                names |= {f"{v}_test": names[key] for v in "xy" if (key := f"{v}_{part}") in names}
             used = {key: name for key, name in names.items() if key in wanted or not wanted}
             members = (
                 own

@@ -1,6 +1,7 @@
 """A checked data set: inputs as they are stored, and labels that count from 0."""
 
 import math
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -59,7 +60,7 @@ class Dataset:
                 raise InputError(f"a data set is a name, a path, a Dataset, or ({', '.join(KEYS)})")
             arrays = dict(zip(KEYS, arrays, strict=False))
         # A test part under another name must not be replaced by a held-out one unnoticed.
-        alone = "x_train" in arrays and not any("test" in str(key) for key in arrays)
+        alone = "x_train" in arrays and not re.search("test|val", " ".join(map(str, arrays)))
         keys = KEYS[:2] if alone else KEYS
         if missing := [key for key in keys if key not in arrays]:
             raise InputError(
@@ -162,6 +163,8 @@ def _names(classes: np.ndarray, given: Sequence[Any] | None) -> list[str]:
     if given is None:
         return [str(label) for label in classes.tolist()]
     names = [str(name) for name in _text(np.ravel(given)).tolist()]
+    if classes.dtype.kind == "U" and set(classes.tolist()) <= set(names):
+        return classes.tolist()  # the labels are the names, which may be listed in any order
     if len(names) == len(classes):
         return names
     if classes.dtype.kind in "iu" and classes[0] >= 0 and classes[-1] < len(names):

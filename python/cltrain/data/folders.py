@@ -1,6 +1,7 @@
 """A folder of images for each class, maybe within train and test folders."""
 
 import os
+import re
 import warnings
 from pathlib import Path
 
@@ -34,11 +35,21 @@ def _raise(error: OSError) -> None:
     raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
 
 
+def _note(message: str) -> None:
+    warnings.warn(message, Notice, stacklevel=3)
+
+
+def _has_own_images(folder: Path) -> bool:
+    return any(map(is_image, folder.iterdir()))
+
+
 def by_class(folder: Path, part: str = "train") -> list[Entry]:
     entries = []
+    if subfolders(folder) and _has_own_images(folder):
+        _note(f"the images directly in {folder} have no class folder, so they are not used")
     for own in subfolders(folder):
         if not (paths := images_in(own)):
-            warnings.warn(f"{own} holds no images, so it is no class", Notice, stacklevel=2)
+            _note(f"{own} holds no images, so it is no class")
         entries += [Entry(path, as_label(own.name), part) for path in paths]
     return entries
 
@@ -46,6 +57,14 @@ def by_class(folder: Path, part: str = "train") -> list[Entry]:
 def parts_of(root: Path) -> dict[Path, str]:
     """Empty where the classes lie in the root itself. One of them may be called train."""
     named = {own: PARTS[own.name.lower()] for own in subfolders(root) if own.name.lower() in PARTS}
+    # As in seg_train and seg_test. Only where all are, since a class may be called freight_train.
+    by_word = {
+        own: PARTS[word]
+        for own in subfolders(root)
+        for word in re.findall("[a-z]+", own.name.lower())
+        if word in PARTS and subfolders(own)
+    }
+    named = by_word if len(by_word) == len(subfolders(root)) else named
     train = next((own for own, part in named.items() if part == "train"), None)
     if train is None or not subfolders(train):
         if train is not None and len(named) == len(subfolders(root)):
@@ -55,13 +74,17 @@ def parts_of(root: Path) -> dict[Path, str]:
 
 
 def read(root: Path) -> Listing:
-    if len(inside := subfolders(root)) == 1 and subfolders(inside[0]) and not parts_of(root):
+    inside, parts = subfolders(root), parts_of(root)
+    if len(inside) == 1 and subfolders(inside[0]) and not (parts or _has_own_images(inside[0])):
+        if not parts_of(inside[0]) and subfolders(inside[0])[1:]:
+            _note(f"the folders in {inside[0]} are taken as the classes")
         return read(inside[0])  # as an archive unpacks
-    parts = parts_of(root) or {root: "train"}
-    entries = [entry for folder, part in parts.items() for entry in by_class(folder, part)]
-    for folder in parts.keys() - {root}:
-        if not subfolders(folder):
-            warnings.warn(f"{folder} has no class folders, so it is not used", Notice, stacklevel=2)
+    for folder in inside if parts else []:
+        if folder not in parts:
+            _note(f"{folder} is called none of train, test and val, so it is not used")
+        elif not subfolders(folder):
+            _note(f"{folder} has no class folders, so it is not used")
+    entries = [own for pair in (parts or {root: "train"}).items() for own in by_class(*pair)]
     if not entries:
         raise InputError(f"{root} needs a folder of images for each class")
     return Listing(entries)

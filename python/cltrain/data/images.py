@@ -95,7 +95,9 @@ def conformed(image: Image.Image, shape: Shape) -> np.ndarray:
     image = ImageOps.exif_transpose(image) or image
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image, dtype=np.float64)
-        scale = 1 / 257 if image.mode.startswith("I") else 255 if values.max() <= 1 else 1
+        # Only 16-bit integers have a range of their own.
+        wide = image.mode.startswith("I;16") or values.max() > 255
+        scale = 1 / 257 if wide else 255 if image.mode == "F" and values.max() <= 1 else 1
         image = Image.fromarray((scale * values).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -22,7 +22,7 @@ from cltrain.errors import InputError
 PARTS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["test", "testing"], "test"),
-    **dict.fromkeys(["val", "valid", "validation", "dev"], "validation"),
+    **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "validation"),
 }
 # The headers that choose the stored shape. Every file is checked when it is read.
 _SURVEYED = 20_000

@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 import unicodedata
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +15,7 @@ import charset_normalizer
 
 from cltrain import limits
 from cltrain.data.listing import PARTS, Entry, Listing, as_label
-from cltrain.errors import InputError
+from cltrain.errors import InputError, Notice
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 # For each column its headings, the best first, in lower case and without spaces or signs.
@@ -53,6 +54,9 @@ def _rows(file: Path) -> Iterator[Row]:
     ).best()
     if text is None:
         raise InputError("it is no text in a known encoding: save it as CSV UTF-8")
+    if text.encoding == "cp1252" and not str(text).isascii():
+        message = f"{file} is read as Windows-1252: if names look wrong, save it as CSV UTF-8"
+        warnings.warn(message, Notice, stacklevel=2)
     reader, header = _below_header(str(text))
     places = _places(header)
     for cells in reader:

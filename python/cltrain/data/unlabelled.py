@@ -30,7 +30,11 @@ def samples(given: Any, like: Tensor) -> Samples:
         shape = images.check_takes_images(like)
         inputs = torch.tensor(np.stack([images.conformed(own.copy(), shape) for own in given]))
     else:
-        inputs = _like(given if isinstance(given, Tensor) else np.asarray(given), like)
+        try:
+            array = given if isinstance(given, Tensor) else np.asarray(given)
+        except ValueError as error:
+            raise InputError("give only files, only PIL images, or arrays of one shape") from error
+        inputs = _like(array, like)
     return Samples(inputs, torch.arange(len(inputs)))
 
 
