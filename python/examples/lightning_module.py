@@ -48,8 +48,7 @@ class Learner(lightning.LightningModule):
     def learn(self, train: TensorDataset, test: TensorDataset, new_classes: int) -> None:
         if self.teacher is not None:
             self.etf.grow(new_classes)
-        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-        trainer = lightning.Trainer(max_epochs=1, devices=1, enable_model_summary=False, **quiet)
+        trainer = lightning.Trainer(max_epochs=1, devices=1, barebones=True)
         trainer.fit(self, DataLoader(train, 32, shuffle=True))
         self.refresh.update_curvature(DataLoader(train, 256))
         self.tracker.end_task(DataLoader(train, 256), DataLoader(test, 256))

@@ -9,7 +9,7 @@ import clkernels as ck
 
 def main() -> float:
     torch.manual_seed(0)
-    colours, statistics = torch.randint(200, (6, 3, 1, 1)), {"mean": [0.5] * 3, "std": [0.25] * 3}
+    colours, mean, std = torch.randint(200, (6, 3, 1, 1)), [0.5] * 3, [0.25] * 3
     model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 16, 64), nn.ReLU(), nn.Linear(64, 6))
     optimizer, buffer = torch.optim.SGD(model.parameters(), lr=0.01), ck.nn.ReplayBuffer(200)
 
@@ -21,7 +21,7 @@ def main() -> float:
             if replays := len(buffer) > 0:
                 stores += 2 * [buffer.columns["inputs"]]
                 rows += [buffer.draw(32), buffer.draw(32)]
-            batch = ck.assemble_batch(stores, rows, padding=2, flip=True, **statistics)
+            batch = ck.assemble_batch(stores, rows, mean=mean, std=std, padding=2, flip=True)
             logits = model(batch).split(32)
             loss = F.cross_entropy(logits[0], y)
             if replays:
@@ -34,7 +34,7 @@ def main() -> float:
 
     labels = torch.arange(600) % 6
     images = (colours[labels] + torch.randint(56, (600, 3, 16, 16))).byte()
-    predictions = model(ck.assemble_batch(images, **statistics)).argmax(1)
+    predictions = model(ck.assemble_batch(images, mean=mean, std=std)).argmax(1)
     return 100 * (predictions == labels).float().mean().item()
 
 
