@@ -1,6 +1,5 @@
 """Prefix tuning of a timm vision transformer, by its own forward pass."""
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -45,12 +44,14 @@ class PrefixViT(nn.Module):
         if getattr(self.vit, "grad_checkpointing", False) and torch.is_grad_enabled():
             raise ValueError("a checkpointed block would be run again without its prefix")
         attention = _Prefixing(pairs)
-        with contextlib.ExitStack() as stack:
-            if pairs or self._reads_one_token():
-                stack.enter_context(attention)
-            if self._reads_one_token():
-                hook = self.vit.blocks[-1].register_forward_pre_hook(attention.keep_first_token)
-                stack.callback(hook.remove)
+        if not torch.compiler.is_compiling() and self._reads_one_token():
+            hook = self.vit.blocks[-1].register_forward_pre_hook(attention.keep_first_token)
+            with hook, attention:
+                tokens = self.vit.forward_features(images)
+        elif pairs:
+            with attention:
+                tokens = self.vit.forward_features(images)
+        else:
             tokens = self.vit.forward_features(images)
         if pairs and attention.calls != self.depth:
             raise ValueError(
@@ -95,6 +96,8 @@ class _Prefixing(TorchFunctionMode):
 
     def keep_first_token(self, block: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """All that the other tokens give the first is their keys and values: one more prefix."""
+        if torch.compiler.is_compiling():  # the traced attention would not see what is noted here
+            return args
         tokens, attn = args[0], block.attn
         start, bias = attn.qkv.out_features // 3, attn.qkv.bias
         if type(attn.qkv) is nn.Linear:

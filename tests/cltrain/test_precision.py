@@ -121,8 +121,8 @@ def test_compiled_passes_take_the_same_steps_without_compiling_again(arrays, mon
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", lambda run, **own: compile_(run, backend=backend, **own))
     options = options | {"epochs": 3, "optimizer": "sgd", "train_per_class": 6}
-    assert relative_error(change(arrays, compile=True, **options), change(arrays, **options)) < 1e-4
-    assert 1 <= len(graphs) <= (12 if options["method"] == "koppa" else 1)
+    assert relative_error(change(arrays, compile=True, **options), change(arrays, **options)) < 1e-5
+    assert 1 <= len(graphs) <= (2 if options["method"] == "koppa" else 1)
 
 
 class Greedy(nn.Linear):

@@ -6,7 +6,7 @@ import timm
 import torch
 
 import clkernels as ck
-from tests.helpers import relative_error
+from tests.helpers import flat, relative_error
 
 TINY = {"img_size": 32, "patch_size": 8, "embed_dim": 16, "depth": 3, "num_heads": 2}
 VITS = {
@@ -73,6 +73,34 @@ def test_the_last_block_computes_the_class_token_alone():
         block.mlp.register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[1]))
     ck.nn.PrefixViT(vit)(torch.randn(2, 3, 32, 32).double())
     assert tokens == [17, 17, 1]
+
+
+@pytest.mark.parametrize("part", ["whole", "with a break", "each block", "forward_features"])
+@pytest.mark.parametrize("prefixed", [False, True])
+def test_compiled_it_gives_the_same_features_and_gradients(part, prefixed):
+    torch.compiler.reset()
+    vit = ck.nn.PrefixViT(timm.create_model("test_vit", img_size=32, depth=3))
+    images = torch.randn(4, 3, 32, 32, requires_grad=True)
+    prefixes, mix = torch.randn(2, 4, 6, vit.width, requires_grad=True), torch.randn(4, vit.width)
+
+    def passes(network):
+        features = network(images, prefixes if prefixed else None)
+        return flat(
+            [features, *torch.autograd.grad(features, [images, prefixes][: 1 + prefixed], mix)]
+        )
+
+    expected, compiled = passes(vit), vit
+    if part == "with a break":
+        vit.vit.blocks[1].register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    if part == "each block":
+        for block in vit.vit.blocks:
+            block.compile(backend="aot_eager")
+    elif part == "forward_features":
+        vit.vit.forward_features = torch.compile(vit.vit.forward_features, backend="aot_eager")
+    else:
+        compiled = torch.compile(vit, backend="aot_eager", fullgraph=part == "whole")
+    for _ in range(2):
+        assert relative_error(passes(compiled), expected) < 1e-5
 
 
 def test_misuse_is_named():
