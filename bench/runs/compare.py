@@ -34,7 +34,7 @@ PEERS = {"Avalanche": False, "Avalanche, from ready tensors": True}
 def _ours(data: dict[str, Any], method: str, seed: int, options: dict[str, Any]) -> Outcome:
     options = options | data | {"method": method, "seed": seed, "tasks": TASKS, "epochs": 1}
     options |= {"batch_size": BATCH, "buffer_size": BUFFER, "lr": LR}
-    options |= {"augment": False, "standardize": False}
+    options |= {"augment": False, "standardize": False, "dataset": _given(data) or data["dataset"]}
     weights = {"alpha": ALPHA, "beta": BETA} if method == "derpp" else {}
     if options.get("compile"):  # the time to compile is left out
         short: dict[str, Any] = options | {"steps": 3}
@@ -43,9 +43,13 @@ def _ours(data: dict[str, Any], method: str, seed: int, options: dict[str, Any])
     return Outcome(outcome["train_seconds"], outcome["steps"], outcome["summary"]["class_il"])
 
 
+def _given(data: dict[str, Any]) -> Any:
+    return protocol.made_up(50_000, (3, 32, 32), 100) if data["dataset"] == "made-up" else None
+
+
 def _job(data: dict[str, Any], method: str, seed: int) -> Job:
     config = Config(tasks=(TASKS,), **data)
-    tasks = split(sources.load(config), config, torch.device(config.device))
+    tasks = split(sources.load(config, _given(data)), config, torch.device(config.device))
     inputs, labels = (
         torch.cat([getattr(t.test, key) for t in tasks]) for key in ("inputs", "labels")
     )
@@ -85,7 +89,7 @@ def _cells(outcomes: Sequence[Outcome], ours: float) -> list[object]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dataset", default="fashion-mnist")
+    parser.add_argument("--dataset", default="fashion-mnist", help="made-up: noise like CIFAR-100")
     parser.add_argument("--data-dir", default=Config.data_dir)
     parser.add_argument("--model", default="mlp")
     parser.add_argument("--device", default="cpu")

@@ -71,7 +71,7 @@ def bare(job: Job) -> Outcome:
     optimizer, count = torch.optim.SGD(model.parameters(), LR), 2 if job.method == "er" else 3
     batches = []
     for _ in range(64):
-        rows = torch.randperm(len(labels), device=labels.device)[: count * BATCH]
+        rows = torch.randint(len(labels), (count * BATCH,), device=labels.device)
         y, stored = labels[rows], torch.zeros(BATCH, job.classes, device=labels.device)
         targets = [y] if job.method == "er" else [y[:BATCH], stored, y[-BATCH:]]
         batches.append((images[rows] / 255, *targets))

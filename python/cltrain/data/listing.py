@@ -83,7 +83,8 @@ class Listing:
 
 def as_label(text: str) -> str:
     """macOS spells an accent in a file's name as two characters."""
-    return unicodedata.normalize("NFC", os.fsencode(text).decode(errors="replace"))
+    whole = text.encode(errors="surrogateescape").decode(errors="replace")
+    return unicodedata.normalize("NFC", whole)
 
 
 def in_natural_order(labels: Iterable[str]) -> list[str]:
