@@ -94,7 +94,7 @@ def main() -> None:
     parser.add_argument("--model", default="mlp")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--methods", nargs="+", default=["er", "derpp"], choices=["er", "derpp"])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--without", nargs="*", default=[], help="words in contenders' names")
     data = vars(parser.parse_args())
     methods, rounds, without = (data.pop(key) for key in ("methods", "rounds", "without"))

@@ -28,8 +28,8 @@ PARTS: dict[str, list[tuple[Any, str]]] = {
     "Optimizer": [(PlainSGD, "step")],
 }
 CASES = [
-    ("slim-resnet18", (3, 32, 32), "diagonal", 60),
-    ("slim-resnet18", (3, 32, 32), "none", 60),
+    ("slim-resnet18", (3, 32, 32), "diagonal", 20),
+    ("slim-resnet18", (3, 32, 32), "none", 20),
     ("mlp", (1, 28, 28), "diagonal", 3000),
     ("mlp", (1, 28, 28), "none", 3000),
 ]
