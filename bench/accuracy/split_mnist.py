@@ -1,6 +1,8 @@
-"""The Split MNIST presets beside their published figures, over five seeds."""
+"""The methods on Split MNIST beside their published figures, over five seeds."""
 
-from bench.accuracy.study import Study, print_head, print_row, scores
+from bench.accuracy.study import Options, Study, print_head, print_row, scores
+from cltrain.config import resolve
+from cltrain.fields import flag
 
 # Buzzega et al. (2020), Class-IL / Task-IL.
 PUBLISHED = {
@@ -17,9 +19,22 @@ PUBLISHED = {
     "mnist-icarl-500": "70.10 / 98.32",
     "mnist-joint": "95.57 / 99.51",
 }
+# That paper has no row for these, so they take fine-tuning's settings and their own defaults.
+OTHERS: list[Options] = [
+    {"method": "cpr"},
+    {"method": "vcl", "lr": 0.001},
+    {"method": "gpm"},
+    {"method": "ncm"},
+    {"method": "ranpac"},
+    {"method": "nct", "buffer_size": 500},
+    {"method": "pronc", "buffer_size": 500},
+]
 
 if __name__ == "__main__":
     study = Study(__doc__, ["test"])
-    print_head("Preset", "Class-IL", "Task-IL", "Published")
-    for preset, published in PUBLISHED.items():
-        print_row(f"`{preset}`", *scores(study.run({"preset": preset}, range(5))), published)
+    print_head("Method", "Class-IL", "Task-IL", "Published", "Options")
+    rows: list[tuple[Options, str]] = [({"preset": name}, own) for name, own in PUBLISHED.items()]
+    for options, published in rows + [({"preset": "mnist-finetune"} | own, "") for own in OTHERS]:
+        flags = " ".join(f"{flag(name)} {value}" for name, value in options.items())
+        figures = scores(study.run(options, range(5)))
+        print_row(f"`{resolve(options).config.method}`", *figures, published, f"`{flags}`")
