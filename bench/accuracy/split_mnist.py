@@ -1,7 +1,6 @@
 """The methods on Split MNIST beside their published figures, over five seeds."""
 
 from bench.accuracy.study import Options, Study, print_head, print_row, scores
-from cltrain.config import resolve
 from cltrain.fields import flag
 
 # Buzzega et al. (2020), Class-IL / Task-IL.
@@ -19,22 +18,29 @@ PUBLISHED = {
     "mnist-icarl-500": "70.10 / 98.32",
     "mnist-joint": "95.57 / 99.51",
 }
-# That paper has no row for these, so they take fine-tuning's settings and their own defaults.
+# That paper has no row for these, so they take fine-tuning's settings.
 OTHERS: list[Options] = [
     {"method": "cpr"},
-    {"method": "vcl", "lr": 0.001},
+    {"method": "vcl", "lr": 0.001, "method_options": {"kl_weight": 0.1}},
     {"method": "gpm"},
     {"method": "ncm"},
-    {"method": "ranpac"},
+    {"method": "ranpac", "method_options": {"width": 1000}},
     {"method": "nct", "buffer_size": 500},
     {"method": "pronc", "buffer_size": 500},
 ]
+
+
+def command_line(options: Options) -> str:
+    dotted = {f"method.{name}": value for name, value in options.get("method_options", {}).items()}
+    plain = {name: value for name, value in options.items() if name != "method_options"}
+    return " ".join(f"{flag(name)} {value}" for name, value in (plain | dotted).items())
+
 
 if __name__ == "__main__":
     study = Study(__doc__, ["test"])
     print_head("Method", "Class-IL", "Task-IL", "Published", "Options")
     rows: list[tuple[Options, str]] = [({"preset": name}, own) for name, own in PUBLISHED.items()]
     for options, published in rows + [({"preset": "mnist-finetune"} | own, "") for own in OTHERS]:
-        flags = " ".join(f"{flag(name)} {value}" for name, value in options.items())
-        figures = scores(study.run(options, range(5)))
-        print_row(f"`{resolve(options).config.method}`", *figures, published, f"`{flags}`")
+        runs = study.run(options, range(5))
+        method = runs[0]["config"]["method"]
+        print_row(f"`{method}`", *scores(runs), published, f"`{command_line(options)}`")
