@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 from torch.utils import data
@@ -17,7 +17,7 @@ from torch.utils import data
 import cltrain
 from cltrain import limits
 from cltrain.config import Config
-from cltrain.data import room, sources
+from cltrain.data import manifest, room, sources
 from cltrain.data.samples import Origin, Samples, Streamed
 from cltrain.data.tasks import split
 from cltrain.errors import Notice
@@ -100,6 +100,19 @@ def test_a_guessed_encoding_is_told(arrays, tmp_path):
     (tmp_path / "list.csv").write_bytes(as_text(rows, ["path", "label"]).encode("cp1251"))
     with pytest.warns(Notice, match="read as Windows-1252"):
         load(tmp_path / "list.csv")
+
+
+@given(st.lists(st.text("aéßÃ©кот猫犬あ", min_size=1, max_size=4), min_size=1, max_size=4))
+@example(["chat", "café", "猫", "dog"])
+def test_a_manifest_in_unicode_keeps_its_labels_in_any_mix_of_scripts(tmp_path_factory, names):
+    folder = tmp_path_factory.mktemp("scripts")
+    labels = [name for name in names for _ in range(10)]
+    rows = [[f"{label}{n % 10}.png", label] for n, label in enumerate(labels)]
+    for path, _ in rows:
+        (folder / path).touch()
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        (folder / "list.csv").write_bytes(as_text(rows, ["path", "label"]).encode(encoding))
+        assert [entry.label for entry in manifest.read(folder / "list.csv").entries] == labels
 
 
 def test_images_of_mixed_sizes_and_modes(tmp_path):
@@ -189,6 +202,7 @@ def test_a_manifest_sets_unequal_tasks_unless_a_flag_does(arrays, tmp_path):
     ("text", "message"),
     [
         ("a.png,cat", "needs a header row"),
+        ("", "it is empty"),
         ("path,label", "no rows"),
         ("path,label\na.png,", "line 2 has no label"),
         ("path,label\n\nb.png,cat", "line 3 names b.png, which is no file"),

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import charset_normalizer
+from bs4 import UnicodeDammit
 
 from cltrain import limits
 from cltrain.data.listing import PARTS, Entry, Listing, as_label
@@ -48,16 +48,17 @@ def read(file: Path, images: Path | None = None) -> Listing:
 
 
 def _rows(file: Path) -> Iterator[Row]:
-    limits.check("bytes", file.stat().st_size, limits.MANIFEST_BYTES)
-    text = charset_normalizer.from_path(
-        file, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1
-    ).best()
-    if text is None:
+    if not (size := file.stat().st_size):
+        raise InputError("it is empty")
+    limits.check("bytes", size, limits.MANIFEST_BYTES)
+    # In this order: a guess by likelihood takes some valid UTF-8 for Windows-1252.
+    text = UnicodeDammit(file.read_bytes(), user_encodings=["utf-8", "windows-1252"])
+    if text.unicode_markup is None or text.contains_replacement_characters:
         raise InputError("it is no text in a known encoding: save it as CSV UTF-8")
-    if text.encoding == "cp1252" and not str(text).isascii():
-        message = f"{file} is read as Windows-1252: if names look wrong, save it as CSV UTF-8"
+    if not (encoding := (text.original_encoding or "utf-8").title()).startswith("Utf"):
+        message = f"{file} is read as {encoding}: if names look wrong, save it as CSV UTF-8"
         warnings.warn(message, Notice, stacklevel=2)
-    reader, header = _below_header(str(text))
+    reader, header = _below_header(text.unicode_markup)
     places = _places(header)
     for cells in reader:
         cells = [cell.strip() for cell in cells]
