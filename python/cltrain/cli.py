@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib
+import io
 import itertools
 import os
 import sys
@@ -20,6 +21,8 @@ _SWITCHES = [name for name, hint in Config.__annotations__.items() if hint in (b
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a class name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     words = list(sys.argv[1:] if argv is None else argv)
     parser, flags = _parser(_method_to_explain(words))
     arguments, unknown = parser.parse_known_args(words)

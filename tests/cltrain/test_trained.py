@@ -1,6 +1,8 @@
 """Using a result: predictions, and further tasks."""
 
+import contextlib
 import fractions
+import io
 import shutil
 import sys
 
@@ -136,6 +138,9 @@ def test_the_commands_learn_a_folder_that_was_added_and_name_its_images(arrays, 
     lines = [line.split("\t") for line in capsys.readouterr().out.splitlines()]
     assert [name for _, name in lines] == ["猫", "bird", "café", *["café"] * 10]
     assert [file for file, _ in lines[:2]] == [str(larger), f"{tmp_path}/two.npy[0]"]
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as narrow:
+        assert main(["predict", second, str(larger)]) == 0
+    assert narrow.detach().getvalue().endswith(b"\t\\u732b\n")
     assert main(["predict", second, str(tmp_path / "absent.png")]) == 2
     assert "absent.png does not exist" in capsys.readouterr().err
 
