@@ -65,3 +65,11 @@ for _ in range(2):
     assert done.stdout.split() == ["1.0", "2.0"]
     assert done.stderr.count("FallbackWarning") == 1
     assert "install a C++17 compiler" in done.stderr
+
+
+def test_unbuilt_sources_are_told_apart_from_a_failed_build(tmp_path, monkeypatch):
+    monkeypatch.setattr(modules, "load", lambda _: __import__("no_such_module"))
+    monkeypatch.setattr(modules, "_ABOVE_PACKAGE", tmp_path)
+    assert "was not built" in modules.missing.__wrapped__("cpu", torch.device("cpu"))
+    (tmp_path / "csrc" / "cpu").mkdir(parents=True)
+    assert "start Python in another" in modules.missing.__wrapped__("cpu", torch.device("cpu"))

@@ -2,10 +2,12 @@
 
 import functools
 import importlib
+from pathlib import Path
 from types import ModuleType
 
 import torch
 
+_ABOVE_PACKAGE = Path(__file__).parents[3]
 _REMEDIES = {
     "cpu": "install a C++17 compiler, then reinstall clkernels",
     "cuda": "put nvcc 12.1 or later on PATH, then reinstall with CLKERNELS_REQUIRE_CUDA=1",
@@ -23,6 +25,12 @@ def missing(backend: str, device: torch.device) -> str | None:
     try:
         module = load(backend)
     except ModuleNotFoundError:
+        if backend == "cpu" and (_ABOVE_PACKAGE / "csrc" / "cpu").is_dir():
+            return (
+                f"clkernels is imported from its sources in {_ABOVE_PACKAGE}, which hold no build: "
+                "if it is installed, start Python in another folder; if not, install a C++17 "
+                "compiler and run `pip install -e .`"
+            )
         return f"clkernels._{backend} was not built: {_REMEDIES[backend]}"
     except ImportError as error:
         return f"clkernels._{backend} does not load ({error}): {_REMEDIES[backend]}"
