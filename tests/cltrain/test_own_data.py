@@ -110,8 +110,10 @@ def test_a_manifest_in_unicode_keeps_its_labels_in_any_mix_of_scripts(tmp_path_f
     rows = [[f"{label}{n % 10}.png", label] for n, label in enumerate(labels)]
     for path, _ in rows:
         (folder / path).touch()
-    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
-        (folder / "list.csv").write_bytes(as_text(rows, ["path", "label"]).encode(encoding))
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "utf-32-be"):
+        mark = "\ufeff" if encoding.endswith("-be") else ""
+        text = f"{mark}{names[0]}\n{as_text(rows, ['path', 'label'])}"
+        (folder / "list.csv").write_bytes(text.encode(encoding))
         assert [entry.label for entry in manifest.read(folder / "list.csv").entries] == labels
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import math
 import os
 import re
 import unicodedata
@@ -11,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from bs4 import UnicodeDammit
+import charset_normalizer
 
 from cltrain import limits
 from cltrain.data.listing import PARTS, Entry, Listing, as_label
@@ -26,6 +27,7 @@ _HEADINGS = {
     "split": ("split", "set", "subset"),
 }
 _LINES_ABOVE = 50
+_ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252"]
 
 
 class Row(NamedTuple):
@@ -51,14 +53,7 @@ def _rows(file: Path) -> Iterator[Row]:
     if not (size := file.stat().st_size):
         raise InputError("it is empty")
     limits.check("bytes", size, limits.MANIFEST_BYTES)
-    # In this order: a guess by likelihood takes some valid UTF-8 for Windows-1252.
-    text = UnicodeDammit(file.read_bytes(), user_encodings=["utf-8", "windows-1252"])
-    if text.unicode_markup is None or text.contains_replacement_characters:
-        raise InputError("it is no text in a known encoding: save it as CSV UTF-8")
-    if not (encoding := (text.original_encoding or "utf-8").title()).startswith("Utf"):
-        message = f"{file} is read as {encoding}: if names look wrong, save it as CSV UTF-8"
-        warnings.warn(message, Notice, stacklevel=2)
-    reader, header = _below_header(text.unicode_markup)
+    reader, header = _below_header(_text(file))
     places = _places(header)
     for cells in reader:
         cells = [cell.strip() for cell in cells]
@@ -71,6 +66,21 @@ def _rows(file: Path) -> Iterator[Row]:
             )
         own = {name: cells[place] if place < len(cells) else "" for name, place in places.items()}
         yield Row(reader.line_num, own)
+
+
+def _text(file: Path) -> str:
+    # Every encoding that can decode the file is kept, and Unicode wins. A choice by likelihood
+    # would take some valid UTF-8 for Windows-1252.
+    readings = charset_normalizer.from_bytes(
+        file.read_bytes(), cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    if not readings:
+        raise InputError("it is no text in a known encoding: save it as CSV UTF-8")
+    reading = min(readings, key=lambda match: _ENCODINGS.index(match.encoding))
+    if reading.encoding == "cp1252":
+        message = f"{file} is read as Windows-1252: if names look wrong, save it as CSV UTF-8"
+        warnings.warn(message, Notice, stacklevel=2)
+    return str(reading)
 
 
 def _below_header(text: str) -> tuple["csv._reader", list[str]]:  # type: ignore[name-defined]
