@@ -20,15 +20,18 @@ from clkernels.ops.penalty import quadratic_penalty, quadratic_penalty_
 from clkernels.ops.projection import project_keys
 from clkernels.ops.prompts import prompt_mix
 from clkernels.ops.squares import accumulate_squares_
+from clkernels.selfcheck import KernelCheck, check_kernels
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BackendError",
     "FallbackWarning",
+    "KernelCheck",
     "accumulate_squares_",
     "analysis",
     "assemble_batch",
+    "check_kernels",
     "curvature",
     "etf_basis",
     "etf_classify",

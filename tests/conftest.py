@@ -32,6 +32,8 @@ INTERPRETED = ["interpreted"] if os.environ.get("TRITON_INTERPRET") == "1" else 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no GPU")
+    if item.get_closest_marker("not_interpreted") and "[interpreted" in item.name:
+        pytest.skip("too slow for Triton's interpreter")
 
 
 @pytest.fixture(autouse=True)
@@ -80,8 +82,8 @@ def on_each(backends):
     return fixture
 
 
-device = on_each(["reference", *CPU, *CUDA])
+device = on_each(["reference", *CPU, *CUDA, *TRITON, *INTERPRETED])
 row_device = on_each(["reference", *CPU, *TRITON, *INTERPRETED])
 # Only the kernels that users get, for slow tests.
-fused_device = on_each(["cpu", CUDA[0]])
+fused_device = on_each(["cpu", CUDA[0], *TRITON])
 fused_row_device = on_each(["cpu", *TRITON])

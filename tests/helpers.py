@@ -1,8 +1,12 @@
+import os
+
 import torch
 from hypothesis import strategies as st
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 LAYOUTS = ["contiguous", "reversed", "offset", "strided"]
+# More tensors than one launch takes: 320 in CUDA C++, and under 100 for the table in Triton.
+MANY = 100 if os.environ.get("TRITON_INTERPRET") == "1" else 330
 
 shapes = st.lists(st.integers(0, 9), max_size=4).map(tuple)
 

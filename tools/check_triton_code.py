@@ -3,7 +3,7 @@
 The kernels are compiled with the very arguments that the ops would launch them with.
 """
 
-import contextlib
+import argparse
 import itertools
 import os
 import re
@@ -19,16 +19,43 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from clkernels.backends.reference.batch import Recipe
 from clkernels.backends.reference.prompts import Pool
-from clkernels.backends.triton import etf, launching, ova, product, projection, prompts
+from clkernels.backends.triton import (
+    ascent,
+    batch,
+    dots,
+    etf,
+    ova,
+    penalty,
+    projection,
+    prompts,
+    reservoir,
+    squares,
+)
 
 ROOT = Path(__file__).resolve().parents[1]
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
 # What the smallest GPUs of these generations (sm_86, sm_89) give a block.
 MOST_SHARED_BYTES = 99 * 1024
+ARCHITECTURES = 80, 90, 120
+# A matrix product takes other instructions, and so other registers, on these.
+ARCHITECTURES_OF_PRODUCTS = 89, 100
+# The kernels that are bound by memory, and the accesses of theirs that must move 16 bytes.
+WIDE_ACCESSES = {
+    "ascent_kernel": {"ld", "st"},
+    "squares_kernel": {"ld", "st"},
+    "penalty_kernel": {"ld"},
+    "dots_kernel": {"ld"},
+    "add_kernel": {"ld", "st"},
+    "insert_kernel": {"ld", "st"},
+    "batch_kernel": {"st"},  # a crop starts at any byte
+}
 POINTERS = {
     torch.float32: "*fp32",
+    torch.float64: "*fp64",
     torch.bfloat16: "*bf16",
+    torch.float16: "*fp16",
     torch.int64: "*i64",
     torch.uint8: "*u8",
 }
@@ -60,11 +87,38 @@ def run_prompt_ops(rows: int, dtype: torch.dtype, with_attention: bool) -> None:
     prompts.prompt_mix_backward(torch.empty(5, rows, 10), pool, prompts.prompt_mix(pool)[1])
 
 
+def run_list_ops(dtype: torch.dtype, device: str, tensors: int) -> None:
+    values = [torch.empty(5000, dtype=dtype, device=device)] * tensors
+    floats, scalar = [value.float() for value in values], torch.ones(())
+    rng, plain = floats[0].new_zeros(2, dtype=torch.int64), dtype is torch.float32
+    ascent.fisher_ascent_([values, values, floats, values * plain], [scalar] * 3, rng, not plain)
+    squares.accumulate_squares_(floats, [value[None] for value in values])
+    penalty.penalize([values, values, floats, values * plain], scalar, plain)
+    dots.add_(values, floats, scalar)
+    for count in (1, 2, 4):
+        dots.gram([values] * count)
+
+
+def run_replay_ops() -> None:
+    images, state = torch.empty(64, 3, 32, 32, dtype=torch.uint8), torch.zeros(3, dtype=torch.int64)
+    reservoir.update_([images], [images], state)
+    reservoir.draw(state, 64, 32)
+    cropped = Recipe(torch.ones(3), torch.ones(3), 4, True, state[:2])
+    for recipe, dtype, layout in (
+        (cropped, torch.float32, torch.channels_last),
+        (cropped, torch.bfloat16, torch.contiguous_format),
+        (Recipe(None, None, 0, False, None), torch.float16, torch.contiguous_format),
+    ):
+        out = torch.empty_like(images, dtype=dtype, memory_format=layout)
+        batch.assemble_batch([images], [None], recipe, out)
+
+
 def launches() -> list[Any]:
-    launch = mock.Mock()
-    with contextlib.ExitStack() as stack:
-        for module in (etf, ova, product, prompts):
-            stack.enter_context(mock.patch.object(module, "launch", launch))
+    with mock.patch.object(triton.JITFunction, "run", autospec=True) as launch:
+        run_replay_ops()
+        run_list_ops(torch.float32, "meta", 62)
+        run_list_ops(torch.bfloat16, "cpu", 1)
+        run_list_ops(torch.float16, "meta", 1)
         for (rows, width), dtype in itertools.product(
             [(64, 512), (4096, 768)], [torch.float32, torch.bfloat16]
         ):
@@ -92,7 +146,7 @@ def source_of(kernel: Any, arguments: dict[str, Any]) -> ASTSource:
     hints: dict[tuple[int, ...], Any] = {}
 
     def type_of(value: Any, path: tuple[int, ...], param: Any) -> Any:
-        if isinstance(value, tuple):
+        if isinstance(value, tuple) and not param.is_constexpr:
             return tuple(type_of(item, (*path, i), param) for i, item in enumerate(value))
         special = isinstance(value, int) and not param.do_not_specialize
         if param.is_constexpr or (special and value == 1):
@@ -102,43 +156,56 @@ def source_of(kernel: Any, arguments: dict[str, Any]) -> ASTSource:
             hints[path] = [["tt.divisibility", 16]]
         if isinstance(value, torch.Tensor):
             return POINTERS[value.dtype]
-        return "i32" if isinstance(value, int) else "fp32"
+        if isinstance(value, int):
+            return "i32" if abs(value) < 2**31 else "i64"
+        return "fp32"
 
     signature = {p.name: type_of(arguments[p.name], (p.num,), p) for p in kernel.params}
     return ASTSource(kernel, signature, constants, hints)
 
 
-def compile_for_gpus(kernel: Any, _programs: int, *positional: Any, **named: Any) -> bool:
-    options = launching.OPTIONS | {
-        k: named.pop(k) for k in ("num_warps", "num_stages", "maxnreg") if k in named
-    }
-    source = source_of(kernel, dict(zip(kernel.arg_names, positional, strict=False)) | named)
-    passed = True
-    for capability in (80, 90):
-        binary = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            Path(file.name).write_bytes(binary.asm["cubin"])
-            usage = subprocess.check_output([str(CUOBJDUMP), "-res-usage", file.name], text=True)
-        used = {name: int(count) for name, count in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", usage)}
-        spilled, shared = used["STACK"] + used["LOCAL"], binary.metadata.shared
-        fits = not spilled and shared <= MOST_SHARED_BYTES
-        print(
-            f"{'ok' if fits else 'FAILED'}: {kernel.__name__}, {positional[0].dtype} "
-            f"{tuple(positional[0].shape)}, sm_{capability}: {used['REG']} registers, "
-            f"{spilled} bytes spilled, {shared} bytes shared",
-            flush=True,
-        )
-        passed &= fits
+def compile_for_gpus(calls: list[Any]) -> bool:
+    passed, compiled = True, set()
+    for (kernel, *positional), named in calls:
+        del named["grid"], named["warmup"]
+        options = {name: named.pop(name) for name in named.keys() - kernel.arg_names}
+        source = source_of(kernel, dict(zip(kernel.arg_names, positional, strict=False)) | named)
+        if source.hash() not in compiled:
+            compiled.add(source.hash())
+            for capability in ARCHITECTURES + ARCHITECTURES_OF_PRODUCTS * ("PRECISION" in named):
+                passed &= fits(source, options, capability)
+    return passed
+
+
+def fits(source: ASTSource, options: dict[str, Any], capability: int) -> bool:
+    binary = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(binary.asm["cubin"])
+        usage = subprocess.check_output([str(CUOBJDUMP), "-res-usage", file.name], text=True)
+    used = {name: int(count) for name, count in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", usage)}
+    spilled, shared = used["STACK"] + used["LOCAL"], binary.metadata.shared
+    wide = re.findall(r"\b(ld|st)\.global\S*\.(?:v[48]\.\w32|v[24]\.\w64)", binary.asm["ptx"])
+    narrow = WIDE_ACCESSES.get(source.name, set()) - set(wide)
+    passed = not spilled and not narrow and shared <= MOST_SHARED_BYTES
+    print(
+        f"{'ok' if passed else 'FAILED'}: {source.name}, sm_{capability}: {used['REG']} registers, "
+        f"{spilled} bytes spilled, {shared} bytes shared"
+        + "".join(f", no 16-byte {access}" for access in sorted(narrow)),
+        flush=True,
+    )
     return passed
 
 
 def interpret() -> int:
-    tests = [sys.executable, "-m", "pytest", "-q", "tests/ops", "-k", "interpreted"]
+    tests = [sys.executable, "-m", "pytest", "-q", "tests", "-k", "interpreted"]
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     return subprocess.run(tests, cwd=ROOT, env=environment, check=False).returncode
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--compile-only", action="store_true", help="skip the interpreter")
+    compile_only = parser.parse_args().compile_only
     print(f"Triton {triton.__version__}")
-    outcomes = [compile_for_gpus(*call.args, **call.kwargs) for call in launches()]
-    sys.exit(interpret() or not all(outcomes))
+    all_fit = compile_for_gpus(launches())
+    sys.exit((not compile_only and interpret()) or not all_fit)

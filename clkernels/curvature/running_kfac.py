@@ -194,6 +194,6 @@ def _fit(name: str, block: Block, shape: tuple[int, int], device: torch.device) 
         )
     new = shape[0] - height
     a, g, a_vectors, g_vectors, scales = (t.to(device) for t in (block.a, block.g, *block.factor))
-    g_vectors = torch.block_diag(g_vectors, torch.eye(new).to(g_vectors))
+    g_vectors = torch.block_diag(g_vectors, torch.eye(new, dtype=g_vectors.dtype, device=device))
     factor = KroneckerFactor(a_vectors, g_vectors, F.pad(scales, (0, 0, 0, new)))
     return block._replace(a=a, g=F.pad(g, (0, new, 0, new)), factor=factor)

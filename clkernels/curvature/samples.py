@@ -95,7 +95,8 @@ class Targets:
         cumulative = self.probabilities.cumsum(1)
         device = cumulative.device if generator is None else generator.device
         uniform = torch.rand(len(cumulative), 1, generator=generator, device=device)
-        return (cumulative[:, :-1] <= uniform.to(cumulative) * cumulative[:, -1:]).sum(1)
+        uniform = uniform.to(cumulative, non_blocking=cumulative.is_cuda)
+        return (cumulative[:, :-1] <= uniform * cumulative[:, -1:]).sum(1)
 
 
 def _checked(labels: Tensor | None, count: int, classes: int) -> Tensor:

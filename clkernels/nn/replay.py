@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from clkernels.ops.memory import beside
 from clkernels.ops.reservoir import reservoir_draw, reservoir_update_
 
 _PREFIX = "columns."
@@ -129,7 +130,7 @@ class ReplayBuffer(nn.Module):
     def _start(self, given: dict[str, Tensor]) -> None:
         with torch.inference_mode(False):
             self.columns = {name: new.new_empty(0, *new.shape[1:]) for name, new in given.items()}
-            self.state = self.state.to(given["inputs"].device)
+            self.state = beside(self.state, given["inputs"])
 
     def _check(self, given: dict[str, Tensor]) -> None:
         for name, values in given.items():

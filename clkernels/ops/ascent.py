@@ -8,14 +8,14 @@ from torch import Tensor
 from clkernels.backends.native import ascent as native
 from clkernels.backends.reference import ascent as reference
 from clkernels.ops import checks, memory
-from clkernels.ops.dispatch import Kernels
+from clkernels.ops.dispatch import Kernels, implementations
 from clkernels.ops.library import as_list, as_scalar, define, without_grad
 
 # The tensor's place in the list has 23 bits of the Philox counter.
 MOST_TENSORS = 1 << 23
 _TINY = torch.finfo(torch.float32).tiny
 
-BACKENDS = {"reference": reference.fisher_ascent_, "cpu": native.cpu, "cuda": native.cuda}
+BACKENDS = implementations(reference.fisher_ascent_, native.cpu, native.cuda)
 _KERNELS = Kernels("fisher_ascent_", BACKENDS)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from clkernels.backends.native import batch as native
 from clkernels.backends.reference import batch as reference
 from clkernels.ops import checks, memory
-from clkernels.ops.dispatch import Kernels
+from clkernels.ops.dispatch import Kernels, implementations
 from clkernels.ops.library import as_list, define
 
 # The kernels index within an image in 32 bits.
@@ -19,8 +19,7 @@ MOST_ELEMENTS = 1 << 30
 _BYTES = frozenset({torch.uint8})
 _FORMATS = torch.contiguous_format, torch.channels_last
 _KERNELS = Kernels(
-    "assemble_batch",
-    {"reference": reference.assemble_batch, "cpu": native.cpu, "cuda": native.cuda},
+    "assemble_batch", implementations(reference.assemble_batch, native.cpu, native.cuda)
 )
 
 
@@ -63,7 +62,7 @@ def _per_channel(name: str, values: Tensor | Sequence[float] | None, like: Tenso
         return values
     numbers = tuple(map(float, values))
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
-        return torch.tensor(numbers, dtype=torch.float32, device=like.device)
+        return memory.beside(torch.tensor(numbers, dtype=torch.float32, device="cpu"), like)
     return _remembered(name, numbers, like.device)
 
 

@@ -22,7 +22,7 @@ class BackendError(RuntimeError):
 
 
 class FallbackWarning(UserWarning):
-    """Plain torch serves a call because a compiled module is missing."""
+    """A slower backend serves a call, because a kernel is missing or has failed its check."""
 
 
 class Choice(NamedTuple):
@@ -39,11 +39,12 @@ _ops: dict[str, "Kernels"] = {}
 
 @dataclass(frozen=True)
 class Kernels:
-    """One op's implementations, by the name of their backend."""
+    """One op's implementations, by the name of their backend. The first that can run serves."""
 
     op: str
     by_backend: Mapping[str, Callable[..., Any]]
     _defaults: dict[tuple[object, ...], str] = field(default_factory=dict, init=False, repr=False)
+    _retired: dict[tuple[str, str, int], str] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         _ops[self.op] = self
@@ -63,31 +64,47 @@ class Kernels:
         return self.by_backend[backend]
 
     def explain(self, device: torch.device, dtype: torch.dtype) -> Choice:
-        backend = self._fused_for(device)
-        if backend is None:
-            return Choice("reference", f"there is no fused kernel for {device.type}")
-        if obstacle := self._unsuited(backend, device, [dtype]) or _missing(backend, device):
-            return Choice("reference", obstacle)
-        return Choice(
-            backend, "Triton kernel" if backend == "triton" else modules.describe(backend)
-        )
+        obstacles = self.obstacles(device, dtype)
+        for backend, obstacle in obstacles.items():
+            if obstacle is None:
+                kind = "Triton kernel" if backend == "triton" else modules.describe(backend)
+                return Choice(backend, kind)
+        reasons = ". ".join(dict.fromkeys(filter(None, obstacles.values())))
+        return Choice("reference", reasons or f"there is no fused kernel for {device.type}")
 
-    def _fused_for(self, device: torch.device) -> str | None:
-        kind = device.type
-        for backend in self.by_backend:
-            if DEVICE_TYPES.get(backend) == kind:
-                return backend
-        return None
+    def obstacles(self, device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
+        """For each fused backend of the device, the best first, what keeps it from serving."""
+        return {
+            backend: self._unsuited(backend, device, [dtype]) or self._obstacle(backend, device)
+            for backend in self._fused_for(device)
+        }
+
+    def retire(self, backend: str, device: torch.device, reason: str) -> None:
+        """From now on the next backend serves this op on the device, unless this one is forced."""
+        self._retired[backend, device.type, device.index or 0] = reason
+        self._defaults.clear()
+
+    def is_retired(self, backend: str, device: torch.device) -> bool:
+        return (backend, device.type, device.index or 0) in self._retired
+
+    def _fused_for(self, device: torch.device) -> list[str]:
+        return [name for name in self.by_backend if DEVICE_TYPES.get(name) == device.type]
+
+    def _obstacle(self, backend: str, device: torch.device) -> str | None:
+        retired = self._retired.get((backend, device.type, device.index or 0))
+        return retired or _missing(backend, device)
 
     def _fastest(self, device: torch.device, dtypes: Collection[torch.dtype]) -> str:
-        backend = self._fused_for(device)
-        if backend is None or not all(map(DTYPE_CODES.__contains__, dtypes)):
+        if not all(map(DTYPE_CODES.__contains__, dtypes)):
             return "reference"
-        if (obstacle := _missing(backend, device)) is None:
-            return backend
-        if obstacle not in _warned:
-            _warned.add(obstacle)
-            message = f"running on plain torch, which is slower. {obstacle}"
+        obstacles = []
+        for backend in self._fused_for(device):
+            if (obstacle := self._obstacle(backend, device)) is None:
+                return backend
+            obstacles.append(obstacle)
+        if not _warned.issuperset(obstacles) and not self._retired:  # its check has warned
+            _warned.update(obstacles)
+            message = f"running on plain torch, which is slower. {'. '.join(obstacles)}"
             warnings.warn(message, FallbackWarning, stacklevel=2)
         return "reference"
 
@@ -106,6 +123,18 @@ class Kernels:
         return None
 
 
+def implementations(
+    reference: Callable[..., Any], cpu: Callable[..., Any], cuda: Callable[..., Any]
+) -> dict[str, Callable[..., Any]]:
+    """The backends of an op that has CUDA C++, and Triton for where that was not built.
+
+    The Triton function has the file name and the function name of the reference.
+    """
+    stem = reference.__module__.rpartition(".")[2]
+    without_nvcc = triton.on_demand(stem, reference.__name__)
+    return {"reference": reference, "cpu": cpu, "cuda": cuda, "triton": without_nvcc}
+
+
 def family(
     reference: ModuleType, native: ModuleType, names: Sequence[str], prefix: str = ""
 ) -> dict[str, Kernels]:
@@ -122,6 +151,11 @@ def family(
         )
         for name in names
     }
+
+
+def registered() -> Mapping[str, Kernels]:
+    """Every op's kernels, by the op's name."""
+    return _ops
 
 
 def _missing(backend: str, device: torch.device) -> str | None:
@@ -157,6 +191,16 @@ def record_backends() -> Iterator[dict[str, str]]:
         yield _records[-1]
     finally:
         _records.pop()
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """Keeps the block's calls out of every `record_backends` around it."""
+    hidden, _records[:] = list(_records), []
+    try:
+        yield
+    finally:
+        _records[:] = hidden
 
 
 def explain_backends(

@@ -10,17 +10,15 @@ from clkernels.backends.native import dots as native
 from clkernels.backends.reference import dots as reference
 from clkernels.backends.reference.rows import result_dtype
 from clkernels.ops import checks, memory
-from clkernels.ops.dispatch import Kernels
+from clkernels.ops.dispatch import Kernels, implementations
 from clkernels.ops.library import LIBRARY, as_list, as_scalar, define, savable
 
-_DOT_KERNELS = Kernels(
-    "multi_dot", {"reference": reference.dot, "cpu": native.cpu_dot, "cuda": native.cuda_dot}
-)
+_DOT_KERNELS = Kernels("multi_dot", implementations(reference.dot, native.cpu_dot, native.cuda_dot))
 _GRAM_KERNELS = Kernels(
-    "multi_gram", {"reference": reference.gram, "cpu": native.cpu_gram, "cuda": native.cuda_gram}
+    "multi_gram", implementations(reference.gram, native.cpu_gram, native.cuda_gram)
 )
 _ADD_KERNELS = Kernels(
-    "multi_add_", {"reference": reference.add_, "cpu": native.cpu_add_, "cuda": native.cuda_add_}
+    "multi_add_", implementations(reference.add_, native.cpu_add_, native.cuda_add_)
 )
 Tensors = list[Tensor]
 

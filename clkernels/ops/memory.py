@@ -30,6 +30,11 @@ def contiguous(tensors: Sequence[Tensor]) -> list[Tensor]:
     return list(tensors) if survey.plain(tensors) else [tensor.contiguous() for tensor in tensors]
 
 
+def beside(tensor: Tensor, other: Tensor) -> Tensor:
+    """The tensor on the other's device. A copy to a GPU does not wait for it."""
+    return tensor.to(other.device, non_blocking=other.is_cuda)
+
+
 def padded(old: Tensor, like: Tensor) -> Tensor:
     """`old` in the leading corner of zeros that have the shape, order and device of `like`."""
     grown = torch.zeros_like(like, dtype=old.dtype)

@@ -10,10 +10,10 @@ from clkernels.backends.native import penalty as native
 from clkernels.backends.reference import penalty as reference
 from clkernels.backends.reference.rows import result_dtype
 from clkernels.ops import checks, memory
-from clkernels.ops.dispatch import Kernels
+from clkernels.ops.dispatch import Kernels, implementations
 from clkernels.ops.library import LIBRARY, as_list, as_scalar, define, savable
 
-_BACKENDS = {"reference": reference.penalize, "cpu": native.cpu, "cuda": native.cuda}
+_BACKENDS = implementations(reference.penalize, native.cpu, native.cuda)
 _KERNELS = {name: Kernels(f"quadratic_penalty{name}", _BACKENDS) for name in ("", "_", "_backward")}
 Tensors = list[Tensor]
 

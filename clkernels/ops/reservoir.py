@@ -6,16 +6,14 @@ from clkernels.backends.native import reservoir as native
 from clkernels.backends.native import survey
 from clkernels.backends.reference import reservoir as reference
 from clkernels.ops import checks, memory
-from clkernels.ops.dispatch import Kernels
+from clkernels.ops.dispatch import Kernels, implementations
 from clkernels.ops.library import define
 
 _UPDATE_KERNELS = Kernels(
-    "reservoir_update_",
-    {"reference": reference.update_, "cpu": native.cpu_update_, "cuda": native.cuda_update_},
+    "reservoir_update_", implementations(reference.update_, native.cpu_update_, native.cuda_update_)
 )
 _DRAW_KERNELS = Kernels(
-    "reservoir_draw",
-    {"reference": reference.draw, "cpu": native.cpu_draw, "cuda": native.cuda_draw},
+    "reservoir_draw", implementations(reference.draw, native.cpu_draw, native.cuda_draw)
 )
 
 

@@ -8,12 +8,11 @@ from torch import Tensor
 from clkernels.backends.native import squares as native
 from clkernels.backends.reference import squares as reference
 from clkernels.ops import checks, memory
-from clkernels.ops.dispatch import Kernels
+from clkernels.ops.dispatch import Kernels, implementations
 from clkernels.ops.library import as_list, define
 
 _KERNELS = Kernels(
-    "accumulate_squares_",
-    {"reference": reference.accumulate_squares_, "cpu": native.cpu, "cuda": native.cuda},
+    "accumulate_squares_", implementations(reference.accumulate_squares_, native.cpu, native.cuda)
 )
 
 

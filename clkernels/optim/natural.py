@@ -13,6 +13,7 @@ from clkernels import ranks
 from clkernels.curvature.running import Step
 from clkernels.curvature.running_kfac import running_curvature
 from clkernels.curvature.samples import Batches, check_kind
+from clkernels.ops.memory import beside
 
 _STATE_FORMAT = 1
 
@@ -76,7 +77,7 @@ class NaturalGradient(Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for step, (params, grads) in self._by_step().items():
-            self._rng = self._rng.to(params[0].device)
+            self._rng = beside(self._rng, params[0])
             self._curvature.ascend(params, grads, step, self._rng)
         return loss
 

@@ -12,6 +12,7 @@ from clkernels import ranks
 from clkernels.curvature.running import Step
 from clkernels.curvature.running_kfac import running_curvature
 from clkernels.curvature.samples import Batches
+from clkernels.ops.memory import beside
 from clkernels.optim.growth import pad_state
 from clkernels.optim.overflow import OverflowWatch
 from clkernels.optim.settings import resolve
@@ -171,7 +172,7 @@ class Refresh(Optimizer):
         if watch:
             watch.before_ascent([param.grad for param in params if param.grad is not None])
         grads = [param.grad.to_dense() for param in params if param.grad is not None]
-        self._rng = self._rng.to(params[0].device)
+        self._rng = beside(self._rng, params[0])
         self._curvature.ascend(params, grads, self._ascent_step(), self._rng, saved)
         torch.clear_autocast_cache()
 

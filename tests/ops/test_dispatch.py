@@ -26,7 +26,7 @@ def test_the_kernel_serves_fp32_and_the_reference_float64():
     ("backend", "dtype", "cause"),
     [
         ("cuda", torch.float32, "tensors are on cpu"),
-        ("triton", torch.float32, "backends are reference, cpu, cuda"),
+        ("triton", torch.float32, "tensors are on cpu"),
         ("cpu", torch.float64, "float64"),
     ],
 )

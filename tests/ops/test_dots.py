@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import clkernels as ck
-from tests.helpers import DTYPES, LAYOUTS, flat, laid_out, relative_error, shapes, wide
+from tests.helpers import DTYPES, LAYOUTS, MANY, flat, laid_out, relative_error, shapes, wide
 
 KINDS = st.tuples(st.sampled_from(DTYPES), st.sampled_from(LAYOUTS))
 
@@ -34,7 +34,7 @@ def test_any_shapes_dtypes_and_strides(device, sizes, kinds):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_several_chunks_and_tables_with_alpha_on_the_device(device, dtype):
-    sizes = [(70001,), (0,), (32768,), *[(3,)] * 330]
+    sizes = [(70001,), (0,), (32768,), *[(3,)] * MANY]
     check([draw(sizes, device, dtype) for _ in range(2)], torch.tensor(-3.0, device=device))
 
 

@@ -54,6 +54,7 @@ def test_the_step_is_the_dense_inverse_times_the_gradient(
     assert (after - before - expected).norm() <= tolerance
 
 
+@pytest.mark.not_interpreted
 def test_the_noise_has_the_dense_covariance(device):
     a, g, count = covariance(3, 2), covariance(2), 300
     factors = [ck.kronecker_factor(a.to(device), g.to(device))] * count

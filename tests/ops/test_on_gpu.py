@@ -9,10 +9,10 @@ from tests.helpers import relative_error
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(autouse=True)
-def _forced():
-    with ck.use_backend("cuda"):
-        yield
+@pytest.fixture(params=["cuda", "triton"])
+def backend(request):
+    with ck.use_backend(request.param):
+        yield request.param
 
 
 def lists(device="cuda"):
@@ -20,7 +20,7 @@ def lists(device="cuda"):
 
 
 @pytest.mark.parametrize("own_rng", [True, False])
-def test_a_graph_replay_draws_afresh_and_reads_the_newest_lr(own_rng):
+def test_a_graph_replay_draws_afresh_and_reads_the_newest_lr(backend, own_rng):
     (weight,), *others = lists()
     rng = torch.tensor([1, 0], device="cuda") if own_rng else None
     lr = torch.zeros((), device="cuda")
@@ -36,7 +36,7 @@ def test_a_graph_replay_draws_afresh_and_reads_the_newest_lr(own_rng):
     assert abs(float(torch.stack(draws).corrcoef()[0, 1])) < 0.05
 
 
-def test_a_step_never_waits_for_the_device():
+def test_a_step_never_waits_for_the_device(backend):
     operands, rows = lists(), torch.ones(2, 10_000, device="cuda")
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -47,7 +47,7 @@ def test_a_step_never_waits_for_the_device():
     assert operands[0][0].unique().tolist() == [2]
 
 
-def test_the_last_gpu_and_a_side_stream():
+def test_the_last_gpu_and_a_side_stream(backend):
     device = torch.device("cuda", torch.cuda.device_count() - 1)
     stream = torch.cuda.Stream(device)
     with torch.cuda.stream(stream), torch.cuda.device(0):
@@ -66,7 +66,7 @@ def test_mixed_devices_raise():
         ck.fisher_ascent_(params, lists("cpu")[1], fishers, lr=1.0, damping=1.0)
 
 
-def test_a_bad_damping_on_the_device_gives_nan():
+def test_a_bad_damping_on_the_device_gives_nan(backend):
     operands = lists()
     ck.fisher_ascent_(*operands, lr=1.0, damping=torch.zeros((), device="cuda"))
     assert operands[0][0].isnan().all()
@@ -141,13 +141,14 @@ def prompt_ops_step():
 
 
 @pytest.mark.parametrize(
-    ("backend", "make"), [("cuda", list_ops_step), ("triton", prompt_ops_step)]
+    ("name", "make"),
+    [("cuda", list_ops_step), ("triton", list_ops_step), ("triton", prompt_ops_step)],
 )
-def test_a_step_of_the_other_ops_replays_in_a_graph(backend, make):
+def test_a_step_of_the_other_ops_replays_in_a_graph(name, make):
     """Capture also fails on any wait for the device."""
     (source, step), stream, graph = make(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
-    with ck.use_backend(backend):
+    with ck.use_backend(name):
         with torch.cuda.stream(stream):
             step()
         with torch.cuda.graph(graph, stream=stream):
@@ -157,7 +158,7 @@ def test_a_step_of_the_other_ops_replays_in_a_graph(backend, make):
         torch.testing.assert_close(replayed, step())
 
 
-def test_replay_and_assembly_in_a_graph_draw_what_eager_calls_do():
+def test_replay_and_assembly_in_a_graph_draw_what_eager_calls_do(backend):
     images = torch.randint(256, (32, 3, 32, 32), dtype=torch.uint8, device="cuda")
 
     def stepping():

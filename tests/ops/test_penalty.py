@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import clkernels as ck
-from tests.helpers import DTYPES, LAYOUTS, flat, laid_out, relative_error, shapes, wide
+from tests.helpers import DTYPES, LAYOUTS, MANY, flat, laid_out, relative_error, shapes, wide
 
 
 def lists(sizes, device="cpu", dtypes=(None,) * 4, layouts=("",) * 4):
@@ -44,7 +44,7 @@ def test_any_shapes_dtypes_and_strides(device, sizes, dtypes, layouts):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_several_chunks_and_tables_with_the_weight_on_the_device(device, dtype):
-    sizes = [(70001,), (0,), (16384,), *[(3,)] * 330]
+    sizes = [(70001,), (0,), (16384,), *[(3,)] * MANY]
     check(*lists(sizes, device, [dtype] * 4), weight=torch.tensor(3.0, device=device))
 
 

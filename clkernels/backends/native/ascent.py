@@ -1,6 +1,7 @@
 import torch
 from torch import Tensor
 
+from clkernels.backends import list_steps
 from clkernels.backends.native import modules
 from clkernels.backends.native.table import Tile, launch, lists, scalar
 
@@ -20,10 +21,7 @@ def cpu(operands: list[list[Tensor]], scalars: list[Tensor], rng: Tensor, normal
 
 
 def cuda(operands: list[list[Tensor]], scalars: list[Tensor], rng: Tensor, normalize: bool) -> None:
-    params, grads = operands[:2]
-    norms = None
-    if normalize:
-        norms = torch.stack(torch._foreach_norm(params + grads, dtype=torch.float32))
+    norms = list_steps.norms(*operands[:2]) if normalize else None
     # Named, so that a converted scalar outlives the launch.
     scalars = [value.float() if value.device == rng.device else value for value in scalars]
     modules.load("cuda").fisher_ascent(

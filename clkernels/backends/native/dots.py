@@ -1,8 +1,7 @@
-import itertools
-
 import torch
 from torch import Tensor
 
+from clkernels.backends import list_steps
 from clkernels.backends.native import modules
 from clkernels.backends.native.table import Tile, launch, lists, partial_sums, scalar
 
@@ -10,8 +9,6 @@ from clkernels.backends.native.table import Tile, launch, lists, partial_sums, s
 # kernel's registers allow at most 256 threads.
 TILE = Tile(threads=256, chunk=32768)
 ADD_TILE = Tile(threads=256, chunk=8192)
-SIDE = 4
-"""`kGramSide` of csrc/common/dots.h: the most lists on each side of one call."""
 
 Lists = list[list[Tensor]]
 
@@ -27,7 +24,7 @@ def cpu_gram(rows: Lists) -> Tensor:
 
 
 def _cuda_tile(left: Lists, right: Lists) -> Tensor:
-    side = 1 if len(left) == len(right) == 1 else SIDE
+    side = 1 if len(left) == len(right) == 1 else list_steps.GRAM_SIDE
     operands = [some[n] if n < len(some) else [] for some in (left, right) for n in range(side)]
     partials = partial_sums(left[0], TILE, torch.float64, side, side)
     modules.load("cuda").dots(lists(*operands), partials.data_ptr(), launch(partials.device, TILE))
@@ -39,13 +36,7 @@ def cuda_dot(xs: list[Tensor], ys: list[Tensor]) -> Tensor:
 
 
 def cuda_gram(rows: Lists) -> Tensor:
-    gram = rows[0][0].new_empty(len(rows), len(rows), dtype=torch.float64)
-    parts = [slice(start, start + SIDE) for start in range(0, len(rows), SIDE)]
-    for left, right in itertools.combinations_with_replacement(parts, 2):
-        gram[left, right] = tile = _cuda_tile(rows[left], rows[right])
-        if left != right:
-            gram[right, left] = tile.T
-    return gram
+    return list_steps.gram_by_tiles(rows, _cuda_tile)
 
 
 def cpu_add_(sums: list[Tensor], addends: list[Tensor], alpha: Tensor) -> None:

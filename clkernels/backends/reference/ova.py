@@ -60,7 +60,8 @@ def loss(
     own = labels[:, None] == torch.arange(len(weight), device=labels.device)
     positive = positive.detach().reshape(()).to(margins.dtype)
     valid = own.any(1, keepdim=True) & (positive >= 0) & (positive <= 1)
-    shares = torch.where(valid, torch.where(own, positive, 1 - positive), torch.nan)
+    # Products, because `where` would wait while it moves a scalar from the host to the device.
+    shares = torch.where(valid, own * positive + ~own * (1 - positive), torch.nan)
     wrong = torch.where(own, -margins, margins)
     losses = -(shares * F.logsigmoid(-wrong)).sum(1)
     slopes = torch.where(own, -shares, shares) * wrong.sigmoid()

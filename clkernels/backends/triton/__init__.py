@@ -28,4 +28,17 @@ def missing(device: torch.device) -> str | None:
         return "Triton is installed, but torch sees no GPU"
     if not torch.version.cuda or torch.cuda.get_device_capability(device) < (8, 0):
         return f"the Triton kernels need an NVIDIA GPU of sm_80 or later, which {device} is not"
+    return _cannot_start()
+
+
+def _cannot_start() -> str | None:
+    """Triton compiles its own link to the driver on first use, and that can fail in many ways."""
+    try:
+        importlib.import_module("triton.runtime").driver.active.get_current_target()
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        return (
+            f"Triton cannot start ({cause}): it needs a C compiler and Python's headers, such as "
+            "Debian's gcc and python3-dev"
+        )
     return None

@@ -38,8 +38,8 @@ def inverse_norm(squares: tensor) -> tensor:
 @triton.jit
 def scalar(value: tensor, ON_DEVICE: constexpr) -> tensor:
     if ON_DEVICE:
-        value = tl.load(value).to(tl.float32)
-    return value
+        value = tl.load(value)
+    return tl.cast(value, tl.float32)
 
 
 @triton.jit
@@ -50,3 +50,28 @@ def row_inverse_norm(row: tensor, stride: tensor, WIDTH: constexpr, BLOCK: const
         x = load_part(row, columns, stride, columns < WIDTH)
         squares += x * x
     return inverse_norm(tl.sum(squares))
+
+
+# These two convert bf16 by its bits, because Triton's interpreter neither rounds it nor keeps its
+# subnormal numbers. So the interpreter tests the code that a GPU runs.
+@triton.jit
+def widened(values: tensor) -> tensor:
+    """Any floating-point values in fp32."""
+    if values.dtype == tl.bfloat16:
+        bits = values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
+        wide = bits.to(tl.float32, bitcast=True)
+    else:
+        wide = values.to(tl.float32)
+    return wide
+
+
+@triton.jit
+def narrowed(values: tensor, DTYPE: constexpr) -> tensor:
+    """The nearest values of that dtype. A tie goes to the even one."""
+    if tl.bfloat16 == DTYPE and values.dtype != DTYPE:
+        bits = values.to(tl.uint32, bitcast=True)
+        rounded = tl.where(values != values, 0x7FFF, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+        narrow = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        narrow = values.to(DTYPE)
+    return narrow

@@ -15,10 +15,10 @@ class Tile(NamedTuple):
     stages: int
 
 
-# Chosen to spill no registers on sm_80 and sm_90; bench/sweep_tiles.py times the alternatives.
+# Chosen to spill no registers from sm_80 to sm_120; bench/sweep_tiles.py times the alternatives.
 TILES = {
     "small": Tile(16, 32, 32, 4, 2),  # so that a training batch still makes several programs
-    "large": Tile(64, 64, 32, 4, 3),
+    "large": Tile(64, 64, 16, 4, 4),
 }
 _MOST_ROWS_OF_SMALL = 256
 OPTIONS = {"enable_fp_fusion": True}  # no longer the default from Triton 3.10 on

@@ -40,6 +40,7 @@ def product(
         FROM_BASE=base is not None,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        maxnreg=168,  # left to itself, ptxas spills a few bytes to stay within 96 or 128
     )
     return out
 
