@@ -40,7 +40,7 @@ def compare(benchmark, device):
             timing.time_once(contenders[timing.OURS], device)
 
         benchmark.pedantic(ours, setup=one_round, rounds=rounds)
-        benchmark.extra_info["seconds"] = seconds
+        benchmark.extra_info |= {"title": title, "seconds": seconds}
         if rounds > 1 and not benchmark.disabled:
             COMPARISONS.append(timing.Comparison(f"{title}, {device.type}", seconds))
 

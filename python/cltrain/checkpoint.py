@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import time
 import warnings
 import zipfile
 import zlib
@@ -21,6 +22,35 @@ _KEYS = {"options", "model_source", "stages", "learner", "position", "record", "
 _DAMAGED = (RuntimeError, EOFError, ValueError, zipfile.BadZipFile, zlib.error, OSError)
 
 Checkpoint = dict[str, Any]
+
+
+class Pace:
+    """When a checkpoint is due. Without `every`, writing takes a small share of a run's time."""
+
+    # Writing a frozen backbone again and again could otherwise take longer than training.
+    WORK_PER_WRITE = 20
+    LEAST_SECONDS_WITHIN_TASK = 30.0
+    SMALL_BYTES = 1 << 24
+    """A checkpoint up to this size is written after every task."""
+
+    def __init__(self, every: int | None) -> None:
+        self.every = every
+        self.since, self.seconds, self.size = time.perf_counter(), 0.0, 0
+
+    def due_after_epoch(self, epochs: int) -> bool:
+        if self.every is not None:
+            return self.every > 0 and epochs % self.every == 0
+        return self._has_worked(self.LEAST_SECONDS_WITHIN_TASK)
+
+    def due_after_task(self) -> bool:
+        return self.every is not None or self.size <= self.SMALL_BYTES or self._has_worked(0.0)
+
+    def wrote(self, folder: Path, seconds: float) -> None:
+        self.since, self.seconds = time.perf_counter(), seconds
+        self.size = (folder / storage.CHECKPOINT).stat().st_size
+
+    def _has_worked(self, least: float) -> bool:
+        return time.perf_counter() - self.since >= max(least, self.WORK_PER_WRITE * self.seconds)
 
 
 def write(contents: Checkpoint, folder: Path) -> None:

@@ -97,7 +97,9 @@ def _parser(method: str | None) -> tuple[argparse.ArgumentParser, list[str]]:
     listing = commands.add_parser("list", help="show the methods, data sets and presets")
     listing.add_argument("what", nargs="?", choices=["methods", "datasets", "presets"])
     commands.add_parser("info", help="show which backend serves each op, and why")
-    commands.add_parser("check", help="compare every op with its reference, on this machine")
+    check = commands.add_parser("check", help="compare every kernel with its reference, here")
+    check.add_argument("--device", metavar="X", help="Default: the CPU and every GPU.")
+    check.add_argument("--strict", action="store_true", help="Also fail if a kernel is skipped.")
 
     run.add_argument(
         "--out",

@@ -32,8 +32,9 @@ class Config:
     """Where a named data set lies or is downloaded to; or a folder of MNIST's four .gz files."""
     stream: bool | None = None
     """Read image files or a Dataset a batch at a time. If not given: where they are too large."""
-    workers: Size = 0
-    """Processes that read streamed batches ahead."""
+    workers: Size | None = None
+    """Processes that read streamed batches ahead. If not given: up to 8 for image files that feed
+    a GPU, and otherwise none."""
     train_per_class: Count | None = None
     """Keep only the first so many training samples of each class."""
     test_per_class: Count | None = None
@@ -104,8 +105,16 @@ class Config:
     """torch's fused SGD or Adam. If not given: on for a GPU."""
     graph: bool = True
     """On a GPU, capture the steps as CUDA graphs."""
-    checkpoint_every: Size = 1
-    """Epochs between checkpoints. With 0 they are written only after each task and on a signal."""
+    tf32: bool = True
+    """On a GPU, run the fp32 products and convolutions of a training step on tensor cores."""
+    cudnn_benchmark: bool | None = None
+    """Let cuDNN time its convolutions and take the quickest. If not given: on, but for a
+    deterministic run."""
+    deterministic: bool = False
+    """On a GPU, use only algorithms that give the same bits in each run. It is slower."""
+    checkpoint_every: Size | None = None
+    """Epochs between checkpoints. With 0 they are written only after each task and on a signal.
+    If not given: as often as costs little time."""
     tensorboard: bool = False
     """Log the loss and the accuracies to tensorboard/ in --out."""
 
@@ -202,6 +211,11 @@ def _check_together(config: Config, has_terms: bool) -> None:
     limits.check("tasks", len(config.tasks) if config.tasks[1:] else config.tasks[0], limits.TASKS)
     if config.class_order and config.class_seed is not None:
         raise InputError("give --class-order or --class-seed, not both")
+    if config.deterministic and config.cudnn_benchmark:
+        raise InputError(
+            "--cudnn-benchmark may choose other algorithms in each run, so it does not go with "
+            "--deterministic"
+        )
     if config.momentum and config.optimizer != "sgd":
         raise InputError("--momentum is an option of --optimizer sgd only")
     if config.heads == "per-task" and config.method in ("icarl", "nct"):

@@ -75,6 +75,8 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
         output.print(
             "Backends: " + ", ".join(f"{op} on {b}" for op, b in results["backends"].items())
         )
+    for line in results.get("kernel_failures", []):
+        output.print(f"Replaced: {line}")
     for part, kinds in results["curvature"].items():
         if fallbacks := sum(kind.startswith("diagonal:") for kind in kinds.values()):
             output.print(

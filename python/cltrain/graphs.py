@@ -20,6 +20,10 @@ _EAGER_FIRST = 2
 class Recorder:
     """All that needs a GPU."""
 
+    failure: str | None = None
+    """Why a capture has failed in this process. Some versions of torch do not undo a failed
+    capture in full, and never free its memory, so no other is tried."""
+
     @staticmethod
     def suits(device: torch.device) -> bool:
         return device.type == "cuda"
@@ -68,6 +72,9 @@ class Recorder:
             ):
                 output = work()
         except RuntimeError:
+            # torch 2.11 goes on allocating as if within the capture. Later ones raise here.
+            with contextlib.suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(self.device.index, self.pool)
             for generator, state in states:  # they would go on as if within the capture
                 generator.graphsafe_set_state(state)
             raise
@@ -82,6 +89,8 @@ class _Graph(NamedTuple):
 
 def obstacle(descent: Descent, config: Config) -> str | None:
     """What is known in advance to keep the steps from being captured."""
+    if Recorder.failure is not None:
+        return f"capturing a step failed: {Recorder.failure}"
     if config.analyze:
         return "--analyze keeps its counts on the host"
     if descent.strategy.ranks.count > 1:
@@ -119,7 +128,8 @@ class CapturedSteps:
                     lambda: descent.device_step(*own), descent.strategy.generators()
                 )
             except RuntimeError as error:
-                self._stop(f"capturing a step failed: {str(error).splitlines()[0]}")
+                Recorder.failure = str(error).partition("\n")[0]
+                self._stop(f"capturing a step failed: {Recorder.failure}")
                 return descent.step(*columns)
             self.graphs[kind] = _Graph(own, *captured)
         graph = self.graphs[kind]

@@ -247,21 +247,32 @@ class Method(NamedTuple):
     """Whether it can learn the same classes again, as in a permuted or rotated scenario."""
     defaults: Mapping[str, Any] = {}
     """Options of the run whose usual defaults do not suit it."""
+    ops: tuple[str, ...] = ()
+    """The ops that it calls, beside those of batches and replay."""
+
+
+_OF_ETF = "etf_loss", "etf_classify"
+_OF_COSINES = "etf_logits", "etf_logits_backward"
+_OF_ROUTER = "ova_loss", "ova_predict", *_OF_COSINES
+_OF_PROMPTS = "prompt_mix", "prompt_mix_backward", "project_keys"
+_OF_EWC = "quadratic_penalty_", "accumulate_squares_"
 
 
 def _prompt_method(
     strategy: str, options: type, summary: str, plugins: tuple[str, ...] = ("ova",)
 ) -> Method:
     training = {"optimizer": "adam", "lr": 1e-3, "schedule": "cosine", "heads": "per-task"}
-    return Method(strategy, options, summary, plugins, own_head=True, defaults=training)
+    ops: tuple[str, ...] = _OF_PROMPTS if issubclass(options, PoolOptions) else _OF_COSINES
+    ops += () if plugins else _OF_ROUTER
+    return Method(strategy, options, summary, plugins, own_head=True, defaults=training, ops=ops)
 
 
 # For the methods that train the whole network on, and leave its way of classifying open.
 _GENERAL = ("pronc", "cpr")
 
 
-def _general(strategy: str, options: type, summary: str) -> Method:
-    return Method(strategy, options, summary, _GENERAL, domains=True)
+def _general(strategy: str, options: type, summary: str, *ops: str) -> Method:
+    return Method(strategy, options, summary, _GENERAL, domains=True, ops=ops)
 
 
 METHODS = {
@@ -272,7 +283,7 @@ METHODS = {
     "er": _general("er:ExperienceReplay", NoOptions, "experience replay"),
     "der": _general("der:DER", DEROptions, "dark experience replay, of logits"),
     "derpp": _general("der:DERPlusPlus", DERPlusPlusOptions, "DER++: replay of logits and labels"),
-    "ewc": _general("ewc:OnlineEWC", EWCOptions, "online elastic weight consolidation"),
+    "ewc": _general("ewc:OnlineEWC", EWCOptions, "online elastic weight consolidation", *_OF_EWC),
     "lwf": _general("lwf:LwF", LwFOptions, "learning without forgetting"),
     "cpr": Method(
         "cpr:CPR", CPROptions, "classifier-projection regularisation", ("pronc",), domains=True
@@ -285,8 +296,10 @@ METHODS = {
         domains=True,
         defaults={"optimizer": "adam", "lr": 1e-3},
     ),
-    "agem": _general("gem:AGEM", NoOptions, "averaged gradient episodic memory"),
-    "gem": _general("gem:GEM", GEMOptions, "gradient episodic memory"),
+    "agem": _general(
+        "gem:AGEM", NoOptions, "averaged gradient episodic memory", "multi_gram", "multi_add_"
+    ),
+    "gem": _general("gem:GEM", GEMOptions, "gradient episodic memory", "multi_gram", "multi_add_"),
     "gpm": Method(
         "gpm:GPM",
         GPMOptions,
@@ -294,13 +307,27 @@ METHODS = {
         ("cpr",),
         domains=True,
         defaults={"heads": "per-task"},
+        ops=("project_keys", "accumulate_squares_"),
     ),
     "unified": _general("unified:Unified", NoOptions, "your own terms, from Python"),
-    "icarl": Method("icarl:ICaRL", NoOptions, "iCaRL: distillation and exemplar means", _GENERAL),
-    "ncm": Method("ncm:NearestClassMean", FrozenOptions, "nearest class mean on frozen features"),
+    "icarl": Method(
+        "icarl:ICaRL",
+        NoOptions,
+        "iCaRL: distillation and exemplar means",
+        _GENERAL,
+        ops=("etf_classify",),
+    ),
+    "ncm": Method(
+        "ncm:NearestClassMean",
+        FrozenOptions,
+        "nearest class mean on frozen features",
+        ops=("etf_classify", *_OF_COSINES),
+    ),
     "ranpac": Method("ranpac:RanPAC", RanPACOptions, "ridge regression on random features"),
-    "nct": Method("nct:NCT", ETFOptions, "neural collapse terminus: one fixed ETF"),
-    "pronc": Method("pronc:ProNC", ProNCOptions, "progressive neural collapse", grows_head=True),
+    "nct": Method("nct:NCT", ETFOptions, "neural collapse terminus: one fixed ETF", ops=_OF_ETF),
+    "pronc": Method(
+        "pronc:ProNC", ProNCOptions, "progressive neural collapse", grows_head=True, ops=_OF_ETF
+    ),
     "l2p": _prompt_method("l2p:L2P", L2POptions, "learning to prompt"),
     "dualprompt": _prompt_method(
         "dualprompt:DualPrompt", DualPromptOptions, "a shared prompt, and one for each task"
@@ -312,7 +339,7 @@ METHODS = {
 }
 
 PLUGINS = {
-    "pronc": Method("pronc:ProNCPlugin", ProNCOptions, "ProNC's terms and classifier"),
+    "pronc": Method("pronc:ProNCPlugin", ProNCOptions, "ProNC's terms and classifier", ops=_OF_ETF),
     "cpr": Method("cpr:CPRPlugin", CPROptions, "CPR's term", domains=True),
-    "ova": Method("ova:OVAPlugin", OVAOptions, "KOPPA's router"),
+    "ova": Method("ova:OVAPlugin", OVAOptions, "KOPPA's router", ops=_OF_ROUTER),
 }

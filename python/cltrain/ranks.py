@@ -3,6 +3,7 @@
 import atexit
 import io
 import os
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -11,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+
+from cltrain.errors import Notice
 
 T = TypeVar("T")
 Pass = Callable[[], Tensor]
@@ -22,14 +25,19 @@ class Ranks:
     count: int = 1
 
     @classmethod
-    def join(cls, device: torch.device, task: str) -> "Ranks":
+    def join(cls, device: torch.device, task: str, shares_gpu: bool = False) -> "Ranks":
         """Under torchrun, with the others. Ranks that were given different tasks work alone."""
         if not dist.is_available():
             return cls()
         if not dist.is_initialized() and "TORCHELASTIC_RUN_ID" in os.environ:
             if device.type == "cuda":
                 torch.cuda.set_device(device)
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            if shares_gpu:  # which NCCL refuses
+                message = (
+                    "ranks share a GPU, so they talk through gloo: start one rank for each GPU"
+                )
+                warnings.warn(message, Notice, stacklevel=2)
+            dist.init_process_group("nccl" if device.type == "cuda" and not shares_gpu else "gloo")
             atexit.register(dist.destroy_process_group)
         if not dist.is_initialized():
             return cls()

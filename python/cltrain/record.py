@@ -1,5 +1,6 @@
 """What a run has measured so far."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +32,11 @@ class Record:
     eager: str | None = None
     """Why steps on a GPU were not captured."""
     continues: str | None = None
+    kernel_failures: list[str] = field(default_factory=list)
+    """A line for each kernel that failed its check, and was replaced."""
+
+    def note_failures(self, lines: Iterable[str]) -> None:
+        self.kernel_failures = list(dict.fromkeys([*self.kernel_failures, *lines]))
 
     def score(self, strategy: Strategy, seen: list[Task], batch_size: int) -> None:
         figures, collapse = evaluate(strategy, seen, batch_size, FeatureShift(self.first_features))
@@ -59,4 +65,5 @@ class Record:
             "collapse": self.collapse,
             "train_seconds": self.train_seconds,
             "backends": self.backends,
+            "kernel_failures": self.kernel_failures,
         }

@@ -10,9 +10,9 @@ from cltrain.errors import InputError
 
 INCIDENTAL = frozenset(
     "device data_dir dataset preset stream workers eval_batch_size graph checkpoint_every "  # noqa: SIM905
-    "tensorboard".split()
+    "tensorboard tf32 cudnn_benchmark deterministic".split()
 )
-"""They do not change what a run learns. The data is compared by its checksums instead."""
+"""They change what a run learns at most by rounding. The data is compared by its checksums."""
 _OF_NEW_TASKS = frozenset(
     "tasks class_order class_seed train_per_class test_per_class validation epochs steps lr "  # noqa: SIM905
     "schedule milestones batch_size compile".split()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from cltrain import board, checkpoint, models, resuming, stages, storage
+from cltrain import board, checkpoint, devices, kernel_check, models, resuming, stages, storage
 from cltrain.checkpoint import Checkpoint
 from cltrain.config import Settings, resolve, with_preset
 from cltrain.data import sources
@@ -111,20 +111,24 @@ def execute(
         settings = resolve(request.options, request.terms)
     else:
         settings = _going_on(request, stored, new_tasks=not resumes)
-    device = pick_device(settings.config.device)
-    ranks = Ranks.join(device, repr(dataclasses.replace(settings.config, device="")))
+    device = devices.pick(settings.config.device)
+    devices.check_precision(settings.config, device)
+    shared = devices.shared_by_ranks(settings.config.device)
+    ranks = Ranks.join(device, repr(dataclasses.replace(settings.config, device="")), shared)
     if settings.config.tensorboard:
         board.check_usable(out)
     if request.model is None:
         models.check_name(settings.config.model)
-    # The caller's random state is left as it was.
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+    with devices.own_random_state(device), devices.configured(settings.config, device):
+        # First, since building the model already calls kernels.
+        failures = kernel_check.before_training(settings, device, request.model)
         torch.manual_seed(settings.config.seed)
         with needing_memory("the data", _LESS_DATA):
             if stored is None:
                 experiment = _new(request, settings, device, ranks)
             else:
                 experiment = _restored(request, settings, device, ranks, stored, resumes)
+        experiment.record.note_failures(line for own in ranks.gathered(failures) for line in own)
         if ranks.writes:
             if out is not None:
                 storage.claim(out, overwrite=request.overwrite, resumes=resumes)
@@ -244,14 +248,3 @@ def _restored(
         message = f"the run began on {before} ranks: on {ranks.count}, its rounding will differ"
         warnings.warn(message, Notice, stacklevel=2)
     return experiment
-
-
-def pick_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cuda" and "LOCAL_RANK" in os.environ and torch.cuda.device_count() > 1:
-        name = f"cuda:{os.environ['LOCAL_RANK']}"
-    try:
-        return torch.zeros(1, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"--device {name} cannot be used: {str(error).splitlines()[0]}") from error

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from cltrain import checkpoint, resuming, runner
+from cltrain import checkpoint, devices, resuming, runner
 from cltrain.data import unlabelled
 from cltrain.errors import InputError
 from cltrain.exhaustion import needing_memory
@@ -33,10 +33,10 @@ class Trained:
         self._restore()
 
     def _restore(self) -> None:
-        stored, device = checkpoint.read(self._path), runner.pick_device(self._device)
+        stored, device = checkpoint.read(self._path), devices.pick(self._device)
         settings = resuming.settings_from(stored["options"], {}, None)
         settings = runner.with_model(settings, stored, self._own_model)
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        with devices.own_random_state(device):
             state = checkpoint.on_device(stored["learner"], device)
             self._learner = Learner.restore(settings, state, self._own_model, Ranks())
         strategy = self._learner.strategy
@@ -58,7 +58,10 @@ class Trained:
         if size < 1:
             raise InputError(f"batch_size must be at least 1, not {size}")
         samples = unlabelled.samples(inputs, self._learner.example).to(strategy.device)
-        with needing_memory("predicting", "Lower the batch size"):
+        with (
+            needing_memory("predicting", "Lower the batch size"),
+            devices.tf32(strategy.device, False),
+        ):
             found = (
                 [strategy.predict(own, allowed)[0] for own in strategy.outputs(samples, size)]
                 if len(samples)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import clkernels as ck
-from cltrain import graphs
+from cltrain import devices, graphs
 from cltrain.config import Config
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
@@ -45,6 +45,10 @@ class Observer:
 
     def progress(self, done: int, total: int, loss: float) -> None:
         """The task's steps so far, all of them, and the recent loss."""
+
+    def checkpoint_due(self, epochs: int) -> bool:
+        """Whether to pause for a checkpoint, after so many epochs of the task."""
+        return False
 
     def pause(self, done: int, order: Tensor) -> None:
         """The state may be saved. `order` is that of the generator before this epoch's shuffle."""
@@ -114,8 +118,7 @@ class _Epochs:
                     self.done += 1
                     if self.done < last and self._must_stop():
                         self._pause(order)
-                every = config.checkpoint_every
-                if self._must_stop(look=True) or (every and (epoch + 1) % every == 0):
+                if self._must_stop(look=True) or self.observer.checkpoint_due(epoch + 1):
                     self._pause(generator.get_state())
         self._check_weights()
 
@@ -132,7 +135,11 @@ class _Epochs:
             step = graphs.CapturedSteps(descent, self.observer.runs_eagerly)
         if config.compile:
             step = self._compiled(step)
-        with descent.training(), strategy.network.compiling(config.compile):
+        with (
+            descent.training(),
+            strategy.network.compiling(config.compile),
+            devices.tf32(strategy.device, config.tf32),
+        ):
             yield step, Rate(descent.optimizer, strategy.device if captures else None)
 
     def _compiled(self, step: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -36,6 +36,7 @@ class Watch(Observer):
         self.bar, self.board = bar, board
         self.title, self.since = "", 0.0
         self.has_trained = False
+        self.pace = checkpoint.Pace(run.settings.config.checkpoint_every)
 
     def stop_requested(self) -> bool:
         return self.signals.received is not None
@@ -52,6 +53,9 @@ class Watch(Observer):
         description = f"{self.title}  loss {loss:.3f}"
         self.bar.update(self.row, completed=done, total=total, description=description)
         self.board.log(self.run.descent.steps, {"loss": loss})
+
+    def checkpoint_due(self, epochs: int) -> bool:
+        return self.out is not None and self.ranks.gathered(self.pace.due_after_epoch(epochs))[0]
 
     def pause(self, done: int, order: Tensor) -> None:
         self._count_time()
@@ -79,13 +83,19 @@ class Watch(Observer):
         return self.run.results(status)
 
     def save(self, order: Tensor, *, publishes: bool = False) -> None:
-        """Writes a checkpoint, and then stops if a signal has asked for that."""
+        """Writes a checkpoint, and then stops if a signal has asked for that.
+
+        With `publishes`, a task has ended: the results are written, and a checkpoint if one is due.
+        """
         if self.out is None:
             return
-        self._write_checkpoint(order, outcome := self.outcome("unfinished"))
+        outcome, stops = self.outcome("unfinished"), any(self.ranks.gathered(self.stop_requested()))
+        if stops or not publishes or self.ranks.gathered(self.pace.due_after_task())[0]:
+            self._write_checkpoint(order, outcome)
+            stops = any(self.ranks.gathered(self.stop_requested()))
         if publishes:
             self.publish(outcome)
-        if any(self.ranks.gathered(self.stop_requested())):
+        if stops:
             command = f"clkernels run --resume --out {shlex.quote(str(self.out))}"
             self.bar.console.print(f"Stopped, and saved. To go on: {command}", soft_wrap=True)
             raise KeyboardInterrupt
@@ -103,9 +113,11 @@ class Watch(Observer):
     def _write_checkpoint(self, order: Tensor, outcome: dict[str, Any]) -> None:
         position = self.run.position(order)  # all ranks add to it
         if self.out is not None and self.ranks.writes:
+            start = time.perf_counter()
             state = {"learner": self.run.learner.state_dict(), "position": position}
             measured = {"record": vars(self.record), "results": outcome}
             checkpoint.write(self.run.origin | state | measured, self.out)
+            self.pace.wrote(self.out, time.perf_counter() - start)
 
     def _count_time(self) -> None:
         self.record.train_seconds += time.perf_counter() - self.since

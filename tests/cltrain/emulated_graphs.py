@@ -78,6 +78,7 @@ def install(monkeypatch):
     replays = []
 
     class Recorder:
+        failure = None
         suits = staticmethod(lambda device: True)
 
         def __init__(self, device):

@@ -1,8 +1,11 @@
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
 import cltrain
+from cltrain import graphs
 from cltrain.errors import Notice
 from cltrain.options import METHODS
 from tests.cltrain import emulated_graphs
@@ -98,3 +101,12 @@ def test_real_graphs(arrays, case):
     assert captured["environment"]["eager"] is None
     spreads = (own["collapse"][-1]["within_class_spread"] for own in (captured, eager))
     assert next(spreads) == pytest.approx(next(spreads), rel=1e-2)
+
+
+def test_no_capture_is_tried_after_one_has_failed(arrays, monkeypatch):
+    emulated_graphs.install(monkeypatch)
+    tries = mock.Mock(side_effect=RuntimeError("operation not permitted when stream is capturing"))
+    monkeypatch.setattr(graphs.Recorder, "capture", tries)
+    with pytest.warns(Notice, match="capturing a step failed: operation not permitted"):
+        cltrain.run(dataset=arrays, device="cpu", batch_size=6, **BASE)
+    assert tries.call_count == 1

@@ -118,6 +118,7 @@ def launch(tmp_path):
     context.set_forkserver_preload(["cltrain.runner", "torch._dynamo"])
     np.savez(tmp_path / "data.npz", **patterns())
     flags = f"--dataset {tmp_path}/data.npz --tasks 3 --epochs 14 --batch-size 8 --device cpu"
+    flags += " --checkpoint-every 1"
 
     def start(name, most_bytes=None):
         reader, writer = context.Pipe(duplex=False)
@@ -295,3 +296,32 @@ def test_the_stored_format_1_still_opens_predicts_and_resumes(tmp_path):
     resumed = cltrain.run(dataset=FIXTURE / "data.npz", out=tmp_path / "run", resume=True)
     assert resumed["accuracy"] == stored["accuracy"]
     assert resumed["analysis"]["cga"] == pytest.approx(stored["analysis"]["cga"], rel=1e-3)
+
+
+@pytest.mark.parametrize(("every", "writes"), [(None, 2), (0, 3), (1, 9)])
+def test_a_large_checkpoint_is_written_as_seldom_as_its_cost_asks(
+    arrays, tmp_path, monkeypatch, every, writes
+):
+    model, written, write = with_dropout(), [], checkpoint.write
+    model.register_buffer("backbone", torch.zeros(5 << 20))
+
+    def on_a_slow_disk(*arguments):
+        written.append(write(*arguments))
+        clock.append(100.0)
+
+    clock, real = [], time.perf_counter
+    monkeypatch.setattr(time, "perf_counter", lambda: real() + sum(clock))
+    monkeypatch.setattr(checkpoint, "write", on_a_slow_disk)
+    cltrain.run(model=model, dataset=arrays, out=tmp_path, checkpoint_every=every, **BASE)
+    assert len(written) == writes
+    assert checkpoint.read(tmp_path)["results"]["status"] == "finished"
+
+
+def test_a_long_task_still_gets_checkpoints(tmp_path):
+    pace = checkpoint.Pace(None)
+    (tmp_path / "checkpoint.pt").touch()
+    pace.wrote(tmp_path, seconds=5.0)
+    pace.since -= 50
+    assert not pace.due_after_epoch(1)
+    pace.since -= 51
+    assert pace.due_after_epoch(2)

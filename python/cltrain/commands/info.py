@@ -6,12 +6,7 @@ import torch
 from rich.table import Table
 
 import clkernels as ck
-from cltrain import display
-
-
-def devices() -> list[torch.device]:
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    return [torch.device("cpu"), *gpus]
+from cltrain import devices, display
 
 
 def main() -> int:
@@ -19,7 +14,7 @@ def main() -> int:
     python = platform.python_version()
     console.print(f"clkernels {ck.__version__}, torch {torch.__version__}, Python {python}")
     table = Table("op", "device", "backend", "why", box=display.BOX)
-    for device in devices():
+    for device in devices.available():
         if device.type == "cuda":
             console.print(f"{device}: {torch.cuda.get_device_name(device)}")
         for op, choice in ck.explain_backends(device).items():

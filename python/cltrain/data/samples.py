@@ -1,6 +1,8 @@
 """Labelled samples, held on a device or read as they are needed."""
 
 import itertools
+import multiprocessing
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +19,7 @@ Reader = Callable[[Tensor], Tensor]
 # Shuffled batches are gathered this many bytes at a time, which stay in the cache.
 _BLOCK_BYTES = 1 << 19
 _LOADED_AT_ONCE = 256
+_MOST_WORKERS = 8
 
 
 class Samples:
@@ -75,7 +78,9 @@ class Samples:
         if shuffle is None:
             batches = zip(*(column.split(size) for column in columns), strict=True)
             return itertools.islice(batches, skip, None)
-        order = torch.randperm(len(self), generator=shuffle).to(self.labels.device)
+        order = torch.randperm(len(self), generator=shuffle).to(
+            self.labels.device, non_blocking=True
+        )
         sizes = list(map(len, order.split(size))) if isinstance(size, int) else size
         together = max(1, _BLOCK_BYTES * len(sizes) // max(1, self.nbytes))
         return itertools.islice(_gathered(columns, order, sizes, together), skip, None)
@@ -97,7 +102,19 @@ def _gathered(
 @dataclass(frozen=True)
 class Origin:
     read: Reader
-    workers: int
+    workers: int | None
+    """None leaves their number to `workers_for`."""
+
+    def workers_for(self, device: torch.device) -> int:
+        """A GPU would idle while its thread decodes images. A CPU has no cores to spare."""
+        if self.workers is not None:
+            return self.workers
+        # Elsewhere a worker imports the user's script again, which may not be written for that.
+        forks = multiprocessing.get_all_start_methods()[0] == "fork"
+        if device.type == "cpu" or not forks or multiprocessing.current_process().daemon:
+            return 0
+        cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        return max(0, min(_MOST_WORKERS, cores - 1))
 
 
 class Streamed(Samples):
@@ -157,13 +174,14 @@ class Streamed(Samples):
         loader = DataLoader(
             _Batches(self.origin.read, wanted),
             batch_size=None,
-            num_workers=self.origin.workers if len(wanted) > 1 else 0,
+            num_workers=self.origin.workers_for(device) if len(wanted) > 1 else 0,
             pin_memory=device.type == "cuda",
             # Its own, or making a loader would move the generator that dropout draws from.
             generator=torch.Generator().manual_seed(int(order[0]) if count else 0),
         )
         annotations = [
-            column[order.to(device)].split(size)[skip:] for column in self._annotations()
+            column[order.to(device, non_blocking=True)].split(size)[skip:]
+            for column in self._annotations()
         ]
         for inputs, *others in zip(loader, *annotations, strict=False):
             if isinstance(inputs, InputError):

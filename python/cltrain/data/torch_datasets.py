@@ -114,7 +114,8 @@ def _read_once(reader: _Reader, config: Config) -> tuple[Samples, list[Any], str
         kept += [] if streams else [inputs.clone()]  # a data set may hand out one tensor again
     rows, digest = torch.arange(len(labels)), f"{zlib.crc32(repr(labels).encode(), checksum):08x}"
     if streams:
-        return Streamed(Origin(reader, config.workers), rows, reader.example, rows), labels, digest
+        origin = Origin(reader, config.workers or 0)  # a user's Dataset may not survive a fork
+        return Streamed(origin, rows, reader.example, rows), labels, digest
     return Samples(torch.cat(kept), rows), labels, digest
 
 
