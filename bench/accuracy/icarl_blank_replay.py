@@ -5,8 +5,8 @@ from unittest import mock
 from bench.accuracy.study import Study, print_head, print_row, scores
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
-from cltrain.strategies.exemplars import ExemplarStrategy
-from cltrain.strategies.icarl import ICaRL
+from cltrain.methods.icarl import ICaRL
+from cltrain.methods.shared.exemplars import ExemplarStrategy
 
 
 class BlankReplay(ICaRL):
@@ -25,6 +25,6 @@ class BlankReplay(ICaRL):
 if __name__ == "__main__":
     study = Study(__doc__, ["test"])
     study.arguments.runs /= "icarl-blank-replay"
-    with mock.patch("cltrain.strategies.icarl.ICaRL", BlankReplay):
+    with mock.patch("cltrain.methods.icarl.ICaRL", BlankReplay):
         print_head("Class-IL", "Task-IL")
         print_row(*scores(study.run({"preset": "mnist-icarl-500"}, range(5))))

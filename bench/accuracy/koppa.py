@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from bench.accuracy.study import Options, Results, Study, mean_and_spread, print_head, print_row
-from cltrain.config import resolve
+from cltrain.config.options import OVAOptions
+from cltrain.config.settings import resolve
 from cltrain.data import sources
 from cltrain.data.tasks import Task, split
-from cltrain.evaluation import percentages
-from cltrain.experiment import Experiment
+from cltrain.engine.experiment import Experiment
+from cltrain.engine.training import Observer, train_task
+from cltrain.evaluation.accuracy import percentages
+from cltrain.evaluation.shift import FeatureShift
+from cltrain.methods.ova import OVAPlugin
 from cltrain.models.network import Outputs
-from cltrain.options import OVAOptions
-from cltrain.shift import FeatureShift
-from cltrain.strategies.ova import OVAPlugin
-from cltrain.training import Observer, train_task
 
 DATA = {"model": "facebook/dinov2-small", "image_size": 56, "tasks": 10, "augment": False}
 TEST = DATA | {"train_per_class": 20, "test_per_class": 30}

@@ -2,11 +2,11 @@ import pytest
 import torch
 
 from bench import timing
-from cltrain.config import resolve
+from cltrain.config.settings import resolve
 from cltrain.data import sources
 from cltrain.data.tasks import split
-from cltrain.experiment import Experiment
-from cltrain.training import Observer, train_task
+from cltrain.engine.experiment import Experiment
+from cltrain.engine.training import Observer, train_task
 
 METHODS = {
     "ER": {"preset": "mnist-er-500"},

@@ -14,11 +14,11 @@ import clkernels as ck
 import cltrain
 from bench.accuracy.study import print_head, print_row
 from bench.runs.protocol import made_up
-from cltrain import training
+from cltrain.engine import training
+from cltrain.engine.optimizers import PlainSGD
+from cltrain.engine.stepper import Descent
 from cltrain.models.network import Network
-from cltrain.strategies.base import Strategy
-from cltrain.strategies.descent import Descent
-from cltrain.strategies.optimizers import PlainSGD
+from cltrain.strategy.base import Strategy
 
 # A call's time, less that of the listed calls within it, counts for its part.
 PARTS: dict[str, list[tuple[Any, str]]] = {

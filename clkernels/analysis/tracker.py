@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from clkernels import ranks
-from clkernels.analysis.traceless import leaving_its_generators, unnoticed, without_hooks
+from clkernels import distributed
+from clkernels.analysis.preserve_state import leaving_its_generators, unnoticed, without_hooks
 from clkernels.curvature.samples import Batches, read_batches
 from clkernels.ops.dots import multi_dot
 
@@ -66,7 +66,7 @@ class ForgettingTracker:
         for name, value in sizes.items():
             if not isinstance(value, int) or value < 1:
                 raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
-        ranks.refuse_sharded(model)
+        distributed.refuse_sharded(model)
         self.model = model
         self.every = every
         self._loss = loss or self._cross_entropy

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from clkernels import ranks
+from clkernels import distributed
 from clkernels.curvature import closed_forms
+from clkernels.curvature.fisher_pass import Trial, sweep, trained_parameters
 from clkernels.curvature.layers import Use
 from clkernels.curvature.samples import (
     Batches,
@@ -14,7 +15,6 @@ from clkernels.curvature.samples import (
     check_kind,
     logits_of,
 )
-from clkernels.curvature.sweep import Trial, sweep, trained_parameters
 from clkernels.ops.squares import accumulate_squares_
 
 
@@ -24,7 +24,7 @@ def diagonal_fisher(
     *,
     kind: str = "sampled",
     generator: torch.Generator | None = None,
-    group: ranks.Group = None,
+    group: distributed.Group = None,
 ) -> dict[str, Tensor]:
     """F = the mean over samples of (∇ log p(y | x))², each sample's gradient squared on its own.
 
@@ -50,7 +50,7 @@ def diagonal_fisher(
         model, batches, kind, generator, lambda trial: DiagonalCollector(model, params, trial)
     )
     fisher = collector.means(count)
-    ranks.average_(fisher.values(), count, ranks.group_of(model, group))
+    distributed.average_(fisher.values(), count, distributed.group_of(model, group))
     return fisher
 
 

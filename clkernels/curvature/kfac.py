@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from clkernels import ranks
+from clkernels import distributed
 from clkernels.curvature import closed_forms
 from clkernels.curvature.diagonal import DiagonalCollector
+from clkernels.curvature.fisher_pass import Trial, sweep, trained_parameters
 from clkernels.curvature.layers import Use
 from clkernels.curvature.moments import SecondMoments
 from clkernels.curvature.running import ByName
 from clkernels.curvature.samples import Batches, Targets, check_kind
-from clkernels.curvature.sweep import Trial, sweep, trained_parameters
 
 # Past ResNet-50's 4,608 and ViT-H's 5,120. Such a factor and its eigenvectors take 0.5 GB.
 WIDEST = 8192
@@ -49,7 +49,7 @@ def kfac_factors(
     kind: str = "sampled",
     generator: torch.Generator | None = None,
     widest: int = WIDEST,
-    group: ranks.Group = None,
+    group: distributed.Group = None,
 ) -> Factors:
     """A = E[a aᵀ] over a layer's inputs, with a 1 appended for its bias, and G = E[δ δᵀ].
 
@@ -75,7 +75,7 @@ def kfac_factors(
         factors[name] = a.mean(count), g.mean(count)
     factors.diagonal = collector.rest.means(count)
     means = [*(factor for pair in factors.values() for factor in pair), *factors.diagonal.values()]
-    ranks.average_(means, count, ranks.group_of(model, group))
+    distributed.average_(means, count, distributed.group_of(model, group))
     return factors
 
 
@@ -86,7 +86,7 @@ def ekfac_scales(
     bases: Mapping[str, tuple[Tensor, Tensor]],
     kind: str,
     generator: torch.Generator | None,
-    group: ranks.Group = None,
+    group: distributed.Group = None,
 ) -> dict[str, Tensor]:
     """For each layer, the mean of (U_gᵀ ∇W U_a)² over samples. `bases` holds (U_a, U_g)."""
     params = trained_parameters(model)
@@ -94,7 +94,7 @@ def ekfac_scales(
         model, batches, kind, generator, lambda _: _MomentCollector(params, layers, bases)
     )
     scales = {name: total.div_(count) for name, total in collector.totals.items()}
-    ranks.average_(scales.values(), count, group)
+    distributed.average_(scales.values(), count, group)
     return scales
 
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from clkernels import ranks
+from clkernels import distributed
 from clkernels.curvature.diagonal import diagonal_fisher
 from clkernels.curvature.samples import Batches, read_batches
 from clkernels.ops.ascent import fisher_ascent_
-from clkernels.ops.memory import padded
+from clkernels.ops.layout import padded
 
 
 class Step(NamedTuple):
@@ -48,8 +48,8 @@ class ByName:
 class RunningDiagonal:
     """F ← decay·F + F_new. It follows a parameter that grows or moves to another device."""
 
-    def __init__(self, model: nn.Module, kind: str, decay: float, group: ranks.Group) -> None:
-        ranks.refuse_sharded(model)
+    def __init__(self, model: nn.Module, kind: str, decay: float, group: distributed.Group) -> None:
+        distributed.refuse_sharded(model)
         self.model = model
         self._group = group
         self.params = ByName(model)
@@ -62,9 +62,9 @@ class RunningDiagonal:
         self._fitted: dict[Tensor, Tensor] = {}
 
     @property
-    def group(self) -> ranks.Group:
+    def group(self) -> distributed.Group:
         # Looked up each time, since a process group cannot be copied or pickled.
-        return ranks.group_of(self.model, vars(self).get("_group"))
+        return distributed.group_of(self.model, vars(self).get("_group"))
 
     def update(self, batches: Batches, generator: torch.Generator | None) -> None:
         counted = Counted(batches, self.model)
@@ -77,7 +77,7 @@ class RunningDiagonal:
 
     def note(self, mean: float, samples: int) -> None:
         """The mean is the first rank's, as a sum's rounding varies with the thread count."""
-        means, counts = zip(*ranks.gathered((mean, samples), self.group), strict=True)
+        means, counts = zip(*distributed.gathered((mean, samples), self.group), strict=True)
         self.mean, self.samples = means[0], self.samples + sum(counts)
 
     def add_diagonal(self, new: dict[str, Tensor]) -> None:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from clkernels import ranks
+from clkernels import distributed
 from clkernels.curvature import kfac
 from clkernels.curvature.running import Counted, RunningDiagonal, Step, check_finite, mean_of
 from clkernels.curvature.samples import Batches
@@ -17,7 +17,7 @@ CURVATURES = ("diagonal", "kfac", "ekfac")
 
 
 def running_curvature(
-    model: nn.Module, curvature: str, kind: str, decay: float, group: ranks.Group
+    model: nn.Module, curvature: str, kind: str, decay: float, group: distributed.Group
 ) -> RunningDiagonal:
     if curvature not in CURVATURES:
         raise ValueError(f"unknown curvature {curvature!r}: choose {', '.join(CURVATURES)}")
@@ -40,7 +40,13 @@ class RunningKFAC(RunningDiagonal):
     """What has no factors, as all has before the first update, takes the diagonal's step."""
 
     def __init__(
-        self, model: nn.Module, kind: str, decay: float, group: ranks.Group, *, corrected: bool
+        self,
+        model: nn.Module,
+        kind: str,
+        decay: float,
+        group: distributed.Group,
+        *,
+        corrected: bool,
     ) -> None:
         super().__init__(model, kind, decay, group)
         self.corrected = corrected
@@ -73,7 +79,7 @@ class RunningKFAC(RunningDiagonal):
             check_finite(moments)
             for name, block in blocks.items():
                 if name in old:
-                    moments[name] += ranks.first(
+                    moments[name] += distributed.first(
                         self.decay * _in_basis(block.factor, old[name].factor), self.group
                     )
                 blocks[name] = block._replace(factor=block.factor._replace(scales=moments[name]))
@@ -90,7 +96,7 @@ class RunningKFAC(RunningDiagonal):
         if old is not None:
             a, g = old.a.lerp(a, 1 / tasks), old.g.lerp(g, 1 / tasks)
         # Eigenvectors are not unique, and other ones would turn the same noise another way.
-        factor = (ranks.first(part, self.group) for part in kronecker_factor(a, tasks * g))
+        factor = (distributed.first(part, self.group) for part in kronecker_factor(a, tasks * g))
         return Block(layer, tasks, a, g, KroneckerFactor(*factor))
 
     def coverage(self) -> dict[str, str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from clkernels import ranks
+from clkernels import distributed
 
 KINDS = ("sampled", "empirical", "weighted", "exact")
 
@@ -24,7 +24,7 @@ def measuring(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Eval mode, eager, with gradients and without autocast; then all as it was."""
     modes = [(module, module.training) for module in model.modules()]
     with contextlib.ExitStack() as stack:
-        stack.enter_context(ranks.bypassing_ddp(model))
+        stack.enter_context(distributed.bypassing_ddp(model))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         if any(isinstance(module, nn.RNNBase) for module, _ in modes):

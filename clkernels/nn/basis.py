@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from clkernels import ranks
+from clkernels import distributed
 from clkernels.nn.geometry import like, widened
 
 
@@ -13,7 +13,7 @@ def extend_basis(
     *,
     energy: float,
     update: str = "residual",
-    group: ranks.Group = None,
+    group: distributed.Group = None,
 ) -> Tensor:
     """The basis with the fewest rows added that make it hold `energy` of the queries' squared norm.
 
@@ -38,7 +38,7 @@ def extend_basis(
     if update not in ("residual", "svd"):
         raise ValueError(f"unknown update {update!r}: choose residual or svd")
     if group is not None:
-        rows = torch.cat(ranks.gathered(rows.cpu(), group)).to(rows.device)
+        rows = torch.cat(distributed.gathered(rows.cpu(), group)).to(rows.device)
     shape = rows.shape
     if not rows.isfinite().all():
         raise ValueError("queries holds NaN or infinity")
@@ -56,7 +56,7 @@ def extend_basis(
     real = values > max(epsilon * spread, 8 * min(epsilon, 2.0**-23)) * total.sqrt()
     new = vectors[real & (missed_without > (1 - energy) * total)][: old.shape[1] - len(old)]
     new = torch.linalg.qr(_outside(new, old).T).Q.T
-    return ranks.first(like(torch.cat([old, new]), queries), group)
+    return distributed.first(like(torch.cat([old, new]), queries), group)
 
 
 def _outside(rows: Tensor, basis: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from clkernels import ranks
+from clkernels import distributed
 from clkernels.nn.buffers import Growing
 from clkernels.nn.geometry import etf_basis, etf_vertices, grow_etf_basis
 from clkernels.ops.checks import check_labels, check_matrices
@@ -42,7 +42,7 @@ class ProgressiveETF(Growing):
         labels: Tensor,
         num_classes: int | None = None,
         *,
-        group: ranks.Group = None,
+        group: distributed.Group = None,
     ) -> None:
         """Becomes the ETF nearest to the class means of the normalised features [N, d].
 
@@ -51,7 +51,9 @@ class ProgressiveETF(Growing):
         """
         check_matrices(features=features, head=self.basis.to(features.device))
         if num_classes is None:
-            num_classes = max(ranks.gathered(int(labels.max()) + 1 if labels.numel() else 0, group))
+            num_classes = max(
+                distributed.gathered(int(labels.max()) + 1 if labels.numel() else 0, group)
+            )
         features, labels = features.cpu().double(), labels.cpu()
         check_labels(labels, len(features), num_classes, features.device)
         sums = features.new_zeros(num_classes, self.in_features)
@@ -59,7 +61,7 @@ class ProgressiveETF(Growing):
             sums.index_add_(0, labels.long(), F.normalize(features)),
             labels.bincount(minlength=num_classes),
         )
-        sums, counts = (torch.stack(ranks.gathered(part, group)).sum(0) for part in own)
+        sums, counts = (torch.stack(distributed.gathered(part, group)).sum(0) for part in own)
         if empty := (counts == 0).nonzero().flatten().tolist():
             raise ValueError(
                 f"classes {empty[:10]} have no samples, so no mean to fit: give each class at "
@@ -72,7 +74,7 @@ class ProgressiveETF(Growing):
         new_classes: int,
         *,
         generator: torch.Generator | None = None,
-        group: ranks.Group = None,
+        group: distributed.Group = None,
     ) -> None:
         self._adopt(grow_etf_basis(self.basis, new_classes, generator=generator), group)
 
@@ -99,8 +101,8 @@ class ProgressiveETF(Growing):
         return self.vertices
 
     @torch.inference_mode(False)  # or the buffers could not be loaded into later
-    def _adopt(self, basis: Tensor, group: ranks.Group) -> None:
-        basis = ranks.first(basis, group)
+    def _adopt(self, basis: Tensor, group: distributed.Group) -> None:
+        basis = distributed.first(basis, group)
         self.basis, self.vertices = (
             basis.to(self.basis, copy=True),
             etf_vertices(basis).to(self.vertices),

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from clkernels import ranks
+from clkernels import distributed
 from clkernels.nn.buffers import Growing
 from clkernels.ops.checks import check_labels, check_matrices
 from clkernels.ops.ova import ova_loss, ova_predict, ova_scores
@@ -58,7 +58,7 @@ class OVAHead(Growing):
         *,
         balanced: bool = True,
         generator: torch.Generator | None = None,
-        group: ranks.Group = None,
+        group: distributed.Group = None,
     ) -> None:
         """Keeps `count` random rows of a task's features [n, d]: if `balanced`, class by class."""
         check_matrices(features=features, head=self.prototypes.to(features.device))
@@ -67,7 +67,8 @@ class OVAHead(Growing):
             raise ValueError(f"count must be at least 0, not {count}")
         if group is not None:
             features, labels = (
-                torch.cat(ranks.gathered(own.detach().cpu(), group)) for own in (features, labels)
+                torch.cat(distributed.gathered(own.detach().cpu(), group))
+                for own in (features, labels)
             )
         device = "cpu" if generator is None else generator.device
         rows = torch.randperm(len(labels), generator=generator, device=device).to(labels.device)
@@ -77,7 +78,7 @@ class OVAHead(Growing):
                 ordered, ordered
             )
             rows = rows[by_class[rank.argsort(stable=True)]]
-        rows = ranks.first(rows, group)
+        rows = distributed.first(rows, group)
         for name, values in (("prototypes", features), ("prototype_labels", labels)):
             old = getattr(self, name)
             setattr(self, name, torch.cat([old, values.detach()[rows[:count]].to(old)]))

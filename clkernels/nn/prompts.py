@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from clkernels import ranks
+from clkernels import distributed
 from clkernels.nn.basis import extend_basis
 from clkernels.nn.buffers import Growing
 from clkernels.ops.projection import project_keys
@@ -106,7 +106,7 @@ class PromptPool(Growing):
         *,
         energy: float = 0.975,
         update: str = "residual",
-        group: ranks.Group = None,
+        group: distributed.Group = None,
     ) -> None:
         """Ends a task: freezes its keys, and keeps later ones orthogonal to its queries [n, d]."""
         basis = extend_basis(self.basis, queries, energy=energy, update=update, group=group)
@@ -120,7 +120,7 @@ class PromptPool(Growing):
         optimizer: torch.optim.Optimizer | None = None,
         *,
         generator: torch.Generator | None = None,
-        group: ranks.Group = None,
+        group: distributed.Group = None,
     ) -> None:
         """Freezes this task's components and starts the next ones, without momentum."""
         if self.task + 1 >= self.tasks:
@@ -138,7 +138,7 @@ class PromptPool(Growing):
             self.frozen_attention = torch.cat([self.frozen_attention, self.attention], 1)
         self._start_components(generator)
         for param in self.parameters():
-            param.copy_(ranks.first(param, group))
+            param.copy_(distributed.first(param, group))
             param.grad = None
             if optimizer is not None:
                 optimizer.state.pop(param, None)

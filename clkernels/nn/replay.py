@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from clkernels.ops.memory import beside
+from clkernels.ops.layout import beside
 from clkernels.ops.reservoir import reservoir_draw, reservoir_update_
 
 _PREFIX = "columns."

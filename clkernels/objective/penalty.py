@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from clkernels import ranks
+from clkernels import distributed
 from clkernels.curvature.running import ByName, fit
 from clkernels.curvature.running_kfac import Block, RunningKFAC, running_curvature
 from clkernels.curvature.samples import Batches, check_kind
@@ -33,7 +33,7 @@ class WeightPenalty:
         *,
         fisher_kind: str = "weighted",
         fisher_decay: float = 1.0,
-        group: ranks.Group = None,
+        group: distributed.Group = None,
     ) -> None:
         check_kind(fisher_kind)
         if not 0 <= fisher_decay < math.inf:

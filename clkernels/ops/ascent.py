@@ -7,7 +7,7 @@ from torch import Tensor
 
 from clkernels.backends.native import ascent as native
 from clkernels.backends.reference import ascent as reference
-from clkernels.ops import checks, memory
+from clkernels.ops import checks, layout
 from clkernels.ops.dispatch import Kernels, implementations
 from clkernels.ops.library import as_list, as_scalar, define, without_grad
 
@@ -83,17 +83,17 @@ def _run(
     checks.check_alike(lists)
     if len(dtypes) > 1:
         _check_saved(saved, params)
-    memory.check_no_overlap(written, read)
+    layout.check_no_overlap(written, read)
     kernel = _KERNELS.choose(device, dtypes)
 
     rng = given_or_drawn(rng, device)
     state = rng.contiguous()
-    operands = memory.lined_up(params, grads, fishers, saved)
+    operands = layout.lined_up(params, grads, fishers, saved)
     if params:
         without_grad(kernel, operands, [lr, damping, temperature], state, normalize)
     else:
         state[1] += 1
-    memory.write_back([*params, *saved, rng], [*operands[0], *operands[3], state])
+    layout.write_back([*params, *saved, rng], [*operands[0], *operands[3], state])
 
 
 def _fake(params: list[Tensor], grads: list[Tensor], fishers: list[Tensor], *_: object) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from clkernels.backends.native import batch as native
 from clkernels.backends.reference import batch as reference
-from clkernels.ops import checks, memory
+from clkernels.ops import checks, layout
 from clkernels.ops.dispatch import Kernels, implementations
 from clkernels.ops.library import as_list, define
 
@@ -62,7 +62,7 @@ def _per_channel(name: str, values: Tensor | Sequence[float] | None, like: Tenso
         return values
     numbers = tuple(map(float, values))
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
-        return memory.beside(torch.tensor(numbers, dtype=torch.float32, device="cpu"), like)
+        return layout.beside(torch.tensor(numbers, dtype=torch.float32, device="cpu"), like)
     return _remembered(name, numbers, like.device)
 
 
@@ -103,7 +103,7 @@ def _run(
     out = _empty(images, rows, dtype, channels_last)
     kernel(images, rows, reference.Recipe(mean, std, padding, flip, state), out)
     if rng is not None and state is not None:
-        memory.write_back([rng], [state])
+        layout.write_back([rng], [state])
     return out
 
 

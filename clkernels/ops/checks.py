@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from clkernels.backends.native import survey
+from clkernels.backends.native import fast_checks
 
 INTEGERS = frozenset({torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8})
 FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64})
@@ -61,7 +61,7 @@ def check_lists(lists: Mapping[str, Sequence[Tensor]]) -> set[torch.dtype]:
     for name, tensors in others:
         if len(tensors) != len(leading):
             raise ValueError(f"{name} has {len(tensors)} tensors, but {first} has {len(leading)}")
-    if leading and survey.plain(*lists.values()):
+    if leading and fast_checks.plain(*lists.values()):
         return {torch.float32}
     every = [tensor for tensors in lists.values() for tensor in tensors]
     dtypes = set(map(_DTYPE, every))
@@ -81,7 +81,7 @@ def check_lists(lists: Mapping[str, Sequence[Tensor]]) -> set[torch.dtype]:
 
 def check_matrices(**matrices: Tensor | None) -> set[torch.dtype]:
     """Floating-point matrices of one width, on one device. Returns their dtypes."""
-    shapes = survey.shapes([matrix for matrix in matrices.values() if matrix is not None])
+    shapes = fast_checks.shapes([matrix for matrix in matrices.values() if matrix is not None])
     if shapes and len(shapes[0]) == 2 and len({shape[1:] for shape in shapes}) == 1:
         return {torch.float32}
     first, leading = next(iter(matrices.items()))
@@ -121,7 +121,7 @@ def check_labels(labels: Tensor, count: int, classes: int, device: torch.device)
 
 
 def check_shapes(name: str, tensors: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> None:
-    if survey.shapes(tensors) == shapes:
+    if fast_checks.shapes(tensors) == shapes:
         return
     for index, (tensor, shape) in enumerate(zip(tensors, shapes, strict=True)):
         if tensor.shape != shape:
@@ -130,7 +130,7 @@ def check_shapes(name: str, tensors: Sequence[Tensor], shapes: Sequence[Sequence
 
 def check_alike(lists: Mapping[str, Sequence[Tensor]]) -> None:
     """Every list has the shapes of the first."""
-    if survey.alike(*lists.values()):
+    if fast_checks.alike(*lists.values()):
         return
     (_, leading), *others = lists.items()
     shapes = shapes_of(leading)
@@ -139,7 +139,7 @@ def check_alike(lists: Mapping[str, Sequence[Tensor]]) -> None:
 
 
 def shapes_of(tensors: Sequence[Tensor]) -> list[tuple[int, ...]]:
-    return survey.shapes(tensors) or [tensor.shape for tensor in tensors]
+    return fast_checks.shapes(tensors) or [tensor.shape for tensor in tensors]
 
 
 def check_scalar(name: str, scalar: Tensor, device: torch.device, least: float = -math.inf) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from clkernels.backends.native import dots as native
 from clkernels.backends.reference import dots as reference
 from clkernels.backends.reference.rows import result_dtype
-from clkernels.ops import checks, memory
+from clkernels.ops import checks, layout
 from clkernels.ops.dispatch import Kernels, implementations
 from clkernels.ops.library import LIBRARY, as_list, as_scalar, define, savable
 
@@ -57,7 +57,7 @@ def _lined_up(lists: dict[str, Tensors]) -> tuple[list[Tensors], set[torch.dtype
     if not leading:
         raise ValueError(f"{first} has no tensors")
     checks.check_alike(lists)
-    return memory.lined_up(*lists.values()), dtypes
+    return layout.lined_up(*lists.values()), dtypes
 
 
 def _result(sums: Tensor, dtypes: set[torch.dtype]) -> Tensor:
@@ -89,9 +89,9 @@ def _add(ys: Tensors, xs: Tensors, alpha: Tensor) -> None:
         return
     with torch.no_grad():
         (sums, addends), dtypes = _lined_up({"ys": ys, "xs": xs})
-        memory.check_no_overlap({"ys": ys}, {"xs": xs})
+        layout.check_no_overlap({"ys": ys}, {"xs": xs})
         _ADD_KERNELS.choose(ys[0].device, dtypes)(sums, addends, alpha)
-    memory.write_back(ys, sums)
+    layout.write_back(ys, sums)
 
 
 def _fake_dot(xs: Tensors, ys: Tensors) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from clkernels.backends.reference.rows import result_dtype
-from clkernels.ops import ascent, checks, memory
+from clkernels.ops import ascent, checks, layout
 from clkernels.ops.dispatch import Kernels
 from clkernels.ops.kfac_workspace import Layout, plan
 from clkernels.ops.library import as_list, as_scalar, define
@@ -122,10 +122,10 @@ def _run(
     checks.check_shapes("grads", grads, shapes)
     checks.check_shapes("bias_grads", bias_grads, checks.shapes_of(biases))
     dtype = torch.float64 if torch.float64 in dtypes else torch.float32
-    layout = Layout(tuple(shapes), tuple(biased), dtype, device)
-    _check_factors(layout.matrices(), a_vectors, g_vectors, scales)
+    layers = Layout(tuple(shapes), tuple(biased), dtype, device)
+    _check_factors(layers.matrices(), a_vectors, g_vectors, scales)
     # The gradients and the factors are all read before a weight is written.
-    memory.check_no_overlap({"params": params, "biases": biases}, {})
+    layout.check_no_overlap({"params": params, "biases": biases}, {})
     kernel = _KERNELS.choose(device, dtypes)
 
     rng = ascent.given_or_drawn(rng, device)
@@ -133,7 +133,7 @@ def _run(
         rng[1] += 1
         return
     with torch.no_grad():
-        groups, first, second = plan(layout)
+        groups, first, second = plan(layers)
         a_stacks, g_stacks = (
             [_stacked(own, g, dtype) for g in groups] for own in (a_vectors, g_vectors)
         )
@@ -142,7 +142,7 @@ def _run(
         for a, g, rotated, half in products:
             torch.matmul(torch.matmul(g.mT, rotated, out=half), a, out=rotated)
         second.flat.zero_()
-        operands = [second.matrices, first.matrices, memory.contiguous(scales), []]
+        operands = [second.matrices, first.matrices, layout.contiguous(scales), []]
         state = rng.clone()
         kernel(operands, [lr, damping, temperature], state, False)
         for a, g, half, update in products:
@@ -164,10 +164,10 @@ def _add(kernel: Any, params: Tensors, updates: Tensors, rng: Tensor) -> None:
         torch.autograd.graph.increment_version(params)
         return
     # θ += 1·update/(0 + 1), for the kernel's stochastic rounding.
-    dense = memory.densely(params)
-    operands = [dense, memory.laid_out_like(updates, dense), list(map(torch.zeros_like, dense)), []]
+    dense = layout.densely(params)
+    operands = [dense, layout.laid_out_like(updates, dense), list(map(torch.zeros_like, dense)), []]
     kernel(operands, [as_scalar("", value) for value in (1.0, 1.0, 0.0)], rng.clone(), False)
-    memory.write_back(params, dense)
+    layout.write_back(params, dense)
 
 
 def _check_layers(shapes: list[tuple[int, ...]], biases: Tensors, biased: list[int]) -> None:
@@ -181,8 +181,8 @@ def _check_layers(shapes: list[tuple[int, ...]], biases: Tensors, biased: list[i
 
 
 def _check_factors(shapes: list[tuple[int, int]], *factors: Tensors) -> None:
-    layers = zip(shapes, *map(checks.shapes_of, factors), strict=True)
-    for index, ((height, width), *own) in enumerate(layers):
+    sizes = zip(shapes, *map(checks.shapes_of, factors), strict=True)
+    for index, ((height, width), *own) in enumerate(sizes):
         if own != [(width, width), (height, height), (height, width)]:
             found = list(map(tuple, own))
             raise ValueError(

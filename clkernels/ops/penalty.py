@@ -9,7 +9,7 @@ from torch import Tensor
 from clkernels.backends.native import penalty as native
 from clkernels.backends.reference import penalty as reference
 from clkernels.backends.reference.rows import result_dtype
-from clkernels.ops import checks, memory
+from clkernels.ops import checks, layout
 from clkernels.ops.dispatch import Kernels, implementations
 from clkernels.ops.library import LIBRARY, as_list, as_scalar, define, savable
 
@@ -62,14 +62,14 @@ def _penalize(
     checks.check_scalar("weight", weight, device)
     checks.check_alike(lists)
     if op == "_":
-        memory.check_no_overlap({"grads": grads}, read)
+        layout.check_no_overlap({"grads": grads}, read)
     kernel = _KERNELS[op].choose(device, dtypes)
     if not params:
         return weight.new_zeros((), dtype=torch.float32)
     with torch.no_grad():
-        operands = memory.lined_up(params, anchors, fishers, grads)
+        operands = layout.lined_up(params, anchors, fishers, grads)
         value = kernel(operands, weight, op == "_")
-    memory.write_back(grads, operands[3])
+    layout.write_back(grads, operands[3])
     return value
 
 

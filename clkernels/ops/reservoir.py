@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
+from clkernels.backends.native import fast_checks
 from clkernels.backends.native import reservoir as native
-from clkernels.backends.native import survey
 from clkernels.backends.reference import reservoir as reference
-from clkernels.ops import checks, memory
+from clkernels.ops import checks, layout
 from clkernels.ops.dispatch import Kernels, implementations
 from clkernels.ops.library import define
 
@@ -23,7 +23,7 @@ def _update(stores: list[Tensor], values: list[Tensor], state: Tensor) -> None:
     device = state.device
     checks.check_counters("state", state, device, "seed", "offset", "seen")
     # It also vouches for contiguous tensors on the CPU, which a small step cannot afford to check.
-    plain = survey.apart(2, stores, [state], values)
+    plain = fast_checks.apart(2, stores, [state], values)
     capacity, count = stores[0].shape[:1], values[0].shape[:1]
     for index, (store, new) in enumerate(zip(stores, values, strict=True)):
         if not plain or store.dtype != new.dtype:
@@ -37,10 +37,10 @@ def _update(stores: list[Tensor], values: list[Tensor], state: Tensor) -> None:
             )
     staged = written = [*stores, state]
     if not plain:
-        memory.check_no_overlap({"stores": stores, "state": [state]}, {"values": values})
-        staged, values = memory.contiguous(written), memory.contiguous(values)
+        layout.check_no_overlap({"stores": stores, "state": [state]}, {"values": values})
+        staged, values = layout.contiguous(written), layout.contiguous(values)
     _UPDATE_KERNELS.choose(device, ())(staged[:-1], values, staged[-1])
-    memory.write_back(written, staged)
+    layout.write_back(written, staged)
 
 
 def _draw(state: Tensor, capacity: int, count: int) -> Tensor:
@@ -50,7 +50,7 @@ def _draw(state: Tensor, capacity: int, count: int) -> Tensor:
         raise ValueError(f"count is {count}, but must be from 0 to the {held} rows that are held")
     staged = state.contiguous()
     rows = _DRAW_KERNELS.choose(state.device, ())(staged, capacity, count)
-    memory.write_back([state], [staged])
+    layout.write_back([state], [staged])
     return rows
 
 

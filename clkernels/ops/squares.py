@@ -7,7 +7,7 @@ from torch import Tensor
 
 from clkernels.backends.native import squares as native
 from clkernels.backends.reference import squares as reference
-from clkernels.ops import checks, memory
+from clkernels.ops import checks, layout
 from clkernels.ops.dispatch import Kernels, implementations
 from clkernels.ops.library import as_list, define
 
@@ -35,12 +35,12 @@ def _run(totals: list[Tensor], values: list[Tensor]) -> None:
     checks.check_shapes("values", values, [(*rows, *shape) for shape in checks.shapes_of(totals)])
     if dtypes != {torch.float32}:
         _check_precision(totals)
-    memory.check_no_overlap({"totals": totals}, {"values": values})
+    layout.check_no_overlap({"totals": totals}, {"values": values})
     kernel = _KERNELS.choose(totals[0].device, dtypes)
     with torch.no_grad():
-        staged = memory.contiguous(totals)
-        kernel(staged, memory.contiguous(values))
-    memory.write_back(totals, staged)
+        staged = layout.contiguous(totals)
+        kernel(staged, layout.contiguous(values))
+    layout.write_back(totals, staged)
 
 
 def _check_precision(totals: list[Tensor]) -> None:

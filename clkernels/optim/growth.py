@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from clkernels.ops.memory import padded
+from clkernels.ops.layout import padded
 
 
 def pad_state(optimizer: torch.optim.Optimizer, param: Tensor, old_shape: torch.Size) -> None:

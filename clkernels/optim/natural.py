@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from clkernels import ranks
+from clkernels import distributed
 from clkernels.curvature.running import Step
 from clkernels.curvature.running_kfac import running_curvature
 from clkernels.curvature.samples import Batches, check_kind
-from clkernels.ops.memory import beside
+from clkernels.ops.layout import beside
 
 _STATE_FORMAT = 1
 
@@ -43,7 +43,7 @@ class NaturalGradient(Optimizer):
         fisher_kind: str = "sampled",
         fisher_decay: float = 1.0,
         generator: torch.Generator | None = None,
-        group: ranks.Group = None,
+        group: distributed.Group = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError("NaturalGradient takes the parameters, then the model that holds them")

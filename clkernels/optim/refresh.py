@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from clkernels import ranks
+from clkernels import distributed
 from clkernels.curvature.running import Step
 from clkernels.curvature.running_kfac import running_curvature
 from clkernels.curvature.samples import Batches
-from clkernels.ops.memory import beside
+from clkernels.ops.layout import beside
 from clkernels.optim.growth import pad_state
 from clkernels.optim.overflow import OverflowWatch
 from clkernels.optim.settings import resolve
@@ -49,7 +49,7 @@ class Refresh(Optimizer):
         preset: str = "paper",
         scaler: torch.amp.GradScaler | None = None,
         generator: torch.Generator | None = None,
-        group: ranks.Group = None,
+        group: distributed.Group = None,
         **options: Any,
     ) -> None:
         if not isinstance(optimizer, Optimizer) or not isinstance(model, nn.Module):
@@ -64,7 +64,9 @@ class Refresh(Optimizer):
         self._generator = generator
         device = "cpu" if generator is None else generator.device
         seed = torch.randint(1 << 62, (), generator=generator, device=device)
-        self._rng = ranks.first(torch.stack([seed, torch.zeros_like(seed)]), self._curvature.group)
+        self._rng = distributed.first(
+            torch.stack([seed, torch.zeros_like(seed)]), self._curvature.group
+        )
         self._steps = 0
         self._saved: list[Tensor] = []
         self._shapes: dict[Tensor, torch.Size] = {}

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 from cltrain.errors import DivergedError, InputError, RunError
 
 if TYPE_CHECKING:
+    from cltrain.methods.unified import Term
     from cltrain.runner import run
-    from cltrain.strategies.unified import Term
     from cltrain.trained import Trained, load
 
 __all__ = ["DivergedError", "InputError", "RunError", "Term", "Trained", "load", "run"]
 
 _ON_DEMAND = {
     "run": "cltrain.runner",
-    "Term": "cltrain.strategies.unified",
+    "Term": "cltrain.methods.unified",
     "load": "cltrain.trained",
     "Trained": "cltrain.trained",
 }

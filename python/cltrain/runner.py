@@ -11,17 +11,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from cltrain import board, checkpoint, devices, kernel_check, models, resuming, stages, storage
-from cltrain.checkpoint import Checkpoint
-from cltrain.config import Settings, resolve, with_preset
-from cltrain.data import sources
+from cltrain import models
+from cltrain.config.settings import Settings, resolve, with_preset
+from cltrain.data import sources, stages
+from cltrain.data.exhaustion import needing_memory
+from cltrain.distributed import Ranks
+from cltrain.engine import devices, kernel_check, resuming
+from cltrain.engine.experiment import Experiment, plan_of
+from cltrain.engine.learner import Learner
+from cltrain.engine.record import Record
 from cltrain.errors import InputError, Notice
-from cltrain.exhaustion import needing_memory
-from cltrain.experiment import Experiment, plan_of
-from cltrain.learner import Learner
-from cltrain.ranks import Ranks
-from cltrain.record import Record
-from cltrain.strategies.unified import Term
+from cltrain.methods.unified import Term
+from cltrain.output import board, checkpoint, storage
+from cltrain.output.checkpoint import Checkpoint
 
 AnyPath = str | os.PathLike[str]
 _LESS_DATA = "Give --stream, or lower --train-per-class or --image-size"

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from cltrain import checkpoint, devices, resuming, runner
+from cltrain import runner
 from cltrain.data import unlabelled
+from cltrain.data.exhaustion import needing_memory
+from cltrain.distributed import Ranks
+from cltrain.engine import devices, resuming
+from cltrain.engine.learner import Learner
 from cltrain.errors import InputError
-from cltrain.exhaustion import needing_memory
-from cltrain.learner import Learner
-from cltrain.ranks import Ranks
+from cltrain.output import checkpoint
 
 
 class Trained:

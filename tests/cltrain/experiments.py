@@ -4,11 +4,11 @@ from PIL import Image
 
 import cltrain
 from clkernels.objective import SquaredNorm
-from cltrain.config import resolve
+from cltrain.config.options import METHODS
+from cltrain.config.settings import resolve
 from cltrain.data.dataset import Dataset
 from cltrain.data.tasks import split
-from cltrain.experiment import Experiment
-from cltrain.options import METHODS
+from cltrain.engine.experiment import Experiment
 
 TINY_VIT = {"model": "test_vit", "weights": "random", "image_size": 32}
 TARGETS = ("labels", "logits", "teacher", "uniform", "weights")

@@ -8,10 +8,10 @@ import pytest
 import clkernels as ck
 from clkernels.ops import dispatch, squares
 from cltrain.cli import main
-from cltrain.config import resolve
+from cltrain.config.options import METHODS
+from cltrain.config.presets import PRESETS
+from cltrain.config.settings import resolve
 from cltrain.data.names import DATASETS
-from cltrain.options import METHODS
-from cltrain.presets import PRESETS
 
 
 def test_the_default_run(tmp_path, monkeypatch, capsys):

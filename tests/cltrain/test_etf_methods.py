@@ -8,8 +8,8 @@ from torch.nn.utils.parametrizations import weight_norm
 
 import clkernels as ck
 import cltrain
-from cltrain.collapse import Collapse
-from cltrain.strategies.exemplars import herd
+from cltrain.evaluation.collapse import Collapse
+from cltrain.methods.shared.exemplars import herd
 from tests.cltrain.experiments import experiment, trained
 from tests.helpers import flat, relative_error
 

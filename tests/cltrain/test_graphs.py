@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import cltrain
-from cltrain import graphs
+from cltrain.config.options import METHODS
+from cltrain.engine import graphs
 from cltrain.errors import Notice
-from cltrain.options import METHODS
 from tests.cltrain import emulated_graphs
 from tests.cltrain.experiments import experiment, suited
 from tests.helpers import flat, relative_error

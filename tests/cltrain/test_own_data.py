@@ -15,8 +15,8 @@ from PIL import Image
 from torch.utils import data
 
 import cltrain
-from cltrain import limits
-from cltrain.config import Config
+from cltrain.config import limits
+from cltrain.config.settings import Config
 from cltrain.data import manifest, room, sources
 from cltrain.data.samples import Origin, Samples, Streamed
 from cltrain.data.tasks import split

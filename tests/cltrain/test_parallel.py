@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import cltrain
-from cltrain.ranks import Ranks
+from cltrain.distributed import Ranks
 from tests.cltrain.experiments import experiment, patterns
 from tests.helpers import flat, relative_error
 from tests.ranks import on_two_ranks, torchrun

@@ -8,9 +8,9 @@ from torch import nn
 
 import cltrain
 from cltrain.cli import main
-from cltrain.options import METHODS
-from cltrain.strategies.optimizers import PlainSGD
-from cltrain.training import Observer, train_task
+from cltrain.config.options import METHODS
+from cltrain.engine.optimizers import PlainSGD
+from cltrain.engine.training import Observer, train_task
 from tests.cltrain.experiments import experiment
 from tests.helpers import flat, relative_error
 

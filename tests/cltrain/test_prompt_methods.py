@@ -7,10 +7,10 @@ import torch.nn.functional as F
 
 import clkernels as ck
 import cltrain
-from cltrain.config import resolve
+from cltrain.config.settings import resolve
+from cltrain.engine.training import Observer, train_task
+from cltrain.methods.prompt.statistics import ClassStatistics
 from cltrain.models.prompted import Prompted
-from cltrain.strategies.statistics import ClassStatistics
-from cltrain.training import Observer, train_task
 from tests.cltrain.experiments import TINY_VIT, experiment, trained
 from tests.helpers import flat, relative_error
 

@@ -8,7 +8,7 @@ import clkernels as ck
 import cltrain
 from clkernels.objective import NegativeEntropy, Potential, SquaredNorm
 from cltrain.data import domains
-from cltrain.training import Observer, train_task
+from cltrain.engine.training import Observer, train_task
 from tests.cltrain.experiments import experiment, trained
 from tests.helpers import flat, relative_error
 

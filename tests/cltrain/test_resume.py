@@ -14,10 +14,11 @@ import torch
 from torch import nn
 
 import cltrain
-from cltrain import checkpoint, watch
 from cltrain.cli import main
-from cltrain.options import METHODS
-from cltrain.strategies.descent import Descent
+from cltrain.config.options import METHODS
+from cltrain.engine import watch
+from cltrain.engine.stepper import Descent
+from cltrain.output import checkpoint
 from tests.cltrain.experiments import as_folders, patterns, suited
 
 FIXTURE = Path(__file__).with_name("format_1")

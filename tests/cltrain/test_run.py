@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import cltrain
-from cltrain.options import METHODS
+from cltrain.config.options import METHODS
 from tests.cltrain.experiments import suited
 from tests.helpers import flat
 

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cltrain
-from cltrain.options import METHODS
-from cltrain.strategies.gem import dual_solution
-from cltrain.training import Observer, train_task
+from cltrain.config.options import METHODS
+from cltrain.engine.training import Observer, train_task
+from cltrain.methods.gem import dual_solution
 from tests.cltrain.experiments import experiment, trained
 from tests.helpers import flat, relative_error
 

@@ -10,10 +10,11 @@ from torch import nn
 import clkernels as ck
 import cltrain
 from clkernels.ops import dispatch
-from cltrain import checkpoint, devices, graphs, kernel_check
 from cltrain.cli import main
-from cltrain.config import resolve
-from cltrain.options import METHODS, PLUGINS
+from cltrain.config.options import METHODS, PLUGINS
+from cltrain.config.settings import resolve
+from cltrain.engine import devices, graphs, kernel_check
+from cltrain.output import checkpoint
 from tests import stand_in
 from tests.cltrain.experiments import as_folders, of_classes, suited
 from tests.conftest import INTERPRETED

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from cltrain.config.options import METHODS
 from cltrain.data.dataset import Dataset
-from cltrain.options import METHODS
 from tests.cltrain.experiments import experiment, trained
 from tests.helpers import flat, relative_error
 

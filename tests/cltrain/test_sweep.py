@@ -4,8 +4,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cltrain import runner, sweep
+from cltrain import runner
 from cltrain.cli import main
+from cltrain.config import sweep
 
 CONFIG = """\
 method: der

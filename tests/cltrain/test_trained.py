@@ -13,10 +13,10 @@ from PIL import Image
 from torch import nn
 
 import cltrain
-from cltrain import results
 from cltrain.cli import main
+from cltrain.config.options import METHODS
 from cltrain.errors import Notice
-from cltrain.options import METHODS
+from cltrain.output import results
 from tests.cltrain.experiments import as_folders, of_classes, suited
 from tests.cltrain.test_resume import ending
 

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from torch.autograd import forward_ad
 
 import clkernels as ck
-from clkernels.backends.native import survey
-from clkernels.ops.memory import check_no_overlap
+from clkernels.backends.native import fast_checks
+from clkernels.ops.layout import check_no_overlap
 
 
 def freed():
@@ -88,14 +88,14 @@ def test_the_survey_answers_for_plain_tensors():
         [torch.ones(2, 3), torch.ones(())],
         [torch.ones(7)[1:].view(2, 3), torch.ones(())],
     )
-    assert survey.plain(ours, theirs)
-    assert survey.alike(ours, theirs)
-    assert not survey.alike(ours, [torch.ones(2), torch.ones(3)])
-    assert survey.shapes(ours) == [(2, 3), ()]
-    assert survey.apart(1, ours, theirs, theirs)
-    assert not survey.apart(2, ours, theirs, theirs)
+    assert fast_checks.plain(ours, theirs)
+    assert fast_checks.alike(ours, theirs)
+    assert not fast_checks.alike(ours, [torch.ones(2), torch.ones(3)])
+    assert fast_checks.shapes(ours) == [(2, 3), ()]
+    assert fast_checks.apart(1, ours, theirs, theirs)
+    assert not fast_checks.apart(2, ours, theirs, theirs)
     addresses = [[tensor.data_ptr() for tensor in tensors] for tensors in (ours, theirs, [])]
-    assert survey.lists(ours, theirs, []) == (addresses, [[0, 0], [0, 0], []], [6, 1])
+    assert fast_checks.lists(ours, theirs, []) == (addresses, [[0, 0], [0, 0], []], [6, 1])
 
 
 NOT_PLAIN = {
@@ -116,9 +116,9 @@ NOT_PLAIN = {
 @pytest.mark.parametrize("kind", NOT_PLAIN)
 def test_the_survey_leaves_other_tensors_to_python(kind):
     tensors = [torch.ones(4), NOT_PLAIN[kind]()]
-    for ask in (survey.plain, survey.alike, survey.shapes, survey.lists):
+    for ask in (fast_checks.plain, fast_checks.alike, fast_checks.shapes, fast_checks.lists):
         assert not ask(tensors)
-    assert survey.apart(1, tensors) == (kind in ("float64", "bfloat16", "int32"))
+    assert fast_checks.apart(1, tensors) == (kind in ("float64", "bfloat16", "int32"))
 
 
 spans = st.lists(st.tuples(st.integers(0, 20), st.integers(1, 6)), max_size=3)
@@ -131,7 +131,7 @@ def test_plain_tensors_are_apart_exactly_when_no_written_element_is_shared(writt
     written, read = ([memory.narrow(0, *span) for span in group] for group in (written, read))
     writes, reads = ([x for t in group for x in t.tolist()] for group in (written, read))
     shared = len(set(writes)) < len(writes) or set(writes) & set(reads)
-    assert survey.apart(1, written, read) == (not shared)
+    assert fast_checks.apart(1, written, read) == (not shared)
 
 
 def test_a_copy_on_write_tensor_leaves_its_source_alone():

@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from clkernels.backends.native import modules, survey
+from clkernels.backends.native import fast_checks, modules
 from clkernels.ops import dispatch
 from tests.stand_in.tensors import launched, now, on_gpu
 
@@ -94,7 +94,7 @@ def installed(backends, interpreted):
         ]
         # These would vouch for a tensor as being on the CPU.
         for name in ("plain", "alike", "shapes", "apart", "lists"):
-            patches.append(mock.patch.object(survey, name, _unknown))
+            patches.append(mock.patch.object(fast_checks, name, _unknown))
         for kernels in dispatch.registered().values():
             patches += [
                 mock.patch.dict(state, clear=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from clkernels.backends.native import survey
+from clkernels.backends.native import fast_checks
 
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
@@ -20,7 +20,7 @@ class Tile(NamedTuple):
 
 def lists(*operands: Sequence[Tensor]) -> tuple[list[list[int]], list[list[int]], list[int]]:
     """`Lists` of csrc/common/lists.h. The sizes are the first operand's."""
-    return survey.lists(*operands) or (
+    return fast_checks.lists(*operands) or (
         [list(map(Tensor.data_ptr, tensors)) for tensors in operands],
         [[DTYPE_CODES[tensor.dtype] for tensor in tensors] for tensors in operands],
         list(map(Tensor.numel, operands[0])),

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cltrain import limits
+from cltrain.config import limits
 from cltrain.data.samples import Samples
 from cltrain.errors import InputError
 

@@ -14,7 +14,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from cltrain import limits
+from cltrain.config import limits
 from cltrain.errors import InputError
 
 Shape = tuple[int, ...]

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cltrain import limits
-from cltrain.config import Config
+from cltrain.config import limits
+from cltrain.config.settings import Config
 from cltrain.data import images
 from cltrain.data.dataset import HELD_OUT, Dataset, held_out
 from cltrain.data.samples import Origin, Samples, Streamed

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import charset_normalizer
 
-from cltrain import limits
+from cltrain.config import limits
 from cltrain.data.listing import PARTS, Entry, Listing, as_label
 from cltrain.errors import InputError, Notice
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cltrain import limits
-from cltrain.config import Config
+from cltrain.config import limits
+from cltrain.config.settings import Config
 from cltrain.data.dataset import Dataset
 from cltrain.errors import InputError, check_known
 

@@ -4,9 +4,9 @@ import os
 
 import torch
 
-from cltrain import limits
+from cltrain.config import limits
+from cltrain.data.exhaustion import in_units
 from cltrain.errors import InputError
-from cltrain.exhaustion import in_units
 
 
 def memory_of(device: torch.device) -> int:

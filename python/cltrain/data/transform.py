@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.config import Config
+from cltrain.config.settings import Config
+from cltrain.data.generators import generator_state, restore_generator
 from cltrain.errors import InputError
-from cltrain.generators import generator_state, restore_generator
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from cltrain.config import Config
+from cltrain.config.options import METHODS
+from cltrain.config.settings import Config
+from cltrain.data.exhaustion import raise_if_exhausted
 from cltrain.data.transform import PRECISIONS, Transform
 from cltrain.errors import InputError
-from cltrain.exhaustion import raise_if_exhausted
 from cltrain.models import factory
 from cltrain.models.network import Network
 from cltrain.models.resnet import resnet18
 from cltrain.models.small import alexnet, convnet, mlp
-from cltrain.options import METHODS
 
 CONVOLUTIONAL: dict[str, Callable[[Sequence[int], int], nn.Module]] = {
     "convnet": convnet,

@@ -13,8 +13,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from cltrain.display import DECOMPOSITION
-from cltrain.estimates import estimate
+from cltrain.output.display import DECOMPOSITION
+from cltrain.output.estimates import estimate
 from cltrain.report import tables
 from cltrain.report.runs import Group
 

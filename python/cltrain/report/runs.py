@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-from cltrain import results
-from cltrain.config import Config
+from cltrain.config.settings import Config
+from cltrain.engine.resuming import INCIDENTAL
 from cltrain.errors import InputError, check_known
-from cltrain.resuming import INCIDENTAL
+from cltrain.output import results
 
 MOST_GROUPS = 100
 # They change nothing that a run learns, or only its rounding.

@@ -10,9 +10,9 @@ from typing import Any
 
 import scipy.stats
 
-from cltrain import results
-from cltrain.display import DECOMPOSITION, accuracy_titles
-from cltrain.estimates import Estimate, estimate
+from cltrain.output import results
+from cltrain.output.display import DECOMPOSITION, accuracy_titles
+from cltrain.output.estimates import Estimate, estimate
 from cltrain.report.runs import Group, flat_options
 
 _METRICS = {

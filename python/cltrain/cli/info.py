@@ -1,0 +1,29 @@
+"""`clkernels info`."""
+
+import platform
+
+import torch
+from rich.table import Table
+
+import clkernels as ck
+from cltrain.engine import devices
+from cltrain.output import display
+
+
+def main() -> int:
+    console = display.console()
+    python = platform.python_version()
+    console.print(f"clkernels {ck.__version__}, torch {torch.__version__}, Python {python}")
+    table = Table("op", "device", "backend", "why", box=display.BOX)
+    for device in devices.available():
+        if device.type == "cuda":
+            console.print(f"{device}: {torch.cuda.get_device_name(device)}")
+        for op, choice in ck.explain_backends(device).items():
+            table.add_row(op, str(device), choice.backend, choice.reason)
+    console.print(table)
+    if not torch.cuda.is_available():  # on a login node, say: is the GPU side ready all the same?
+        for reason in dict.fromkeys(
+            choice.reason for choice in ck.explain_backends("cuda").values()
+        ):
+            console.print(f"GPU: {reason}")
+    return 0

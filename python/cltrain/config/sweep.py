@@ -1,0 +1,148 @@
+"""From a config file and flags to a list of runs. It loads no torch."""
+
+import itertools
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from cltrain.config import fields
+from cltrain.config.settings import Seed, Settings, resolve
+from cltrain.errors import InputError
+
+MOST_RUNS = 10_000
+_MOST_BYTES = 1 << 20
+_LONGEST_NAME = 120
+
+
+@dataclass(frozen=True)
+class _Seeds:
+    seeds: tuple[Seed, ...]
+
+
+class Planned(NamedTuple):
+    name: str
+    """Of the point of the sweep, which its seeds share."""
+    folder: Path
+    """Within the sweep's folder."""
+    options: dict[str, Any]
+    settings: Settings
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        """YAML itself would let the later of two equal keys win."""
+        seen = set()
+        for key, _ in node.value:
+            if (name := _option_name(key.value)) in seen:
+                raise InputError(
+                    f"{key.value} is given twice, again in line {key.start_mark.line + 1}"
+                )
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
+def _option_name(key: object) -> str:
+    return str(key).strip().lower().lstrip("-").replace("-", "_").replace(" ", "_")
+
+
+def read_config(file: Path) -> dict[str, Any]:
+    """The options of a YAML or JSON file, with "sweep" as a list of grids."""
+    try:
+        if file.stat().st_size > _MOST_BYTES:
+            raise InputError(f"it is larger than the limit of {_MOST_BYTES} bytes")
+        options = _flattened(yaml.load(file.read_bytes(), _Loader))
+        if "sweep" in options:
+            grids = options["sweep"] if isinstance(options["sweep"], list) else [options["sweep"]]
+            options["sweep"] = [_flattened(grid) for grid in grids]
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from error
+    except (yaml.YAMLError, InputError, RecursionError) as error:
+        raise InputError(f"{file}: {' '.join(str(error).split())}") from error
+    return options
+
+
+def _flattened(contents: Any) -> dict[str, Any]:
+    """Also takes a part's options nested, as `results.json` holds them."""
+    if not isinstance(contents, dict):
+        raise InputError("it must hold lines of the form `option: value`, as must a sweep")
+    options: dict[str, Any] = {}
+    for key, value in contents.items():
+        name = _option_name(key)
+        if name == "add_options" and isinstance(value, dict):
+            options |= _flattened({f"{part}_options": own for part, own in value.items()})
+        elif name.endswith("_options") and isinstance(value, dict):
+            part = name.removesuffix("_options")
+            options |= {f"{part}.{_option_name(own)}": item for own, item in value.items()}
+        elif isinstance(value, dict) and name != "sweep":
+            raise InputError(f"{key} takes a value: write its options as `{key}.name: value`")
+        else:
+            options[name] = value
+    return options
+
+
+def plan(stored: Mapping[str, Any], flags: Mapping[str, Any]) -> list[Planned] | dict[str, Any]:
+    """A flag wins over the file, also where that sweeps. Without seeds or a sweep: the options."""
+    stored = dict(stored)
+    if flags.keys() & {"seed", "seeds"}:
+        stored = {key: value for key, value in stored.items() if key not in ("seed", "seeds")}
+    options = stored | dict(flags)
+    grids, seeds = options.pop("sweep", None), options.pop("seeds", None)
+    if grids is None and seeds is None:
+        return options
+    if seeds is not None and "seed" in options:
+        raise InputError("give --seed or --seeds, not both")
+    seeds = fields.build(
+        _Seeds, {"seeds": options.get("seed", 0) if seeds is None else seeds}
+    ).seeds
+    if not seeds:
+        raise InputError("--seeds needs a list such as 0,1,2")
+    axes = [_axes(grid, flags) for grid in grids or [{}]]
+    count = len(seeds) * sum(math.prod(map(len, own.values())) for own in axes)
+    if count > MOST_RUNS:
+        raise InputError(f"the sweep has {count} runs, and the limit is {MOST_RUNS}")
+    points: dict[str, tuple[str, dict[str, Any]]] = {}
+    for own in axes:
+        for values in itertools.product(*own.values()):
+            point = dict(zip(own, values, strict=True))
+            name = ",".join(f"{key}={_shown(value)}" for key, value in point.items())
+            try:
+                points.setdefault(repr(resolve(options | point)), (name, point))
+            except InputError as error:
+                raise InputError(f"at {name}: {error}" if name else str(error)) from error
+    folders = _folder_names([name for name, _ in points.values()])
+    return [
+        Planned(name, Path(folder, f"seed-{seed}"), given, resolve(given))
+        for seed in dict.fromkeys(seeds)
+        for folder, (name, point) in zip(folders, points.values(), strict=True)
+        for given in [options | point | {"seed": seed}]
+    ]
+
+
+def _axes(grid: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, list[Any]]:
+    axes = {key: own if isinstance(own, list) else [own] for key, own in grid.items()}
+    for key, values in axes.items():
+        if key in ("seed", "seeds"):
+            raise InputError("a sweep's seeds go beside it, as `seeds: [0, 1, 2]`")
+        if not values:
+            raise InputError(f"the sweep has no values for {key}")
+    return {key: values for key, values in axes.items() if key not in flags}
+
+
+def _shown(value: Any) -> str:
+    return "+".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _folder_names(names: list[str]) -> list[str]:
+    """Safe on any file system, and distinct even where case is ignored."""
+    folders: dict[str, str] = {}
+    for name in names:
+        stem = re.sub(r"[^\w.,=+-]", "_", name, flags=re.ASCII)[:_LONGEST_NAME]
+        numbered = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
+        folder = next(own for own in numbered if own.lower() not in folders)
+        folders[folder.lower()] = folder
+    return list(folders.values())

@@ -1,0 +1,166 @@
+"""The data of a run: one data set, and another for each time that it went on to new tasks."""
+
+import dataclasses
+import warnings
+from pathlib import Path
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor
+
+from cltrain.config import limits
+from cltrain.config.settings import Config
+from cltrain.data import order, sources
+from cltrain.data.dataset import Dataset
+from cltrain.data.tasks import Start, Task, split
+from cltrain.errors import InputError, Notice
+
+FROM_PYTHON = "<tensors>"
+OPTIONS = ("dataset", "data_dir", "train_per_class", "test_per_class", "validation")
+"""Those that say where a stage's samples come from."""
+
+
+class Stage(TypedDict):
+    options: dict[str, Any]
+    checksums: dict[str, str]
+    plan: list[list[int]]
+    """Each task's classes, by their numbers in the data set."""
+    start: tuple[int, int]
+    """The index of its first task, and of its first class."""
+
+
+def first(dataset: Dataset, config: Config, *, tasks_given: bool) -> Stage:
+    return _stage(dataset, config, order.plan(dataset, config, tasks_given=tasks_given), (0, 0))
+
+
+def _stage(
+    dataset: Dataset, config: Config, plan: list[list[int]], start: tuple[int, int]
+) -> Stage:
+    options = {name: getattr(config, name) for name in OPTIONS}
+    named = config.dataset == FROM_PYTHON or sources.name_of(config.dataset)
+    for name in ["data_dir"] if named else ["dataset"]:
+        options[name] = findable(options[name])
+    return Stage(options=options, checksums=dataset.checksums(), plan=plan, start=start)
+
+
+def findable(path: str) -> str:
+    """From any folder."""
+    return path if path.startswith("~") else str(Path(path).absolute())
+
+
+def moved(stages: list[Stage], dataset: Dataset, config: Config) -> list[Stage]:
+    """The same data may lie elsewhere by now."""
+    last = stages[-1]
+    if changed := [p for p, own in dataset.checksums().items() if own != last["checksums"][p]]:
+        raise InputError(
+            f"the {changed[0]} samples of {config.dataset} are not those that the run began with: "
+            "give the same --dataset, or start anew with another --out"
+        )
+    where = _stage(dataset, config, [], (0, 0))["options"]
+    place = {name: where[name] for name in ("dataset", "data_dir")}
+    return [
+        own | {"options": own["options"] | place} if own["checksums"] == last["checksums"] else own
+        for own in stages
+    ]
+
+
+def extended(
+    stages: list[Stage],
+    known: list[list[str]],
+    dataset: Dataset,
+    config: Config,
+    *,
+    tasks_given: bool,
+) -> list[Stage]:
+    """With the data set's new classes as further tasks. `known` has each earlier task's names."""
+    numbers = {name: number for number, name in enumerate(dataset.class_names)}
+    learned = {name for names in known for name in names}
+    new = [number for number, name in enumerate(dataset.class_names) if name not in learned]
+    if config.scenario != "classes":
+        if numbers.keys() != learned:
+            raise InputError(f"a {config.scenario} run goes on only with the classes that it has")
+        plan, start = [[numbers[name] for name in known[0]]] * config.tasks[0], (len(known), 0)
+    elif not new:
+        raise InputError(
+            f"{config.dataset} has no class that the run has not learned: new classes need names "
+            f"or labels other than {', '.join(list(numbers)[:10])}"
+        )
+    else:
+        plan = order.plan(dataset, config, new, tasks_given=tasks_given)
+        start = len(known), sum(map(len, known))
+    limits.check("tasks", len(known) + len(plan), limits.TASKS)
+    earlier = []
+    for stage in stages:
+        names = known[stage["start"][0] :][: len(stage["plan"])]
+        here = [name for own in names for name in own if name in numbers]
+        if len(here) == sum(map(len, names)):  # as when a class's folder was added to the others
+            own = dataclasses.replace(config, **{n: stage["options"][n] for n in OPTIONS[2:]})
+            stage = _stage(
+                dataset, own, [[numbers[n] for n in task] for task in names], stage["start"]
+            )
+        elif here:
+            raise InputError(
+                f"{config.dataset} has some of the classes that the run has learned "
+                f"({', '.join(here[:10])}): give new classes new names, and include all of the "
+                "old ones or none"
+            )
+        earlier.append(stage)
+    if config.scenario == "classes" and (old := [name for name in numbers if name in learned]):
+        message = (
+            f"{len(old)} classes of {config.dataset} ({', '.join(old[:10])}) are taken as those "
+            "that the run has learned: they are scored on its samples, and not learned again"
+        )
+        warnings.warn(message, Notice, stacklevel=2)
+    return [*earlier, _stage(dataset, config, plan, start)]
+
+
+def load(
+    stages: list[Stage],
+    latest: Dataset,
+    config: Config,
+    device: torch.device,
+    like: Tensor | None = None,
+    *,
+    forgiving: bool = False,
+) -> tuple[list[Stage], list[Task]]:
+    """Stages and their tasks. If data is gone, `forgiving` leaves out all but the last."""
+    tasks: list[Task] = []
+    for stage in stages:
+        own = dataclasses.replace(config, **stage["options"])
+        try:
+            dataset = (
+                latest if stage["checksums"] == latest.checksums() else _earlier(stage, own, like)
+            )
+        except InputError as error:
+            if not forgiving:
+                raise
+            message = f"{error}. Past classes are still predicted, but their tasks are not scored"
+            warnings.warn(message, Notice, stacklevel=2)
+            return load(stages[-1:], latest, config, device, like)
+        _check_alike(dataset.train.example, like, own.dataset)
+        tasks += split(dataset, own, device, stage["plan"], Start(*stage["start"], *tasks[-1:]))
+    return stages, tasks
+
+
+def _earlier(stage: Stage, config: Config, like: Tensor | None) -> Dataset:
+    if config.dataset == FROM_PYTHON:
+        raise InputError("the data of earlier tasks came from Python, and is not at hand")
+    dataset = sources.load(config, None, like)
+    if dataset.checksums() != stage["checksums"]:
+        raise InputError(f"{config.dataset}, the data of earlier tasks, has changed")
+    return dataset
+
+
+def check_names(tasks: list[Task], known: list[list[str]]) -> None:
+    for task in tasks:
+        for now, before in zip(task.names, known[task.index], strict=True):
+            if now != before:
+                raise InputError(f"the run's class {before} is now called {now}: name it as it was")
+
+
+def _check_alike(example: Tensor, like: Tensor | None, name: str) -> None:
+    if like is not None and (example.shape, example.dtype) != (like.shape, like.dtype):
+        raise InputError(
+            f"the samples of {name} are {example.dtype} {tuple(example.shape[1:])}, but the model "
+            f"learned from {like.dtype} {tuple(like.shape[1:])}"
+        )

@@ -1,0 +1,162 @@
+"""The loop over a run's tasks, with its progress, results and checkpoints."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import clkernels as ck
+from cltrain.config.options import METHODS, PLUGINS
+from cltrain.config.settings import Settings
+from cltrain.data import generators
+from cltrain.data.exhaustion import needing_memory
+from cltrain.data.tasks import Task
+from cltrain.distributed import Ranks
+from cltrain.engine import training
+from cltrain.engine.learner import Learner, Plan, Seeds
+from cltrain.engine.record import Record
+from cltrain.engine.signals import Deferred
+from cltrain.engine.watch import Watch
+from cltrain.errors import DivergedError
+from cltrain.evaluation.accuracy import evaluate_ahead
+from cltrain.evaluation.analysis import Analysis
+from cltrain.output import display, results
+from cltrain.output.board import Board
+
+# Of the first task's samples, for the statistics that standardize the inputs.
+_MOST_SAMPLES, _MOST_ELEMENTS = 2000, 1 << 26
+
+
+def plan_of(names: list[list[str]], scenario: str) -> Plan:
+    return Plan(tuple(map(len, names if scenario == "classes" else names[:1])), len(names))
+
+
+class Experiment:
+    def __init__(self, learner: Learner, tasks: list[Task], record: Record) -> None:
+        self.learner, self.tasks, self.record = learner, tasks, record
+        self.settings, self.descent = learner.settings, learner.descent
+        self.strategy, self.ranks = learner.strategy, learner.strategy.ranks
+        config, seeds = self.settings.config, Seeds.of(self.settings.config.seed)
+        self.order = torch.Generator().manual_seed(seeds.order)
+        self.steps_in_task: int | None = None
+        """None between tasks."""
+        self.origin: dict[str, Any] = {"stages": [{"checksums": {}}]}
+        """What a checkpoint holds of the options and the data."""
+        self.analysis = None
+        if config.analyze:
+            self.analysis = Analysis(self.descent, config.analyze_every, seeds.analysis)
+
+    @classmethod
+    def start(
+        cls,
+        settings: Settings,
+        tasks: list[Task],
+        model: nn.Module | None,
+        ranks: Ranks | None = None,
+    ) -> "Experiment":
+        config, first, ranks = settings.config, tasks[0].train, ranks or Ranks()
+        most = max(2, min(_MOST_SAMPLES, _MOST_ELEMENTS // first.example.shape[1:].numel()))
+        names, some = [task.names for task in tasks], first[:: len(first) // most + 1].inputs
+        learner = Learner(settings, some, plan_of(names, config.scenario), model, ranks)
+        learner.descent.agree()
+        experiment = cls(learner, tasks, Record(names))
+        # Only a method that can learn a class again has a classifier for one that it has not seen.
+        if METHODS[config.method].domains and all(PLUGINS[name].domains for name in config.add):
+            untrained = list(map(experiment._accuracy_ahead, tasks))
+            experiment.record.ahead = {
+                "accuracy_untrained": untrained,
+                "accuracy_before": untrained[:1],
+            }
+        if ranks.rank:  # or all would drop the same units
+            torch.manual_seed(config.seed + ranks.rank)
+        return experiment
+
+    @property
+    def learned(self) -> list[Task]:
+        return self.tasks[: len(self.record.accuracy["class_il"])]
+
+    def position(self, order: Tensor) -> dict[str, Any]:
+        own = map(generators.generator_state, generators.default_generators(self.strategy.device))
+        return {
+            "steps_in_task": self.steps_in_task,
+            "order": order,
+            "generators": self.ranks.gathered(list(own)),
+            "tracker": None if self.analysis is None else self.analysis.tracker.state_dict(),
+        }
+
+    def go_to(self, position: dict[str, Any]) -> None:
+        self.steps_in_task = position["steps_in_task"]
+        self.order.set_state(position["order"])
+        if self.ranks.rank < len(by_rank := position["generators"]):
+            own = generators.default_generators(self.strategy.device)
+            for pair in zip(own, by_rank[self.ranks.rank], strict=False):
+                generators.restore_generator(*pair)
+        if self.analysis is not None and self.learned:
+            self.analysis.load_state_dict(position["tracker"], self.learned)
+
+    def train(self, out: Path | None, progress: bool) -> dict[str, Any]:
+        logs = self.settings.config.tensorboard and self.ranks.writes
+        with (
+            Deferred(enabled=out is not None) as signals,
+            ck.record_backends() as backends,
+            display.progress_bar(shown=progress and self.ranks.writes) as bar,
+            contextlib.closing(Board(out if logs else None, self.descent.steps)) as board,
+        ):
+            watch = Watch(self, out, signals, backends, bar, board)
+            for task in self.tasks[len(self.learned) :]:
+                try:
+                    self._learn(task, watch)
+                except DivergedError as error:
+                    error.results = watch.publish(watch.outcome("diverged") | {"error": str(error)})
+                    raise
+                if task is not self.tasks[-1]:
+                    watch.save(self.order.get_state(), publishes=True)
+            outcome = watch.outcome("finished")
+            if self.analysis is not None:
+                outcome["analysis"] = self.analysis.report()
+            return watch.finish(outcome)
+
+    def _learn(self, task: Task, watch: Watch) -> None:
+        config, record = self.settings.config, self.record
+        if record.ahead and len(record.ahead["accuracy_before"]) == task.index:
+            record.ahead["accuracy_before"].append(self._accuracy_ahead(task))
+        with watch.training(task):
+            training.train_task(self.descent, task, config, self.order, watch, self.steps_in_task)
+        self.steps_in_task = None
+        if self.analysis is not None:
+            self.analysis.end_task(task)
+        with needing_memory("scoring", "Lower --eval-batch-size"):
+            record.score(self.strategy, [*self.learned, task], config.eval_batch_size)
+        watch.scored()
+
+    def _accuracy_ahead(self, task: Task) -> dict[str, float]:
+        with needing_memory("scoring", "Lower --eval-batch-size"):
+            return evaluate_ahead(self.strategy, task, self.settings.config.eval_batch_size)
+
+    def results(self, status: str) -> dict[str, Any]:
+        record, first = self.record, self.tasks[0].index
+        contents = {
+            "format": results.FORMAT,
+            "status": status,
+            "config": self.settings.as_dict(),
+            "classes": [task.names for task in self.tasks],
+            "checksums": self.origin["stages"][-1]["checksums"],
+            "scored_on": "validation" if self.settings.config.validation else "test",
+            **record.figures(),
+            "steps": self.descent.steps,
+            "curvature": self.descent.coverage(),
+            "terms": list(map(str, self.settings.terms)),
+            "environment": {
+                "clkernels": ck.__version__,
+                "torch": torch.__version__,
+                "threads": torch.get_num_threads(),
+                "ranks": self.ranks.count,
+                "eager": record.eager,
+            },
+        }
+        if record.continues is not None:
+            contents |= {"continues": record.continues, "unscored_classes": record.classes[:first]}
+        return json.loads(json.dumps(contents))

@@ -1,0 +1,47 @@
+"""Checking the kernels that a run on a GPU will use, before it trains."""
+
+import torch
+from torch import nn
+
+import clkernels as ck
+from cltrain.config.options import METHODS, PLUGINS
+from cltrain.config.settings import Settings
+from cltrain.data.transform import PRECISIONS
+from cltrain.engine import devices
+from cltrain.models import factory
+
+# Those of batches, of the replay memory, and of every kind of curvature.
+_BASIC = "assemble_batch", "reservoir_update_", "reservoir_draw"
+_OF_CURVATURE = "accumulate_squares_", "fisher_ascent_", "kfac_ascent_"
+
+
+def needed(settings: Settings, model: nn.Module | None) -> list[str] | None:
+    """The ops that the run may call. None stands for all, since users' code may call any."""
+    config = settings.config
+    if model is not None or factory.is_named(config.model) or settings.terms:
+        return None
+    ops = [*_BASIC, *METHODS[config.method].ops]
+    ops += [op for name in config.add for op in PLUGINS[name].ops]
+    if settings.refresh or settings.natural:
+        ops += _OF_CURVATURE
+    if config.analyze:
+        ops += ["multi_dot"]
+    return list(dict.fromkeys(ops))
+
+
+def before_training(settings: Settings, device: torch.device, model: nn.Module | None) -> list[str]:
+    """Replaces each kernel that fails by the next backend's, and returns a line for each."""
+    if device.type != "cuda":
+        return []
+    ops, config = needed(settings, model), settings.config
+    dtypes = dict.fromkeys([torch.float32, PRECISIONS[config.precision]])
+    checks = ck.check_kernels(device, ops, dtypes)
+    if config.tf32:  # a step's products are then other kernels than those of scoring
+        with devices.tf32(device, True):
+            checks += ck.check_kernels(device, ops)
+    failed = {(check.op, check.backend): check for check in checks if check.verdict == "failed"}
+    serving = ck.explain_backends(device)
+    return [
+        f"{check.reason}, so the {serving[check.op].backend} backend took its place"
+        for check in failed.values()
+    ]

@@ -1,0 +1,123 @@
+"""A model with its method and optimizer: all of a run that needs no data set."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cltrain import models
+from cltrain.config.options import METHODS
+from cltrain.config.settings import Settings
+from cltrain.data.exhaustion import needing_memory, raise_if_exhausted
+from cltrain.distributed import Ranks
+from cltrain.engine import optimizers
+from cltrain.engine.refresh import RefreshDescent
+from cltrain.engine.stepper import Descent
+from cltrain.errors import InputError
+from cltrain.strategy import registry
+from cltrain.strategy.base import Setting
+from cltrain.strategy.memory import Memory
+
+
+class Plan(NamedTuple):
+    sizes: tuple[int, ...]
+    """The new classes of each task that has any."""
+    tasks: int
+
+
+class Seeds(NamedTuple):
+    """A stream for each purpose: with or without refresh, a seed gives the same batches."""
+
+    order: int
+    crops: int
+    replay: int
+    noise: int
+    method: int
+    analysis: int
+
+    @classmethod
+    def of(cls, seed: int) -> "Seeds":
+        return cls(*np.random.SeedSequence(seed).generate_state(len(cls._fields)).tolist())
+
+
+class Learner:
+    def __init__(
+        self,
+        settings: Settings,
+        some: Tensor,
+        plan: Plan,
+        model: nn.Module | None,
+        ranks: Ranks,
+        *,
+        pretrained: bool = True,
+    ) -> None:
+        """`some` are stored samples of the first task."""
+        config, seeds = settings.config, Seeds.of(settings.config.seed)
+        self.plans, self.example = [plan], some[:0].clone()
+        if config.channels_last is None:
+            last = model is None and config.model in models.CONVOLUTIONAL and some.dim() == 4
+            config = dataclasses.replace(config, channels_last=last)
+        outputs = plan.sizes[0] if METHODS[config.method].grows_head else sum(plan.sizes)
+        with needing_memory("the model", "Lower --image-size, or the sizes among its options"):
+            network, transform = models.prepare(
+                config, model, some, outputs, seeds.crops, pretrained
+            )
+            setting = Setting(
+                network,
+                transform,
+                Memory(config.buffer_size, config.replay_size or config.batch_size, seeds.replay),
+                torch.Generator().manual_seed(seeds.method),
+                *plan,
+                config.heads == "per-task",
+                ranks,
+            )
+            self.strategy = registry.build(settings, setting)
+        fusable = optimizers.can_fuse(self.strategy, settings)
+        if config.fused and not fusable:
+            raise InputError("--fused needs --optimizer sgd or adam, and dense, real gradients")
+        config = dataclasses.replace(
+            config,
+            device=str(some.device),
+            image_size=transform.size,
+            augment=transform.augments,
+            standardize=transform.standardizes,
+            fused=fusable and some.is_cuda if config.fused is None else config.fused,
+        )
+        self.settings = dataclasses.replace(settings, config=config)
+        """With all that the data and the device decide."""
+        if settings.refresh is None:
+            self.descent = Descent(self.strategy, self.settings, seeds.noise)
+        else:
+            self.descent = RefreshDescent(
+                self.strategy, self.settings, settings.refresh, seeds.noise
+            )
+            self.settings = dataclasses.replace(self.settings, refresh=self.descent.options)
+
+    def extend(self, plan: Plan) -> None:
+        """Makes room for tasks past those that it was built for. `plan` has them all."""
+        self.plans.append(plan)
+        self.strategy.make_room(*plan, self.descent.optimizer)
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"plans": list(map(tuple, self.plans)), "example": self.example}
+        return own | {"descent": self.descent.state_dict()}
+
+    @classmethod
+    def restore(
+        cls, settings: Settings, state: dict[str, Any], model: nn.Module | None, ranks: Ranks
+    ) -> "Learner":
+        """On the device of the state's tensors."""
+        first, *later = (Plan(*plan) for plan in state["plans"])
+        blank = state["example"].new_zeros(2, *state["example"].shape[1:])
+        learner = cls(settings, blank, first, model, ranks, pretrained=False)
+        for plan in later:
+            learner.extend(plan)
+        try:
+            learner.descent.load_state_dict(state["descent"])
+        except (RuntimeError, ValueError) as error:
+            raise_if_exhausted(error, "the checkpoint", "Load it on another --device")
+            cause = " ".join(str(error).split())[:400]
+            raise InputError(f"the checkpoint does not fit this model: {cause}") from error
+        return learner

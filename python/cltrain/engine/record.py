@@ -1,0 +1,69 @@
+"""What a run has measured so far."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from cltrain.data.tasks import Task
+from cltrain.evaluation.accuracy import evaluate
+from cltrain.evaluation.shift import FeatureShift
+from cltrain.output import results
+from cltrain.strategy.base import Strategy
+
+Matrices = dict[str, list[list[Any]]]
+
+
+@dataclass
+class Record:
+    """Plain values and tensors, so that `vars` of it can be stored."""
+
+    classes: list[list[str]]
+    """Of every task, also of earlier ones whose data is gone."""
+    accuracy: Matrices = field(default_factory=lambda: {"class_il": [], "task_il": []})
+    measures: Matrices = field(default_factory=lambda: {"routing": [], "feature_shift": []})
+    collapse: list[dict[str, float | None]] = field(default_factory=list)
+    ahead: dict[str, list[dict[str, float]]] = field(default_factory=dict)
+    first_features: dict[int, Tensor] = field(default_factory=dict)
+    earlier_etf: Tensor | None = None
+    train_seconds: float = 0.0
+    backends: dict[str, str] = field(default_factory=dict)
+    eager: str | None = None
+    """Why steps on a GPU were not captured."""
+    continues: str | None = None
+    kernel_failures: list[str] = field(default_factory=list)
+    """A line for each kernel that failed its check, and was replaced."""
+
+    def note_failures(self, lines: Iterable[str]) -> None:
+        self.kernel_failures = list(dict.fromkeys([*self.kernel_failures, *lines]))
+
+    def score(self, strategy: Strategy, seen: list[Task], batch_size: int) -> None:
+        figures, collapse = evaluate(strategy, seen, batch_size, FeatureShift(self.first_features))
+        self.collapse.append(collapse.measures(strategy.etf(), self.earlier_etf))
+        self.earlier_etf = strategy.etf()
+        for key, rows in (self.accuracy | self.measures).items():
+            rows.append(figures[key])
+
+    def note_backends(self, used: dict[str, str]) -> None:
+        for op, names in used.items():
+            both = {*names.split("+"), *self.backends.get(op, names).split("+")}
+            self.backends[op] = "+".join(sorted(both))
+
+    def figures(self) -> dict[str, Any]:
+        """Its part of `results.json`."""
+        done = len(self.accuracy["class_il"])
+        accuracies = {"accuracy": self.accuracy} | {
+            key: {kind: [own[kind] for own in rows[:done]] for kind in self.accuracy}
+            for key, rows in self.ahead.items()
+        }
+        return {
+            **accuracies,
+            "summary": results.summarize(self.accuracy),
+            "metrics": results.metrics(accuracies),
+            **self.measures,
+            "collapse": self.collapse,
+            "train_seconds": self.train_seconds,
+            "backends": self.backends,
+            "kernel_failures": self.kernel_failures,
+        }

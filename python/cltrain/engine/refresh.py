@@ -1,0 +1,90 @@
+"""Refresh learning around any strategy."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+import clkernels as ck
+from cltrain.config.options import RefreshOptions
+from cltrain.config.settings import Settings
+from cltrain.data.tasks import Task
+from cltrain.engine.stepper import Descent
+from cltrain.strategy.base import Strategy
+from cltrain.strategy.fisher import fisher_batches
+from cltrain.strategy.step import Loss, Step
+
+
+class RefreshDescent(Descent):
+    def __init__(
+        self, strategy: Strategy, settings: Settings, options: RefreshOptions, seed: int
+    ) -> None:
+        super().__init__(strategy, settings, seed)
+        self.generator = torch.Generator().manual_seed(seed)
+        given: dict[str, Any] = {
+            name: value
+            for name, value in vars(options).items()
+            if value is not None and name not in ("ascent_loss", "first_task", "fisher_samples")
+        }
+        self.refresh = ck.optim.Refresh(
+            self.optimizer,
+            strategy.model,
+            settings.config.refresh,
+            scaler=self.scaler,
+            generator=self.generator,
+            group=strategy.ranks.group,
+            **given,
+        )
+        self.plain_steps = 0
+        """Those of the tasks before the first that refreshes."""
+        self.options = dataclasses.replace(
+            options,
+            ascent_loss=options.ascent_loss
+            or ("whole" if options.preset == "paper" else "current"),
+            **vars(self.refresh.settings),
+        )
+
+    @property
+    def outermost(self) -> torch.optim.Optimizer:
+        return self.refresh
+
+    @property
+    def has_begun(self) -> bool:
+        return self.strategy.tasks_done + 1 >= self.options.first_task
+
+    def phase(self) -> Hashable:
+        due = (self.steps - self.plain_steps) % self.refresh.settings.interval == 0
+        return super().phase(), self.has_begun and due
+
+    def descend(self, step: Step) -> Loss:
+        if not self.has_begun:
+            return super().descend(step)
+
+        def on_new_samples() -> Loss:
+            # All of the method's passes run, so that BatchNorm moves as it would without refresh.
+            return self.differentiate(
+                step, lambda own: self.strategy.new_samples_loss(step, own.logits)
+            )
+
+        whole = self.options.ascent_loss == "whole"
+        self.refresh.steps = self.steps - self.plain_steps  # a graph's replays pass it by
+        return self.refresh.step(lambda: self.backward(step), None if whole else on_new_samples)
+
+    def end_task(self, task: Task) -> None:
+        if not self.has_begun:
+            self.plain_steps = self.steps
+        most = self.options.fisher_samples
+        with fisher_batches(self.strategy, task, most, self.generator) as batches:
+            self.refresh.update_curvature(batches)
+        super().end_task(task)
+
+    def coverage(self) -> dict[str, dict[str, str]]:
+        return super().coverage() | {"refresh": self.refresh.coverage()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"plain_steps": self.plain_steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.plain_steps = state["plain_steps"]

@@ -1,0 +1,204 @@
+"""Training one task: epochs, steps, the watch on the loss, and the pauses for a checkpoint."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+import clkernels as ck
+from cltrain.config.settings import Config
+from cltrain.data.exhaustion import needing_memory
+from cltrain.data.samples import Samples
+from cltrain.data.tasks import Task
+from cltrain.engine import devices, graphs
+from cltrain.engine.optimizers import Rate
+from cltrain.engine.stepper import Descent
+from cltrain.errors import DivergedError, InputError
+from cltrain.strategy.cosine import cosine_decay
+
+# Reading a loss waits for the device, so they are read only at each progress update.
+_STEPS_BETWEEN_UPDATES = 50
+
+_SCHEDULES = {
+    "constant": ck.optim.ConstantRate,
+    "intra-task": ck.optim.IntraTaskDecay,
+    "continuous": ck.optim.ContinuousDecay,
+}
+_SMALLER_STEP = (
+    "Lower --batch-size, --replay-size or --image-size, or give --precision bf16, or on a GPU "
+    "--graph false"
+)
+_SMALLER_STATE = (
+    "Lower --train-per-class, --buffer-size or the sizes among the --method.* options, or choose "
+    "a diagonal curvature"
+)
+
+
+class Observer:
+    """What training tells, and what it asks. This one does nothing."""
+
+    def stop_requested(self) -> bool:
+        return False
+
+    def progress(self, done: int, total: int, loss: float) -> None:
+        """The task's steps so far, all of them, and the recent loss."""
+
+    def checkpoint_due(self, epochs: int) -> bool:
+        """Whether to pause for a checkpoint, after so many epochs of the task."""
+        return False
+
+    def pause(self, done: int, order: Tensor) -> None:
+        """The state may be saved. `order` is that of the generator before this epoch's shuffle."""
+
+    def runs_eagerly(self, reason: str) -> None:
+        pass
+
+
+def train_task(
+    descent: Descent,
+    task: Task,
+    config: Config,
+    generator: torch.Generator,
+    observer: Observer,
+    done: int | None = None,
+) -> None:
+    """`done` counts the steps of a task that was begun before a checkpoint."""
+    strategy = descent.strategy
+    with needing_memory(f"the start of task {task.index + 1}", _SMALLER_STATE):
+        if done is None:
+            strategy.begin_task(task, descent.optimizer)
+            descent.agree()
+        samples = strategy.training_samples(task)
+    if len(samples):
+        if not any(param.requires_grad for param in strategy.model.parameters()):
+            raise InputError("the model has no parameter that requires a gradient")
+        with needing_memory("a training step", _SMALLER_STEP):
+            _Epochs(descent, task, samples, config, observer, done or 0).run(generator)
+    with needing_memory(f"the end of task {task.index + 1}", _SMALLER_STATE):
+        descent.agree()  # on BatchNorm's statistics
+        descent.end_task(task)
+        descent.agree()
+
+
+class _Epochs:
+    def __init__(
+        self,
+        descent: Descent,
+        task: Task,
+        samples: Samples,
+        config: Config,
+        observer: Observer,
+        done: int,
+    ) -> None:
+        self.descent, self.task, self.samples = descent, task, samples
+        self.config, self.observer, self.ranks = config, observer, descent.strategy.ranks
+        self.sizes = _batch_sizes(len(samples), config.batch_size)
+        self.total = config.steps or config.epochs * len(self.sizes)
+        self.epochs = math.ceil(self.total / len(self.sizes))
+        self.done = done
+        self.losses: list[Tensor] = []
+
+    def run(self, generator: torch.Generator) -> None:
+        descent, config = self.descent, self.config
+        descent.strategy.model.train()
+        with self._stepping() as (step, rate):
+            while self.done < self.total:
+                epoch, skip = divmod(self.done, len(self.sizes))
+                last = min(self.total, (epoch + 1) * len(self.sizes))
+                descent.strategy.begin_epoch(epoch, self.epochs)
+                lr = config.lr * 0.1 ** sum(epoch >= after for after in config.milestones)
+                order = generator.get_state()
+                batches = self.samples.batches(self.sizes, generator, skip)
+                for batch in itertools.islice(batches, last - self.done):
+                    rate.set(lr * _decay(config.schedule, self.done, self.total, descent.steps))
+                    self.losses.append(step(*batch))
+                    self.done += 1
+                    if self.done < last and self._must_stop():
+                        self._pause(order)
+                if self._must_stop(look=True) or self.observer.checkpoint_due(epoch + 1):
+                    self._pause(generator.get_state())
+        self._check_weights()
+
+    @contextlib.contextmanager
+    def _stepping(self) -> Iterator[tuple[Callable[..., Tensor], Rate]]:
+        descent, config, strategy = self.descent, self.config, self.descent.strategy
+        captures = config.graph and graphs.Recorder.suits(strategy.device)
+        if captures and (reason := graphs.obstacle(descent, config)):
+            captures = False
+            self.observer.runs_eagerly(reason)
+        step: Callable[..., Tensor] = descent.step
+        if captures:
+            strategy.memory.buffer.reserve(strategy.stores * self.epochs * len(self.samples))
+            step = graphs.CapturedSteps(descent, self.observer.runs_eagerly)
+        if config.compile:
+            step = self._compiled(step)
+        with (
+            descent.training(),
+            strategy.network.compiling(config.compile),
+            devices.tf32(strategy.device, config.tf32),
+        ):
+            yield step, Rate(descent.optimizer, strategy.device if captures else None)
+
+    def _compiled(self, step: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """A short batch, or one from a memory that is still filling, is not worth a compilation."""
+        network, size = self.descent.strategy.network, self.config.batch_size
+        first = math.ceil(self.descent.strategy.memory.replay_size / size)
+
+        def regular_ones_compiled(*columns: Tensor) -> Tensor:
+            network.uses_compiled = columns[0].shape[0] == size and self.descent.steps >= first
+            return step(*columns)
+
+        return regular_ones_compiled
+
+    def _must_stop(self, look: bool = False) -> bool:
+        """Also reads the losses, when it is time. Only then can the ranks agree to stop."""
+        if look or len(self.losses) == _STEPS_BETWEEN_UPDATES:
+            self._read_losses()
+            return any(self.ranks.gathered(self.observer.stop_requested()))
+        return self.observer.stop_requested() and self.ranks.count == 1
+
+    def _read_losses(self) -> None:
+        if not self.losses:
+            return
+        values, self.losses = self.ranks.average([torch.stack(self.losses)])[0].tolist(), []
+        for step, value in enumerate(values, self.done - len(values) + 1):
+            if not math.isfinite(value):
+                raise _diverged(f"the loss became {value}", step, self.task, self.config)
+        self.observer.progress(self.done, self.total, sum(values) / len(values))
+
+    def _check_weights(self) -> None:
+        trained = [p for p in self.descent.strategy.parameters() if p.requires_grad]
+        if not torch.stack([param.isfinite().all() for param in trained]).all():
+            raise _diverged("the weights stopped being finite", self.done, self.task, self.config)
+
+    def _pause(self, order: Tensor) -> None:
+        self._read_losses()
+        self._check_weights()
+        self.observer.pause(self.done, order)
+
+
+def _decay(schedule: str, in_task: int, of_task: int, overall: int) -> float:
+    if schedule == "cosine":
+        return cosine_decay(in_task, of_task)
+    return _SCHEDULES[schedule].factor(in_task, overall)
+
+
+def _batch_sizes(samples: int, batch_size: int) -> list[int]:
+    sizes = [min(batch_size, samples - start) for start in range(0, samples, batch_size)]
+    if len(sizes) > 1 and sizes[-1] == 1 < batch_size:  # BatchNorm cannot train on one sample
+        sizes[-2:] = [batch_size + 1]
+    return sizes
+
+
+def _diverged(what: str, step: int, task: Task, config: Config) -> DivergedError:
+    cause = f"a step that is too large: lower --lr (now {config.lr:g}) or the method's weights"
+    if config.refresh != "none":
+        cause += ", lower --refresh.lr or --refresh.temperature, or raise --refresh.damping"
+    if config.precision == "fp16":
+        cause += "; or the narrow range of fp16: give --precision bf16"
+    return DivergedError(
+        f"{what} at step {step} of task {task.index + 1}. The likely cause is {cause}"
+    )

@@ -1,0 +1,123 @@
+"""What happens beside training: the clock, the display, the log, and the run's folder."""
+
+import contextlib
+import shlex
+import time
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from cltrain.data.tasks import Task
+from cltrain.engine.signals import Deferred
+from cltrain.engine.training import Observer
+from cltrain.errors import Notice
+from cltrain.output import checkpoint, display, results
+from cltrain.output.board import Board
+
+if TYPE_CHECKING:
+    from cltrain.engine.experiment import Experiment
+
+
+class Watch(Observer):
+    def __init__(
+        self,
+        run: "Experiment",
+        out: Path | None,
+        signals: Deferred,
+        backends: dict[str, str],
+        bar: display.Progress,
+        board: Board,
+    ) -> None:
+        self.run, self.record, self.ranks = run, run.record, run.ranks
+        self.out, self.signals, self.backends = out, signals, backends
+        self.bar, self.board = bar, board
+        self.title, self.since = "", 0.0
+        self.has_trained = False
+        self.pace = checkpoint.Pace(run.settings.config.checkpoint_every)
+
+    def stop_requested(self) -> bool:
+        return self.signals.received is not None
+
+    @contextlib.contextmanager
+    def training(self, task: Task) -> Iterator[None]:
+        self.title, self.has_trained = f"task {task.index + 1}/{len(self.record.classes)}", True
+        self.row = self.bar.add_task(self.title, total=None)
+        self.since = time.perf_counter()
+        yield
+        self._count_time()
+
+    def progress(self, done: int, total: int, loss: float) -> None:
+        description = f"{self.title}  loss {loss:.3f}"
+        self.bar.update(self.row, completed=done, total=total, description=description)
+        self.board.log(self.run.descent.steps, {"loss": loss})
+
+    def checkpoint_due(self, epochs: int) -> bool:
+        return self.out is not None and self.ranks.gathered(self.pace.due_after_epoch(epochs))[0]
+
+    def pause(self, done: int, order: Tensor) -> None:
+        self._count_time()
+        self.run.steps_in_task = done
+        self.save(order)
+        self.since = time.perf_counter()
+
+    def runs_eagerly(self, reason: str) -> None:
+        if self.record.eager != reason and self.ranks.writes:
+            warnings.warn(
+                f"the steps run eagerly, not as CUDA graphs: {reason}", Notice, stacklevel=2
+            )
+        self.record.eager = reason
+
+    def scored(self) -> None:
+        summary = results.summarize(self.record.accuracy)
+        self.board.log(self.run.descent.steps, summary)
+        self.bar.remove_task(self.row)
+        titles = display.accuracy_titles(self.run.settings.config.scenario).items()
+        figures = ", ".join(f"{title} {summary[key]:.1f}" for key, title in titles)
+        self.bar.console.print(f"{self.title}: {figures}")
+
+    def outcome(self, status: str) -> dict[str, Any]:
+        self.record.note_backends(self.backends)
+        return self.run.results(status)
+
+    def save(self, order: Tensor, *, publishes: bool = False) -> None:
+        """Writes a checkpoint, and then stops if a signal has asked for that.
+
+        With `publishes`, a task has ended: the results are written, and a checkpoint if one is due.
+        """
+        if self.out is None:
+            return
+        outcome, stops = self.outcome("unfinished"), any(self.ranks.gathered(self.stop_requested()))
+        if stops or not publishes or self.ranks.gathered(self.pace.due_after_task())[0]:
+            self._write_checkpoint(order, outcome)
+            stops = any(self.ranks.gathered(self.stop_requested()))
+        if publishes:
+            self.publish(outcome)
+        if stops:
+            command = f"clkernels run --resume --out {shlex.quote(str(self.out))}"
+            self.bar.console.print(f"Stopped, and saved. To go on: {command}", soft_wrap=True)
+            raise KeyboardInterrupt
+
+    def finish(self, outcome: dict[str, Any]) -> dict[str, Any]:
+        if self.out is not None and self.has_trained:
+            self._write_checkpoint(self.run.order.get_state(), outcome)
+        return self.publish(outcome)
+
+    def publish(self, outcome: dict[str, Any]) -> dict[str, Any]:
+        if self.out is not None and self.ranks.writes:
+            results.write(outcome, self.out)
+        return outcome
+
+    def _write_checkpoint(self, order: Tensor, outcome: dict[str, Any]) -> None:
+        position = self.run.position(order)  # all ranks add to it
+        if self.out is not None and self.ranks.writes:
+            start = time.perf_counter()
+            state = {"learner": self.run.learner.state_dict(), "position": position}
+            measured = {"record": vars(self.record), "results": outcome}
+            checkpoint.write(self.run.origin | state | measured, self.out)
+            self.pace.wrote(self.out, time.perf_counter() - start)
+
+    def _count_time(self) -> None:
+        self.record.train_seconds += time.perf_counter() - self.since

@@ -1,0 +1,1 @@
+"""What a run measures: accuracy, neural collapse, feature shift and the analysis of forgetting."""

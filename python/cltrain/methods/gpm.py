@@ -1,0 +1,86 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import clkernels as ck
+from cltrain.config.options import GPMOptions
+from cltrain.data.tasks import Task
+from cltrain.errors import InputError
+from cltrain.strategy.base import Setting, Strategy
+from cltrain.strategy.fisher import fisher_batches
+from cltrain.strategy.step import Step
+
+
+class GPM(Strategy):
+    """Gradient Projection Memory (Saha et al., 2021): learn only outside past tasks' inputs.
+
+    A bias is the weight of a constant input. What has no inputs to project off, such as a norm
+    layer with its statistics, stays as the first task left it.
+    """
+
+    options: GPMOptions
+
+    def __init__(self, setting: Setting, options: GPMOptions) -> None:
+        super().__init__(setting, options)
+        self.params = dict(self.model.named_parameters())
+        self.bases: dict[tuple[str, ...], Tensor] = {}
+        """By the names of a layer's weight and bias."""
+        # Where each task has its own rows of the head, they need no protection.
+        own_rows = setting.own_heads and len(setting.task_sizes) == setting.tasks
+        head = self.network.head
+        self.free = set(head.parameters()) if own_rows and head is not None else set()
+
+    def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
+        if not isinstance(optimizer, torch.optim.SGD) or optimizer.defaults["weight_decay"]:
+            raise InputError(
+                "gpm needs --optimizer sgd without --weight-decay: any other step leaves the "
+                "space that the gradient was projected to"
+            )
+        optimizer.state.clear()  # the last task's momentum was not projected
+        super().begin_task(task, optimizer)
+
+    def begin_epoch(self, epoch: int, epochs: int) -> None:
+        for module in self.model.modules():
+            if self.tasks_done and hasattr(module, "running_mean"):
+                module.eval()
+
+    def adjust_gradients(self, step: Step, scale: float | Tensor) -> None:
+        if not self.tasks_done:
+            return
+        trained = self.free | {self.params[name] for names in self.bases for name in names}
+        for param in self.params.values():
+            param.grad = param.grad if param in trained else None
+        for names, basis in self.bases.items():
+            grads = [grad for name in names if (grad := self.params[name].grad) is not None]
+            if len(grads) == len(names):
+                columns = [grad.reshape(len(grad), -1) for grad in grads]
+                parts = ck.project_keys(torch.cat(columns, 1), basis).split(columns[0].shape[1], 1)
+                for grad, part in zip(grads, parts, strict=True):
+                    grad.copy_(part.view(grad.shape))
+
+    def end_task(self, task: Task) -> None:
+        with fisher_batches(self, task, self.options.samples, self.setting.generator) as batches:
+            factors = ck.curvature.kfac_factors(
+                self.model, batches, kind="empirical", group=self.ranks.group
+            )
+        if not factors:
+            raise InputError(
+                f"gpm found no layer to project: {next(iter(factors.fallbacks.values()))}"
+            )
+        for name, (moments, _) in factors.items():
+            names = tuple(filter(None, factors.layers[name]))
+            if self.params[names[0]] not in self.free:
+                # These rows have the inputs' second moments, which are all that the basis reads.
+                values, vectors = torch.linalg.eigh(moments.cpu().double())
+                rows = (vectors * values.clamp_min(0).sqrt()).T.to(moments)
+                energy = self.options.energy
+                self.bases[names] = ck.extend_basis(self.bases.get(names), rows, energy=energy)
+        super().end_task(task)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"bases": dict(self.bases)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.bases = dict(state["bases"])

@@ -1,0 +1,161 @@
+"""Routing a sample to its task's head: KOPPA's one-versus-all head, and what may take its place."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import clkernels as ck
+from cltrain.config.options import OVAOptions
+from cltrain.data.tasks import Task
+from cltrain.distributed import Ranks
+from cltrain.errors import InputError
+from cltrain.methods.prompt.statistics import ClassStatistics
+from cltrain.models.network import Outputs
+from cltrain.strategy.base import Plugin, Strategy, best_within
+from cltrain.strategy.cosine import cosine_decay
+from cltrain.strategy.terms import Batch, Source, Term, new_samples
+
+_REFIT_BATCH = 256
+
+
+class SoftmaxHead(ck.nn.OVAHead):
+    """The ablation: the same weights and prototypes, under one cross-entropy over all classes."""
+
+    def _logits(self, features: Tensor) -> Tensor:
+        return ck.etf_logits(features, self.weight[:, 0] - self.weight[:, 1]) / self.temperature
+
+    def loss_on(self, features: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(self._logits(features), labels)
+
+    def predict(self, features: Tensor, logits: Tensor) -> Tensor:
+        parts = self._logits(features).split(self.task_sizes, 1)
+        best = [part.amax(1, keepdim=True).expand_as(part) for part in parts]
+        return (logits + torch.cat(best, 1)).argmax(1)
+
+
+@dataclass(frozen=True)
+class HeadTerm:
+    loss: Callable[[Tensor, Tensor], Tensor]
+    ranks: Ranks
+    source: Source = new_samples
+
+    def __call__(self, batch: Batch, outputs: Outputs) -> Tensor:
+        columns = [outputs.features, batch.labels]
+        if batch.whole is not None:  # beside a share, the prototypes would weigh too much
+            columns = [self.ranks.whole(column, batch.whole) for column in columns]
+        return self.loss(*columns)
+
+
+class OVAPlugin(Plugin):
+    """It only reads the features, so the prompts train the same with it and without it."""
+
+    options: OVAOptions
+
+    def __init__(self, strategy: Strategy, options: OVAOptions) -> None:
+        super().__init__(strategy, options)
+        width, device = strategy.network.use_features(), strategy.network.example.device
+        _check(options, max(strategy.setting.task_sizes))
+        kind = SoftmaxHead if options.router == "ce" else ck.nn.OVAHead
+        self.head = kind(width, temperature=options.temperature, positive=options.positive)
+        self.head.to(device)
+        self.statistics = None
+        if options.calibration == "statistics" or (
+            options.refit and options.refit_on == "statistics"
+        ):
+            self.statistics = ClassStatistics(width, options.shrinkage, device)
+        self.generator = torch.Generator().manual_seed(
+            strategy.setting.generator.initial_seed() + 1
+        )
+        self.trains = options.router in ("ova", "ce")
+
+    def parameters(self) -> list[Tensor]:
+        return [self.head.weight] if self.trains else []
+
+    def terms(self) -> list[Term]:
+        return [HeadTerm(self.head.loss, self.strategy.ranks)] if self.trains else []
+
+    def begin_task(self, task: Task) -> None:
+        self.head.grow(len(task.classes))
+
+    def end_task(self, task: Task) -> None:
+        options, labels = self.options, task.train.labels
+        if options.router == "none" and self.statistics is None:
+            return
+        features = self.strategy.features(task.train)
+        self.head.remember(
+            features,
+            labels,
+            options.prototypes,
+            balanced=options.balanced,
+            generator=self.generator,
+        )
+        if self.statistics is not None:
+            self.statistics.add(features, labels, task.classes)
+        if self.trains and options.refit:
+            self._refit()
+
+    def _refit(self) -> None:
+        """Training leaves the head biased to the last task. Here all classes count alike."""
+        head, options = self.head, self.options
+        optimizer = torch.optim.Adam(head.parameters())
+        for step in range(options.refit):
+            optimizer.param_groups[0]["lr"] = options.refit_lr * cosine_decay(step, options.refit)
+            stored = head.prototypes, head.prototype_labels
+            if self.statistics is not None and options.refit_on == "statistics":
+                stored = self.statistics.sample(_REFIT_BATCH, self.generator)
+            optimizer.zero_grad()
+            head.loss_on(*stored).backward()
+            optimizer.step()
+
+    def predict(self, outputs: Outputs, allowed: Sequence[range]) -> list[Tensor]:
+        logits = self.logits(outputs)
+        if not self.trains:
+            return best_within(logits, allowed)
+        classes = torch.arange(logits.shape[1], device=logits.device)
+        barred = ((classes < some.start) | (classes >= some.stop) for some in allowed)
+        return [
+            self.head.predict(outputs.features, logits.masked_fill(b, -math.inf)) for b in barred
+        ]
+
+    def logits(self, outputs: Outputs) -> Tensor:
+        """Of the classes so far, before the tasks' scores are added."""
+        head, features = self.head, outputs.features
+        if self.options.router == "prototypes":  # the cosine with each class's mean prototype
+            sums = F.one_hot(head.prototype_labels, len(head.weight)).T.float()
+            return ck.etf_logits(features, F.normalize(sums @ F.normalize(head.prototypes)))
+        if self.statistics is not None and self.options.calibration == "statistics":
+            return self.statistics.logits(features)
+        logits = outputs.logits[:, : len(head.weight)]
+        if self.options.calibration == "softmax":
+            return torch.cat([part.log_softmax(1) for part in logits.split(head.task_sizes, 1)], 1)
+        return logits
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "head": self.head.state_dict(),
+            "statistics": None if self.statistics is None else self.statistics.state_dict(),
+            "generator": self.generator.get_state(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.head.load_state_dict(state["head"])
+        if self.statistics is not None:
+            self.statistics.load_state_dict(state["statistics"])
+        self.generator.set_state(state["generator"].cpu())
+
+
+def _check(options: OVAOptions, largest_task: int) -> None:
+    by_prototypes = options.router == "prototypes"
+    if by_prototypes and options.calibration != "none":
+        raise InputError("the router prototypes reads no logits, so it takes no calibration")
+    alone = by_prototypes or (options.refit and options.refit_on == "prototypes")
+    if alone and options.prototypes < largest_task:
+        raise InputError(
+            f"{options.prototypes} prototypes a task would leave one of its {largest_task} classes "
+            "with none to be known by: raise prototypes"
+        )

@@ -1,0 +1,1 @@
+"""Parts that the prompt methods are built from."""

@@ -1,0 +1,1 @@
+"""What a run leaves and shows: checkpoints, `results.json`, progress and logs."""

@@ -1,0 +1,133 @@
+"""`results.json`: its summaries, reading it, and writing it."""
+
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from cltrain.errors import InputError
+from cltrain.output import storage
+
+FORMAT = 1
+_MOST_BYTES = 1 << 28
+_KINDS = ("class_il", "task_il")
+DECOMPOSITION = {
+    "igg": "IGG",
+    "empirical_forgetting": "Empirical forgetting",
+    "cgg": "CGG",
+    "expected_forgetting": "Expected forgetting",
+    "cga": "CGA",
+}
+
+
+def metrics(results: dict[str, Any]) -> dict[str, dict[str, float | None]]:
+    """For each kind of accuracy, from `accuracy`, `accuracy_before` and `accuracy_untrained`."""
+    from clkernels.analysis import accuracy_metrics  # loads torch
+
+    before, untrained = (results.get(f"accuracy_{key}") or {} for key in ("before", "untrained"))
+    return {
+        kind: accuracy_metrics(
+            results["accuracy"][kind], before=before.get(kind), untrained=untrained.get(kind)
+        )
+        for kind in _KINDS
+    }
+
+
+def summarize(accuracy: dict[str, list[list[float]]]) -> dict[str, float | None]:
+    """Means over tasks after the last one. What is undefined is None."""
+    by_kind = metrics({"accuracy": accuracy})
+    summary = {kind: own["final_accuracy"] for kind, own in by_kind.items()}
+    return summary | {"forgetting": by_kind["class_il"]["forgetting"]}
+
+
+def read(file: Path) -> dict[str, Any]:
+    """Checks all that a report or a sweep reads."""
+    try:
+        if file.stat().st_size > _MOST_BYTES:
+            raise InputError(f"{file} is larger than the limit of {_MOST_BYTES} bytes")
+        results = json.loads(file.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from error
+    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+        raise InputError(f"{file} is damaged, and no JSON: {error}") from error
+    if not isinstance(results, dict) or type(results.get("format")) is not int:
+        raise InputError(f"{file} has no format number, so it holds no results of clkernels")
+    if results["format"] > FORMAT:
+        raise InputError(
+            f"{file} has the newer format {results['format']}: upgrade clkernels to read it"
+        )
+    for key, holds in _REQUIREMENTS.items():
+        try:
+            valid = holds(results.get(key), results)
+        except (TypeError, KeyError, AttributeError, OverflowError):
+            valid = False
+        if not valid:
+            raise InputError(f'{file} is damaged: its "{key}" is missing or malformed')
+    return results
+
+
+def _are(values: Any, count: int, low: float = -math.inf, high: float = math.inf) -> bool:
+    """Whether it is a list of so many finite numbers, within the bounds."""
+    numbers = (type(x) in (int, float) and math.isfinite(x) and low <= x <= high for x in values)
+    return isinstance(values, list) and len(values) == count and all(numbers)
+
+
+def _is_accuracy(accuracy: Any, results: dict[str, Any]) -> bool:
+    tasks, done = len(results["classes"]), len(accuracy["class_il"])
+    rows = (_are(row, n, 0, 100) for kind in _KINDS for n, row in enumerate(accuracy[kind], 1))
+    complete = done == tasks or results["status"] != "finished"
+    return complete and done == len(accuracy["task_il"]) and all(rows)
+
+
+def _is_one_a_task(accuracy: Any, results: dict[str, Any]) -> bool:
+    done = len(results["accuracy"]["class_il"])
+    return accuracy is None or all(_are(accuracy[kind], done, 0, 100) for kind in _KINDS)
+
+
+def _is_analysis(analysis: Any, results: dict[str, Any]) -> bool:
+    return "analysis" not in results or all(
+        _are(
+            [
+                0 if x is None else x
+                for x in [analysis[key], analysis["absolute"][key], *analysis["per_task"][key]]
+            ],
+            len(results["classes"]) + 1,
+        )
+        for key in DECOMPOSITION
+    )
+
+
+def _is_config(config: Any, _: dict[str, Any]) -> bool:
+    parts = [own for key, own in config.items() if key.endswith("_options")]
+    parts += config.get("add_options", {}).values()
+    named = isinstance(config["method"], str) and type(config["seed"]) is int
+    return named and all(isinstance(own, dict) for own in parts)
+
+
+_REQUIREMENTS: dict[str, Callable[[Any, dict[str, Any]], bool]] = {
+    "status": lambda status, _: status in ("finished", "unfinished", "diverged"),
+    "config": _is_config,
+    "classes": lambda tasks, _: (
+        isinstance(tasks, list)
+        and bool(tasks)
+        and all(
+            isinstance(names, list) and all(isinstance(name, str) for name in names)
+            for names in tasks
+        )
+    ),
+    "scored_on": lambda part, _: part in ("test", "validation"),
+    "checksums": lambda sums, _: sums is None or all(type(x) is str for x in sums.values()),
+    "accuracy": _is_accuracy,
+    "accuracy_before": _is_one_a_task,
+    "accuracy_untrained": _is_one_a_task,
+    "train_seconds": lambda seconds, _: _are([seconds], 1, 0),
+    "analysis": _is_analysis,
+}
+
+
+def write(results: dict[str, Any], folder: Path) -> None:
+    text = json.dumps(results, indent=1, ensure_ascii=False) + "\n"
+    # A path's undecodable bytes become the escapes that JSON itself has for them.
+    data = text.encode(errors="backslashreplace")
+    storage.write(folder / storage.RESULTS, lambda stream: stream.write(data))

@@ -1,5 +1,0 @@
-from cltrain.strategies.base import Strategy
-
-
-class FineTuning(Strategy):
-    """The lower bound: cross-entropy on each new task, and nothing against forgetting."""

@@ -1,0 +1,1 @@
+"""What a method is made of: `Strategy`, `Plugin`, `LossTerm`, `Step`, `Memory` and the registry."""
