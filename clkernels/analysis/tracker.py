@@ -8,9 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from clkernels import distributed
+from clkernels import distributed, torch_private
 from clkernels.analysis.preserve_state import leaving_its_generators, unnoticed, without_hooks
 from clkernels.curvature.samples import Batches, read_batches
 from clkernels.ops.dots import multi_dot
@@ -174,8 +173,8 @@ class ForgettingTracker:
             raise ValueError(
                 f"the state has {len(state['tasks'])} tasks, but batches has {len(batches)}"
             )
-        stored, (names, start, gradients) = tree_map_only(
-            Tensor, lambda tensor: tensor.to(self._device), (state["tasks"], state["pending"])
+        stored, (names, start, gradients) = torch_private.map_tensors(
+            lambda tensor: tensor.to(self._device), (state["tasks"], state["pending"])
         )
         self._params = [self.model.get_parameter(name) for name in names]
         self._start, self._gradients = start, gradients

@@ -1,13 +1,12 @@
 """What every Fisher estimate shares: the model's mode, its batches, and the kinds of Fisher."""
 
 import contextlib
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from clkernels import distributed
+from clkernels import distributed, torch_private
 
 KINDS = ("sampled", "empirical", "weighted", "exact")
 
@@ -32,8 +31,7 @@ def measuring(model: nn.Module, device: torch.device) -> Iterator[None]:
             stack.enter_context(torch.backends.cudnn.flags(enabled=False))
         if torch.amp.is_autocast_available(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
-        # Nothing can be compiled unless dynamo is loaded, and loading it takes a second.
-        if "torch._dynamo" in sys.modules:
+        if torch_private.compiler_is_loaded():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         try:
             model.eval()

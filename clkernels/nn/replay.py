@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from clkernels import torch_private
 from clkernels.ops.layout import beside
 from clkernels.ops.reservoir import reservoir_draw, reservoir_update_
 
@@ -56,7 +57,9 @@ class ReplayBuffer(nn.Module):
         try:
             values = [given[name] for name in self.columns]
             values = [own.detach() if own.requires_grad else own for own in values]
-            reservoir_update_(list(self.columns.values()), values, self._buffers["state"])
+            reservoir_update_(
+                list(self.columns.values()), values, torch_private.own_buffers(self)["state"]
+            )
         except (AttributeError, TypeError, ValueError):
             self._check(given)  # the op has refused it, but cannot name the column
             raise
@@ -69,7 +72,9 @@ class ReplayBuffer(nn.Module):
 
     def draw(self, count: int) -> Tensor:
         """The indices of `count` distinct samples, or of all while there are fewer."""
-        return reservoir_draw(self._buffers["state"], self._room(), self.available(count))
+        return reservoir_draw(
+            torch_private.own_buffers(self)["state"], self._room(), self.available(count)
+        )
 
     def sample(self, count: int) -> dict[str, Tensor]:
         """Each column at the rows of one `draw`."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from clkernels import torch_private
 from clkernels.backends.native import batch as native
 from clkernels.backends.reference import batch as reference
 from clkernels.ops import checks, layout
@@ -61,7 +62,7 @@ def _per_channel(name: str, values: Tensor | Sequence[float] | None, like: Tenso
     if values is None or isinstance(values, Tensor):
         return values
     numbers = tuple(map(float, values))
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+    if torch.compiler.is_compiling() or torch_private.dispatch_modes():
         return layout.beside(torch.tensor(numbers, dtype=torch.float32, device="cpu"), like)
     return _remembered(name, numbers, like.device)
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from clkernels import torch_private
 from clkernels.backends.native import etf as native
 from clkernels.backends.reference import etf as reference
 from clkernels.backends.reference.rows import directions, product, result_dtype
@@ -161,8 +162,8 @@ def _can_pass_on(grad: Tensor) -> bool:
         type(grad) is Tensor
         and grad.is_cpu
         and not grad.dim()
-        and torch._C._has_storage(grad)  # not batched by vmap
-        and not torch._C._autograd._get_current_graph_task_keep_graph()
+        and torch_private.has_storage(grad)  # not batched by vmap
+        and not torch_private.retains_graph()
         and not torch.is_grad_enabled()
         and grad.item() == 1
     )

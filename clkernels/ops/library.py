@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from clkernels import torch_private
 
 # `Library` dispatches in a third of the time that `custom_op` takes.
 LIBRARY = torch.library.Library("clkernels", "DEF")
@@ -32,7 +33,7 @@ def define_gradient(
     """
 
     def redispatch(*arguments: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
+        with torch_private.below_autograd():
             return op(*arguments)
 
     calls: dict[int, Callable[..., Any]] = {}
@@ -40,8 +41,8 @@ def define_gradient(
     def with_autograd(keys: Any, *arguments: Any) -> Any:
         if (code := keys.raw_repr()) not in calls:
             # With no tracer, mode or subclass left, the dispatcher would only come back to `run`.
-            following = (keys & torch._C._after_autograd_keyset).highestPriorityTypeId()
-            calls[code] = run if following.name in ("CPU", "CUDA") else redispatch
+            following = torch_private.key_after_autograd(keys)
+            calls[code] = run if following in ("CPU", "CUDA") else redispatch
         if _may_differentiate(arguments):
             return function.apply(calls[code], *arguments)
         return calls[code](*arguments)
@@ -52,8 +53,8 @@ def define_gradient(
 def _may_differentiate(arguments: Sequence[Any]) -> bool:
     """Forward mode counts too: `Function.apply` refuses it, where a plain call would ignore it."""
     return (
-        torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
-    ) or forward_ad._current_level >= 0
+        torch.is_grad_enabled() and torch_private.any_requires_grad(*arguments)
+    ) or torch_private.in_forward_mode()
 
 
 def without_grad(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -100,7 +101,7 @@ def as_scalar(name: str, value: float | Tensor) -> Tensor:
         return torch.ones((), dtype=torch.float64, device="cpu") * value
     try:
         # A tracer must see the tensor being made.
-        return (_scalar if torch._C._len_torch_dispatch_stack() else _remembered_scalar)(value)
+        return (_scalar if torch_private.dispatch_modes() else _remembered_scalar)(value)
     except TypeError:
         raise TypeError(f"{name} must be a number or a tensor, not {value!r}") from None
 

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from clkernels import torch_private
+
 
 class OverflowWatch:
     """Unscales each pass's gradients, and remembers on the device whether any overflowed."""
@@ -39,4 +41,4 @@ class OverflowWatch:
 
 
 def _values(grad: Tensor) -> Tensor:
-    return grad._values() if grad.is_sparse else grad
+    return torch_private.sparse_values(grad) if grad.is_sparse else grad

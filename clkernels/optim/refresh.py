@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from clkernels import distributed
+from clkernels import distributed, torch_private
 from clkernels.curvature.running import Step
 from clkernels.curvature.running_kfac import running_curvature
 from clkernels.curvature.samples import Batches
@@ -232,7 +232,7 @@ def _statistics_kept(model: nn.Module) -> Iterator[None]:
     buffers = [
         buffer
         for module in model.modules()
-        if module.training and "running_mean" in module._buffers
+        if module.training and "running_mean" in torch_private.own_buffers(module)
         for buffer in module.buffers(recurse=False)
     ]
     # One list for each dtype, or torch copies tensor by tensor.

@@ -9,15 +9,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-
+from clkernels import torch_private
 from clkernels.backends.native import modules
 
 
 def _bound(name: str) -> Callable[..., Any]:
     try:
         function = getattr(modules.load("cpu"), f"survey_{name}")
-        return functools.partial(function, Tensor.__dlpack_c_exchange_api__)
+        return functools.partial(function, torch_private.dlpack_exchange_api())
     except (ImportError, AttributeError):
         return lambda *_: None
 

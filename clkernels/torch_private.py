@@ -1,0 +1,89 @@
+"""Every use of a private API of torch, each with a test in tests/test_torch_private.py.
+
+A new version of torch may change any of them. `torch._foreach_*` is left out, since it is documented
+and every optimizer is built on it. Nothing here is public API of clkernels.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils import _pytree
+
+below_autograd = torch._C._AutoDispatchBelowAutograd
+"""A context in which an op's call skips its autograd kernel."""
+any_requires_grad = torch._C._any_requires_grad
+"""(*arguments): whether any tensor among them, or in a list among them, requires a gradient."""
+dispatch_modes = torch._C._len_torch_dispatch_stack
+"""(): how many dispatch modes are on, as while a tracer records ops."""
+has_storage = torch._C._has_storage
+"""(tensor): False for a tensor that `vmap` has batched."""
+retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
+"""(): within a backward pass, whether it was called with `retain_graph`."""
+
+
+def dispatch_mode_class() -> type:
+    """The base class of a mode that sees every aten op."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    return TorchDispatchMode
+
+
+def key_after_autograd(keys: Any) -> str:
+    """The name of the dispatch key that follows autograd in an op's key set, such as "CPU"."""
+    return (keys & torch._C._after_autograd_keyset).highestPriorityTypeId().name
+
+
+def in_forward_mode() -> bool:
+    """Whether a level of forward-mode differentiation is open."""
+    return forward_ad._current_level >= 0
+
+
+def dlpack_exchange_api() -> Any:
+    """The capsule through which C++ reads a tensor's properties. It raises if torch has none."""
+    return Tensor.__dlpack_c_exchange_api__
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """The values of a sparse tensor, also of one that is not coalesced."""
+    return tensor._values()
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """A module's buffers by name, in a tenth of the time that its attributes take."""
+    return module._buffers
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """Nested dicts, lists and tuples, with the function applied to each tensor in them."""
+    return _pytree.tree_map_only(Tensor, function, tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    """All that nested dicts, lists and tuples hold."""
+    return _pytree.tree_leaves(tree)
+
+
+def compiler_is_loaded() -> bool:
+    """Nothing can have been compiled unless it is, and loading it takes seconds."""
+    return "torch._dynamo" in sys.modules
+
+
+def recompile_limit(limit: int) -> contextlib.AbstractContextManager[Any]:
+    """A context in which a compiled function may be compiled again so many times."""
+    return torch._dynamo.config.patch(recompile_limit=limit)
+
+
+def without_profiler_hook(step: Any) -> Any:
+    """Marks an optimizer's `step` as wrapped already, so that torch does not wrap it."""
+    step.hooked = True
+    return step
+
+
+def end_allocating_to_pool(device: torch.device, pool: Any) -> None:
+    """Tells the CUDA allocator that a capture into the pool has ended. It raises if it knew."""
+    torch._C._cuda_endAllocateToPool(device.index, pool)
