@@ -1,7 +1,7 @@
 """Every use of a private API of torch, each with a test in tests/test_torch_private.py.
 
-A new version of torch may change any of them. `torch._foreach_*` is left out, since it is documented
-and every optimizer is built on it. Nothing here is public API of clkernels.
+A new version of torch may change any of them. `torch._foreach_*` is left out, since it is
+documented and every optimizer is built on it. Nothing here is public API of clkernels.
 """
 
 import contextlib

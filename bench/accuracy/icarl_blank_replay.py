@@ -25,6 +25,6 @@ class BlankReplay(ICaRL):
 if __name__ == "__main__":
     study = Study(__doc__, ["test"])
     study.arguments.runs /= "icarl-blank-replay"
-    with mock.patch("cltrain.methods.icarl.ICaRL", BlankReplay):
-        print_head("Class-IL", "Task-IL")
-        print_row(*scores(study.run({"preset": "mnist-icarl-500"}, range(5))))
+    method = "bench.accuracy.icarl_blank_replay:BlankReplay"
+    print_head("Class-IL", "Task-IL")
+    print_row(*scores(study.run({"preset": "mnist-icarl-500", "method": method}, range(5))))

@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 
 from bench.accuracy.study import Options, Results, Study, mean_and_spread, print_head, print_row
-from cltrain.config.options import OVAOptions
-from cltrain.config.settings import resolve
 from cltrain.data import sources
 from cltrain.data.tasks import Task, split
 from cltrain.engine.experiment import Experiment
@@ -21,6 +19,7 @@ from cltrain.evaluation.accuracy import percentages
 from cltrain.evaluation.shift import FeatureShift
 from cltrain.methods.ova import OVAPlugin
 from cltrain.models.network import Outputs
+from cltrain.strategy.resolving import resolve
 
 DATA = {"model": "facebook/dinov2-small", "image_size": 56, "tasks": 10, "augment": False}
 TEST = DATA | {"train_per_class": 20, "test_per_class": 30}
@@ -70,13 +69,16 @@ def train_and_score(options: Options) -> Results:
     tasks = split(dataset, config, torch.device("cpu"))
     torch.manual_seed(config.seed)
     experiment = Experiment.start(settings, tasks, None)
-    strategy, shift = experiment.descent.strategy, FeatureShift({})
-    routers = {n: OVAPlugin(strategy, OVAOptions(**o)) for n, o in options["routers"].items()}
+    strategy, shift = experiment.stepper.strategy, FeatureShift({})
+    routers = {
+        n: OVAPlugin(strategy, OVAPlugin.Options(**o)) for n, o in options["routers"].items()
+    }
     for router in routers.values():
         strategy.plugins.append(router)
-        experiment.descent.optimizer.param_groups[0]["params"] += router.parameters()
+        experiment.stepper.objective.components.append(router)
+        experiment.stepper.optimizer.param_groups[0]["params"] += router.parameters()
     for task in tasks:
-        train_task(experiment.descent, task, config, experiment.order, Observer())
+        train_task(experiment.stepper, task, config, experiment.order, Observer())
         if task.index == 0:
             shift.measure(0, strategy.features(task.test))
     with torch.no_grad():

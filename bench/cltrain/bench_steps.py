@@ -2,11 +2,11 @@ import pytest
 import torch
 
 from bench import timing
-from cltrain.config.settings import resolve
 from cltrain.data import sources
 from cltrain.data.tasks import split
 from cltrain.engine.experiment import Experiment
 from cltrain.engine.training import Observer, train_task
+from cltrain.strategy.resolving import resolve
 
 METHODS = {
     "ER": {"preset": "mnist-er-500"},
@@ -22,11 +22,11 @@ def two_steps(options, device):
     dataset = sources.load(settings.config)
     tasks = split(dataset, settings.config, device)
     run = Experiment.start(settings, tasks, None)
-    train_task(run.descent, tasks[0], settings.config, run.order, Observer())
-    run.descent.strategy.begin_task(tasks[1], run.descent.optimizer)
-    run.descent.optimizer.param_groups[0]["lr"] = 1e-6  # so that the batch stays new
+    train_task(run.stepper, tasks[0], settings.config, run.order, Observer())
+    run.stepper.begin_task(tasks[1])
+    run.stepper.optimizer.param_groups[0]["lr"] = 1e-6  # so that the batch stays new
     batch = next(tasks[1].train.batches(10, torch.Generator()))
-    return lambda: [run.descent.step(*batch) for _ in range(2)]
+    return lambda: [run.stepper.step(*batch) for _ in range(2)]
 
 
 @pytest.mark.parametrize("method", METHODS)

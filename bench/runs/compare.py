@@ -16,7 +16,7 @@ import cltrain
 from bench.accuracy.study import print_head, print_row
 from bench.runs import plain, protocol
 from bench.runs.protocol import ALPHA, BATCH, BETA, BUFFER, LR, TASKS, Job, Outcome
-from cltrain.config.settings import Config
+from cltrain.config.options import Config
 from cltrain.data import sources
 from cltrain.data.tasks import split
 

@@ -15,16 +15,16 @@ import cltrain
 from bench.accuracy.study import print_head, print_row
 from bench.runs.protocol import made_up
 from cltrain.engine import training
+from cltrain.engine.objective import Objective
 from cltrain.engine.optimizers import PlainSGD
-from cltrain.engine.stepper import Descent
+from cltrain.engine.stepper import Stepper
 from cltrain.models.network import Network
-from cltrain.strategy.base import Strategy
 
 # A call's time, less that of the listed calls within it, counts for its part.
 PARTS: dict[str, list[tuple[Any, str]]] = {
-    "Model": [(Network, "in_step"), (torch.Tensor, "backward")],
-    "Data": [(training._Epochs, "run"), (Strategy, "draw"), (ck.nn.ReplayBuffer, "add")],
-    "Method": [(Descent, "device_step"), (Descent, "backward"), (ck.optim.Refresh, "_refresh")],
+    "Model": [(Network, "__call__"), (torch.Tensor, "backward")],
+    "Data": [(training._Epochs, "run"), (Objective, "draw"), (ck.nn.ReplayBuffer, "add")],
+    "Method": [(Stepper, "device_step"), (Stepper, "backward"), (ck.optim.Refresh, "_refresh")],
     "Optimizer": [(PlainSGD, "step")],
 }
 CASES = [

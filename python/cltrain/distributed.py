@@ -53,7 +53,7 @@ class Ranks:
         return self.rank == 0
 
     @property
-    def own(self) -> slice:
+    def share(self) -> slice:
         """This rank's rows of a batch that is shared out."""
         return slice(self.rank, None, self.count)
 
@@ -63,12 +63,12 @@ class Ranks:
 
     def weight(self, samples: int) -> float:
         """Of this rank's mean over its share, so that the ranks' average is the mean over all."""
-        return len(range(samples)[self.own]) * self.count / samples
+        return len(range(samples)[self.share]) * self.count / samples
 
-    def whole(self, share: Tensor, samples: int) -> Tensor:
+    def whole(self, part: Tensor, samples: int) -> Tensor:
         """All ranks' rows in their order, without gradients."""
-        rows = share.new_zeros(samples, *share.shape[1:])
-        rows[self.own] = share.detach()
+        rows = part.new_zeros(samples, *part.shape[1:])
+        rows[self.share] = part.detach()
         dist.all_reduce(rows)
         return rows
 

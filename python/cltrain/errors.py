@@ -29,11 +29,26 @@ class DivergedError(RunError, FloatingPointError):
         self.results = results or {}
 
 
+class UnknownOption(InputError):
+    """An option that does not exist. The command line words it again, with the flags' dashes."""
+
+    def __init__(self, name: str, known: Collection[str]) -> None:
+        super().__init__(name, known)
+        self.name, self.known = name, known
+
+    def __str__(self) -> str:
+        return _unknown("option", self.name, self.known)
+
+
 def check_known(what: str, name: object, known: Collection[str]) -> None:
-    if name in known:
-        return
+    """Refuses a name that is not among the known ones, and suggests the nearest."""
+    if name not in known:
+        raise InputError(_unknown(what, name, known))
+
+
+def _unknown(what: str, name: object, known: Collection[str]) -> str:
     close = difflib.get_close_matches(str(name).lower(), list(known), n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     listed = ", ".join(list(known)[:100]) + ", and more" * (len(known) > 100)
     choices = f"The choices are {listed}." if known else "There are none."
-    raise InputError(f"unknown {what} {name!r}.{hint} {choices}")
+    return f"unknown {what} {name!r}.{hint} {choices}"

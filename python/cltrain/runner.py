@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from cltrain import models
-from cltrain.config.settings import Settings, resolve, with_preset
+from cltrain.config.settings import Settings, with_preset
 from cltrain.data import sources, stages
 from cltrain.data.exhaustion import needing_memory
 from cltrain.distributed import Ranks
@@ -20,10 +20,12 @@ from cltrain.engine import devices, kernel_check, resuming
 from cltrain.engine.experiment import Experiment, plan_of
 from cltrain.engine.learner import Learner
 from cltrain.engine.record import Record
+from cltrain.engine.watch import Watch
 from cltrain.errors import InputError, Notice
 from cltrain.methods.unified import Term
 from cltrain.output import board, checkpoint, storage
 from cltrain.output.checkpoint import Checkpoint
+from cltrain.strategy.resolving import group_of, resolve
 
 AnyPath = str | os.PathLike[str]
 _LESS_DATA = "Give --stream, or lower --train-per-class or --image-size"
@@ -34,7 +36,7 @@ def run(
     model: nn.Module | str | None = None,
     dataset: Any = None,
     method_options: Mapping[str, Any] | None = None,
-    add_options: Mapping[str, Mapping[str, Any]] | None = None,
+    add_options: Mapping[Any, Mapping[str, Any]] | None = None,
     refresh_options: Mapping[str, Any] | None = None,
     natural_options: Mapping[str, Any] | None = None,
     terms: Sequence[Term] = (),
@@ -63,7 +65,8 @@ def run(
         resume: whether to go on from the checkpoint in `out`, if there is one.
         continue_from: the folder of a finished run, which then learns the new classes of `dataset`.
         progress: whether to show progress on standard error.
-        **options: the other flags, with underscores: `method="er", buffer_size=200`.
+        **options: the other flags, with underscores: `method="er", buffer_size=200`. `method` may
+            be a subclass of `cltrain.Strategy`, and `add` may list subclasses of `cltrain.Plugin`.
 
     Raises:
         InputError: before any weight changes, unless only training can show it.
@@ -80,7 +83,8 @@ def run(
     if terms:
         options.setdefault("method", "unified")
     groups = {"method": method_options, "refresh": refresh_options, "natural": natural_options}
-    for group, given in {**groups, **(add_options or {})}.items():
+    groups |= {group_of(plugin): given for plugin, given in (add_options or {}).items()}
+    for group, given in groups.items():
         options |= {f"{group}.{name}": value for name, value in (given or {}).items()}
     folders = (None if own is None else Path(own).expanduser() for own in (out, continue_from))
     request = Request(
@@ -91,8 +95,10 @@ def run(
 
 @dataclass(frozen=True)
 class Request:
+    """What a user asks of a run: its options, its folders, and whatever came from Python."""
+
     options: Mapping[str, Any]
-    """As they were given."""
+    """The options as they were given, with dotted keys for the parts."""
     out: Path | None
     continue_from: Path | None = None
     overwrite: bool = False
@@ -103,9 +109,13 @@ class Request:
 
 
 def execute(
-    request: Request, *, progress: bool, on_start: Callable[[], None] = lambda: None
+    request: Request,
+    *,
+    progress: bool,
+    on_start: Callable[[], None] = lambda: None,
+    watching: Callable[..., Watch] = Watch,
 ) -> dict[str, Any]:
-    """`on_start` is called once the input has been found good."""
+    """Carries out a request. `on_start` is called once its input has been found good."""
     out, resumes = request.out, _has_checkpoint(request)
     source = out if resumes else request.continue_from
     stored = None if source is None else checkpoint.read(source)
@@ -134,9 +144,9 @@ def execute(
         if ranks.writes:
             if out is not None:
                 storage.claim(out, overwrite=request.overwrite, resumes=resumes)
-                checkpoint.note_if_unloadable(experiment.strategy.model)
+                checkpoint.note_if_unloadable(experiment.strategy.model.state_dict(), "model")
             on_start()
-        return experiment.train(out, progress)
+        return experiment.train(out, progress, watching)
 
 
 def _has_checkpoint(request: Request) -> bool:

@@ -1,6 +1,7 @@
 """Using what a run has learned."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from cltrain.engine import devices, resuming
 from cltrain.engine.learner import Learner
 from cltrain.errors import InputError
 from cltrain.output import checkpoint
+from cltrain.strategy.base import predictions
 
 
 class Trained:
@@ -30,13 +32,16 @@ class Trained:
     model: nn.Module
     results: dict[str, Any]
 
-    def __init__(self, path: Path, model: nn.Module | None, device: str) -> None:
+    def __init__(
+        self, path: Path, model: nn.Module | None, device: str, classes: Mapping[str, Any] = {}
+    ) -> None:
+        self._classes = dict(classes)
         self._path, self._own_model, self._device = path, model, device
         self._restore()
 
     def _restore(self) -> None:
         stored, device = checkpoint.read(self._path), devices.pick(self._device)
-        settings = resuming.settings_from(stored["options"], {}, None)
+        settings = resuming.settings_from(stored["options"], self._classes, None)
         settings = runner.with_model(settings, stored, self._own_model)
         with devices.own_random_state(device):
             state = checkpoint.on_device(stored["learner"], device)
@@ -65,7 +70,10 @@ class Trained:
             devices.tf32(strategy.device, False),
         ):
             found = (
-                [strategy.predict(own, allowed)[0] for own in strategy.outputs(samples, size)]
+                [
+                    predictions(strategy, part, allowed)[0]
+                    for part in strategy.outputs(samples, size)
+                ]
                 if len(samples)
                 else []
             )
@@ -76,18 +84,27 @@ class Trained:
         if self._own_model is not None:
             options["model"] = self._own_model
         options.setdefault("device", self._device)
-        outcome = runner.run(dataset=dataset, out=out, continue_from=self._path, **options)
+        outcome = runner.run(
+            dataset=dataset, out=out, continue_from=self._path, **self._classes | options
+        )
         self._path = Path(out).expanduser()
         self._restore()
         return outcome
 
 
 def load(
-    path: str | os.PathLike[str], *, model: nn.Module | None = None, device: str = "auto"
+    path: str | os.PathLike[str],
+    *,
+    model: nn.Module | None = None,
+    device: str = "auto",
+    method: type | str | None = None,
+    add: Any = None,
 ) -> Trained:
     """The latest checkpoint of a run's folder, or a checkpoint file. It needs none of the data.
 
     Args:
         model: a new instance, if the run was given a module from Python. It gets the weights.
+        method, add: the run's own method or plug-ins, if they cannot be imported by their names.
     """
-    return Trained(Path(path).expanduser(), model, device)
+    classes = {key: given for key, given in (("method", method), ("add", add)) if given is not None}
+    return Trained(Path(path).expanduser(), model, device, classes)

@@ -4,12 +4,16 @@ from PIL import Image
 
 import cltrain
 from clkernels.objective import SquaredNorm
-from cltrain.config.options import METHODS
-from cltrain.config.settings import resolve
 from cltrain.data.dataset import Dataset
 from cltrain.data.tasks import split
 from cltrain.engine.experiment import Experiment
+from cltrain.strategy import registry
+from cltrain.strategy.resolving import resolve
 
+METHODS, PLUGINS = (
+    {name: registry.find(name, role)[1] for name in registry.built_in(role)}
+    for role in (registry.METHOD, registry.PLUGIN)
+)
 TINY_VIT = {"model": "test_vit", "weights": "random", "image_size": 32}
 TARGETS = ("labels", "logits", "teacher", "uniform", "weights")
 OWN = {
@@ -54,10 +58,10 @@ def as_folders(root, arrays, names="012345", parts=("train", "test")):
 
 def suited(options):
     """With a model that the method can use, at a size that a test can afford."""
-    method = options.get("method", "derpp")
-    if METHODS[method].own_head:
+    kind = registry.find(options.get("method", "derpp"), registry.METHOD)[1]
+    if kind.own_head:
         return options | TINY_VIT
-    return OWN.get(method, {}) | options
+    return OWN.get(getattr(kind, "name", None), {}) | options
 
 
 def experiment(arrays, ranks=None, **options):
@@ -74,4 +78,4 @@ def experiment(arrays, ranks=None, **options):
 def trained(arrays, **options):
     run = experiment(arrays, **options)
     run.train(None, progress=False)
-    return run.descent.strategy, run.tasks[-1].train[:8]
+    return run.stepper.strategy, run.tasks[-1].train[:8]

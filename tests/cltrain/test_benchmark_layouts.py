@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cltrain
-from cltrain.config.settings import Config
+from cltrain.config.options import Config
 from cltrain.data import sources
 from tests.cltrain.experiments import TINY_VIT, save_image
 

@@ -8,10 +8,10 @@ import pytest
 import clkernels as ck
 from clkernels.ops import dispatch, squares
 from cltrain.cli import main
-from cltrain.config.options import METHODS
 from cltrain.config.presets import PRESETS
-from cltrain.config.settings import resolve
 from cltrain.data.names import DATASETS
+from cltrain.strategy.resolving import resolve
+from tests.cltrain.experiments import METHODS
 
 
 def test_the_default_run(tmp_path, monkeypatch, capsys):
@@ -71,10 +71,16 @@ def test_bad_input_gets_one_line_and_leaves_no_folder(
 
 
 def test_help_loads_no_torch():
-    command = [sys.executable, "-X", "importtime", "-m", "cltrain", "run", "--help"]
+    command = [sys.executable, "-X", "importtime", "-m", "cltrain", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "stored logits. Default: 0.1." in " ".join(done.stdout.split())
+    assert "train a method" in done.stdout
     assert "torch" not in done.stderr
+
+
+def test_the_help_of_run_shows_the_options_of_all_methods(capsys):
+    with pytest.raises(SystemExit):
+        main(["run", "--help"])
+    assert "stored logits. Default: 0.1." in " ".join(capsys.readouterr().out.split())
 
 
 def test_a_methods_help_shows_its_own_options_and_defaults(capsys):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import torchvision
 
 import cltrain
-from cltrain.config.settings import Config
+from cltrain.config.options import Config
 from cltrain.data import archives, sources
 from cltrain.data.tasks import split
 from cltrain.data.transform import Transform

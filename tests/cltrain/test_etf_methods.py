@@ -8,6 +8,7 @@ from torch.nn.utils.parametrizations import weight_norm
 
 import clkernels as ck
 import cltrain
+from cltrain.engine.objective import Objective
 from cltrain.evaluation.collapse import Collapse
 from cltrain.methods.shared.exemplars import herd
 from tests.cltrain.experiments import experiment, trained
@@ -29,13 +30,13 @@ def in_second_task(arrays, **options):
     run = experiment(arrays, **options)
     tasks, run.tasks = run.tasks, run.tasks[:1]
     run.train(None, progress=False)
-    strategy = run.descent.strategy
+    strategy = run.stepper.strategy
     teacher = strategy.network.frozen_copy().model
-    strategy.begin_task(tasks[1], run.descent.optimizer)
+    run.stepper.begin_task(tasks[1])
     batches = strategy.training_samples(tasks[1]).batches(16, shuffle=torch.Generator())
     for _ in range(3):
-        run.descent.step(*next(batches))
-    return strategy, strategy.draw(*next(batches)), teacher
+        run.stepper.step(*next(batches))
+    return strategy, Objective(strategy).draw(*next(batches)), teacher
 
 
 @pytest.mark.parametrize(
@@ -68,10 +69,10 @@ def test_pronc_adds_its_two_terms_on_all_samples(arrays, host):
     aligned, kept = (
         (unit * to).sum(1) for to in (strategy.etf()[labels], features_of(teacher, inputs))
     )
-    with_terms = strategy.loss(step).total
+    with_terms = Objective(strategy).loss(step).total
     strategy.objective.pop()
     expected = (2 * (aligned - 1) ** 2 + 30 * (kept - 1) ** 2).mean() / 2
-    assert relative_error(with_terms - strategy.loss(step).total, expected) < 1e-5
+    assert relative_error(with_terms - Objective(strategy).loss(step).total, expected) < 1e-5
     assert len(strategy.etf()) == 4
 
 
@@ -82,7 +83,7 @@ def test_proncs_first_task_is_plain_and_knows_nothing_of_later_classes(arrays):
         run = experiment(data, method="pronc", tasks=classes // 2)
         run.tasks = run.tasks[:1]
         assert not any("etf" in op for op in run.train(None, progress=False)["backends"])
-        return flat([*run.descent.strategy.model.parameters(), run.descent.strategy.etf()])
+        return flat([*run.stepper.strategy.model.parameters(), run.stepper.strategy.etf()])
 
     assert torch.equal(after_first_task(4), after_first_task(6))
 
@@ -129,15 +130,15 @@ def test_the_ablations(arrays):
 @pytest.mark.parametrize("model", ["mlp", "slim-resnet18"])
 def test_features_before_the_relu_can_be_negative(arrays, model):
     run = experiment(arrays, method="nct", model=model, **{"method.features": "before-relu"})
-    features = run.descent.strategy.features(run.tasks[0].train[:4])
+    features = run.stepper.strategy.features(run.tasks[0].train[:4])
     assert features.min() < 0
-    assert features.shape == (4, run.descent.strategy.network.head.in_features)
+    assert features.shape == (4, run.stepper.strategy.network.head.in_features)
 
 
 def test_ncts_new_targets_move_from_the_means_to_the_vertices(arrays):
     run = experiment(arrays, method="nct")
-    strategy, task = run.descent.strategy, run.tasks[1]
-    strategy.begin_task(task, run.descent.optimizer)
+    strategy, task = run.stepper.strategy, run.tasks[1]
+    run.stepper.begin_task(task)
     mean = F.normalize(
         features_of(strategy.model, task.train.inputs[task.train.labels == 2] / 255).mean(0), dim=0
     )
@@ -155,7 +156,7 @@ def test_icarls_loss_and_its_balanced_buffer(arrays):
     inputs, labels = step.together[:2]
     targets = torch.cat([teacher(inputs)[:, :2].sigmoid(), F.one_hot(labels, 4)[:, 2:]], 1)
     expected = F.binary_cross_entropy(strategy.model(inputs)[:, :4].sigmoid(), targets)
-    assert relative_error(strategy.loss(step).total, expected) < 1e-5
+    assert relative_error(Objective(strategy).loss(step).total, expected) < 1e-5
     held = trained(arrays, method="icarl", buffer_size=20)[0].memory.samples()
     assert held.labels.bincount().tolist() == [4, 4, 3, 3, 3, 3]
 

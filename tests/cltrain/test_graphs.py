@@ -5,11 +5,10 @@ import torch
 from torch import nn
 
 import cltrain
-from cltrain.config.options import METHODS
 from cltrain.engine import graphs
 from cltrain.errors import Notice
 from tests.cltrain import emulated_graphs
-from tests.cltrain.experiments import experiment, suited
+from tests.cltrain.experiments import METHODS, experiment, suited
 from tests.helpers import flat, relative_error
 
 # Rates that fp32 holds exactly, as the graph's tensor does.
@@ -31,7 +30,7 @@ CASES = [{"method": name} for name in METHODS if name not in ("gem", "ranpac")] 
 def weights(arrays, options):
     run = experiment(arrays, **options)
     outcome = run.train(None, progress=False)
-    return flat([*run.strategy.parameters(), *run.strategy.model.buffers()]), outcome
+    return flat([*run.stepper.parameters(), *run.strategy.model.buffers()]), outcome
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case.values())))

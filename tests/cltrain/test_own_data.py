@@ -16,7 +16,7 @@ from torch.utils import data
 
 import cltrain
 from cltrain.config import limits
-from cltrain.config.settings import Config
+from cltrain.config.options import Config
 from cltrain.data import manifest, room, sources
 from cltrain.data.samples import Origin, Samples, Streamed
 from cltrain.data.tasks import split

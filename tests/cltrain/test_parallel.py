@@ -24,6 +24,7 @@ CASES = {
     "vcl": {"optimizer": "sgd"},
     **{name: {} for name in ("lwf", "agem", "gem", "gpm", "icarl", "nct", "joint", "unified")},
     "pronc": {"method.etf": "fixed"},
+    "own": {"method": "tests.cltrain.own_methods:Mixed", "add": "tests.cltrain.own_methods:Near"},
 }
 UNLIKE_ONE_RANK = {
     "derpp with BatchNorm": {"model": "convnet", "refresh": "kfac", "analyze": True},
@@ -36,9 +37,9 @@ UNLIKE_ONE_RANK = {
 def outcome(name, ranks=None):
     options = BASE | {"method": name.split()[0]} | (CASES | UNLIKE_ONE_RANK)[name]
     run = experiment(patterns(), ranks=ranks, **options)
-    first = {param: param.detach().clone() for param in run.strategy.parameters() if param.numel()}
+    first = {param: param.detach().clone() for param in run.stepper.parameters() if param.numel()}
     accuracy = run.train(None, progress=False)["accuracy"]
-    state = torch.utils._pytree.tree_leaves(run.descent.state_dict())
+    state = torch.utils._pytree.tree_leaves(run.stepper.state_dict())
     change = flat([param[: len(old)] - old for param, old in first.items()])
     return change, flat(filter(torch.is_tensor, state)), accuracy
 

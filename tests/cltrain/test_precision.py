@@ -8,17 +8,16 @@ from torch import nn
 
 import cltrain
 from cltrain.cli import main
-from cltrain.config.options import METHODS
 from cltrain.engine.optimizers import PlainSGD
 from cltrain.engine.training import Observer, train_task
-from tests.cltrain.experiments import experiment
+from tests.cltrain.experiments import METHODS, experiment
 from tests.helpers import flat, relative_error
 
 
 def change(arrays, **options):
     """What two tasks of a few steps do to the weights."""
     run = experiment(arrays, **{"tasks": 2, "train_per_class": 11} | options)
-    before = {param: param.detach().clone() for param in run.strategy.parameters()}
+    before = {param: param.detach().clone() for param in run.stepper.parameters()}
     run.train(None, progress=False)
     return flat([param[: len(old)] - old for param, old in before.items() if old.numel()])
 
@@ -67,13 +66,13 @@ def test_an_overflow_skips_the_step_and_lowers_the_scale(arrays, refresh, fused)
     run = experiment(
         arrays, method="er", precision="fp16", refresh=refresh, fused=fused, momentum=0.9
     )
-    run.descent.scaler._init_scale, samples = 2.0**40, run.tasks[0].train[::10]
-    before = flat(run.strategy.parameters())
-    with run.descent.training():
-        run.descent.step(samples.inputs, samples.labels)
-    assert torch.equal(flat(run.strategy.parameters()), before)
-    assert run.descent.scaler.get_scale() == 2.0**39
-    assert not any(own["momentum_buffer"].any() for own in run.descent.optimizer.state.values())
+    run.stepper.scaler._init_scale, samples = 2.0**40, run.tasks[0].train[::10]
+    before = flat(run.stepper.parameters())
+    with run.stepper.training():
+        run.stepper.step(samples.inputs, samples.labels)
+    assert torch.equal(flat(run.stepper.parameters()), before)
+    assert run.stepper.scaler.get_scale() == 2.0**39
+    assert not any(own["momentum_buffer"].any() for own in run.stepper.optimizer.state.values())
 
 
 @pytest.mark.parametrize("options", [{"momentum": 0.9}, {"optimizer": "adam", "lr": 1e-3}])
@@ -156,7 +155,7 @@ def test_a_step_takes_no_memory_that_stays(arrays):
     run = experiment(arrays, method="derpp", refresh="diagonal", buffer_size=10)
     sizes = []
     for task in run.tasks:
-        train_task(run.descent, task, run.settings.config, run.order, Observer())
-        leaves = torch.utils._pytree.tree_leaves(run.descent.state_dict())
+        train_task(run.stepper, task, run.settings.config, run.order, Observer())
+        leaves = torch.utils._pytree.tree_leaves(run.stepper.state_dict())
         sizes.append(sum(own.nbytes for own in leaves if torch.is_tensor(own)))
     assert len(set(sizes)) == 1

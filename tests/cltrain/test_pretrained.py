@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 import cltrain
 from cltrain import models
-from cltrain.config.settings import Config
+from cltrain.config.options import Config
 from tests.helpers import relative_error
 
 IMAGES = torch.randint(256, (2, 3, 32, 32), generator=torch.Generator().manual_seed(0)).byte()

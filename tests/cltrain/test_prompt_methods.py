@@ -7,10 +7,10 @@ import torch.nn.functional as F
 
 import clkernels as ck
 import cltrain
-from cltrain.config.settings import resolve
 from cltrain.engine.training import Observer, train_task
 from cltrain.methods.prompt.statistics import ClassStatistics
 from cltrain.models.prompted import Prompted
+from cltrain.strategy.resolving import resolve
 from tests.cltrain.experiments import TINY_VIT, experiment, trained
 from tests.helpers import flat, relative_error
 
@@ -35,7 +35,7 @@ def test_koppas_keys_are_orthogonal_and_its_first_task_shifts_less_than_codas(ar
     shifts = [each.train(None, progress=False)["feature_shift"] for each in (koppa, coda)]
     assert shifts[0][0] == [0]
     assert 0 < shifts[0][-1][0] < shifts[1][-1][0] / 2
-    strategy = koppa.descent.strategy
+    strategy = koppa.stepper.strategy
     basis = ck.extend_basis(None, strategy.queries(koppa.tasks[0].train), energy=0.975)
     later = F.normalize(strategy.pool.frozen_keys[:, 33:], dim=2)
     assert later.shape[1] == 66
@@ -43,7 +43,7 @@ def test_koppas_keys_are_orthogonal_and_its_first_task_shifts_less_than_codas(ar
 
 
 def test_koppas_keys_train_for_three_quarters_of_the_epochs(arrays):
-    strategy, frozen = experiment(arrays, method="koppa").descent.strategy, []
+    strategy, frozen = experiment(arrays, method="koppa").stepper.strategy, []
     for epoch in range(8):
         strategy.begin_epoch(epoch, 8)
         frozen.append(strategy.pool.keys_frozen)
@@ -68,7 +68,7 @@ def test_koppas_keys_train_for_three_quarters_of_the_epochs(arrays):
 def test_each_variant_of_koppa_remembers_and_predicts_per_sample(arrays, options):
     dotted = {f"method.{name}": value for name, value in options.items()}
     each = experiment(arrays, method="koppa", **QUICK | dotted)
-    outcome, strategy = each.train(None, progress=False), each.descent.strategy
+    outcome, strategy = each.train(None, progress=False), each.stepper.strategy
     assert outcome["summary"]["class_il"] > 60
     assert set(outcome["backends"].values()) == {"cpu"}
     with torch.no_grad():
@@ -80,12 +80,12 @@ def test_each_variant_of_koppa_remembers_and_predicts_per_sample(arrays, options
 @pytest.mark.parametrize("method", ["l2p", "dualprompt", "coda", "koppa"])
 def test_a_task_trains_only_its_own_head_and_never_the_backbone(arrays, method):
     each = experiment(arrays, method=method)
-    model, later, each.tasks = each.descent.strategy.model, each.tasks[1], each.tasks[:1]
+    model, later, each.tasks = each.stepper.strategy.model, each.tasks[1], each.tasks[:1]
     backbone = flat(model.backbone.parameters())
     each.train(None, progress=False)
     head = model.head.weight.clone()
     each.tasks = [later]
-    train_task(each.descent, later, each.settings.config, each.order, Observer())
+    train_task(each.stepper, later, each.settings.config, each.order, Observer())
     assert (model.head.weight != head).any(1).tolist() == [False, False, True, True, False, False]
     assert torch.equal(flat(model.backbone.parameters()), backbone)
 
@@ -111,7 +111,7 @@ def test_dualprompt_knows_the_task_in_training_only(arrays):
 
 
 def test_l2p_puts_the_best_prompts_halves_before_the_keys_and_the_values(arrays):
-    pool = experiment(arrays, method="l2p").descent.strategy.model.pool
+    pool = experiment(arrays, method="l2p").stepper.strategy.model.pool
     (prefix,) = pool(pool.keys[7:8].detach()).values()
     assert prefix.shape == (1, 100, 64)
     assert torch.equal(torch.cat([prefix[0, :10], prefix[0, 50:60]]), pool.prompts[7])
@@ -122,7 +122,7 @@ def test_ranpac_is_ridge_regression_on_all_tasks(arrays, width):
     each = experiment(arrays, method="ranpac", **{"method.width": width, "method.ridge": 3.0})
     assert each.train(None, progress=False)["summary"]["class_il"] > 95
     strategy, every = (
-        each.descent.strategy,
+        each.stepper.strategy,
         sum((t.train for t in each.tasks[1:]), each.tasks[0].train),
     )
     rows, targets = strategy.expanded(strategy.features(every)).double(), F.one_hot(every.labels)

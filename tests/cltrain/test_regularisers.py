@@ -8,6 +8,7 @@ import clkernels as ck
 import cltrain
 from clkernels.objective import NegativeEntropy, Potential, SquaredNorm
 from cltrain.data import domains
+from cltrain.engine.objective import Objective
 from cltrain.engine.training import Observer, train_task
 from tests.cltrain.experiments import experiment, trained
 from tests.helpers import flat, relative_error
@@ -16,18 +17,18 @@ from tests.helpers import flat, relative_error
 def in_second_task(arrays, **options):
     """The run, its weights after the first task, and a step some way into the second."""
     run = experiment(arrays, **options)
-    train_task(run.descent, run.tasks[0], run.settings.config, run.order, Observer())
-    strategy, samples = run.descent.strategy, run.tasks[1].train[::10]
+    train_task(run.stepper, run.tasks[0], run.settings.config, run.order, Observer())
+    strategy, samples = run.stepper.strategy, run.tasks[1].train[::10]
     first = strategy.network.frozen_copy().model
-    strategy.begin_task(run.tasks[1], run.descent.optimizer)
+    run.stepper.begin_task(run.tasks[1])
     for _ in range(3):
-        run.descent.step(samples.inputs, samples.labels)
-    return run, first, strategy.draw(samples.inputs, samples.labels)
+        run.stepper.step(samples.inputs, samples.labels)
+    return run, first, Objective(strategy).draw(samples.inputs, samples.labels)
 
 
 def test_ewc_is_its_formula(arrays):
     run, first, step = in_second_task(arrays, method="ewc", **{"method.strength": 50})
-    old, model = run.tasks[0].train, run.descent.strategy.model
+    old, model = run.tasks[0].train, run.stepper.strategy.model
     fisher = ck.curvature.diagonal_fisher(
         first.requires_grad_(), [(old.inputs / 255, old.labels)], kind="weighted"
     )
@@ -36,13 +37,13 @@ def test_ewc_is_its_formula(arrays):
     expected = F.cross_entropy(model(step.stored.inputs / 255), step.stored.labels) + penalty
     grads = torch.autograd.grad(expected, list(model.parameters()))
     assert penalty > 0.01 * expected
-    assert relative_error(run.descent.backward(step).total, expected) < 1e-5
+    assert relative_error(run.stepper.backward(step).total, expected) < 1e-5
     assert relative_error(flat(param.grad for param in model.parameters()), flat(grads)) < 1e-5
 
 
 def test_lwf_with_cpr_is_its_formula(arrays):
     run, first, step = in_second_task(arrays, method="lwf", add="cpr", **{"method.alpha": 30})
-    strategy, inputs = run.descent.strategy, step.stored.inputs / 255
+    strategy, inputs = run.stepper.strategy, step.stored.inputs / 255
     logits, old = strategy.model(inputs), first(inputs)[:, :2]
     expected = (
         F.cross_entropy(logits[:, :4], step.stored.labels)
@@ -50,12 +51,12 @@ def test_lwf_with_cpr_is_its_formula(arrays):
         * F.kl_div((logits[:, :2] / 2).log_softmax(1), (old / 2).softmax(1), reduction="batchmean")
         + 0.1 * (math.log(6) - torch.distributions.Categorical(logits=logits).entropy().mean())
     )
-    assert relative_error(strategy.loss(step).total, expected) < 1e-5
+    assert relative_error(Objective(strategy).loss(step).total, expected) < 1e-5
 
 
 def test_vcl_is_the_evidence_bound_on_a_drawn_network(arrays):
     run, first, step = in_second_task(arrays, method="vcl", lr=0.01)
-    strategy, (batch,) = run.descent.strategy, step.batches.values()
+    strategy, (batch,) = run.stepper.strategy, step.batches.values()
     Normal, spread = torch.distributions.Normal, (strategy.log_variance().double() / 2).exp()
     posterior = Normal(flat(strategy.model.parameters()), spread)
     prior = Normal(flat(first.parameters()), (strategy.prior[1].double() / 2).exp())
@@ -63,7 +64,7 @@ def test_vcl_is_the_evidence_bound_on_a_drawn_network(arrays):
     torch.nn.utils.vector_to_parameters(drawn, first.parameters())
     divergence = torch.distributions.kl_divergence(posterior, prior).sum()
     expected = F.cross_entropy(first(batch.inputs), batch.labels) + divergence / 80
-    assert relative_error(strategy.loss(step).total, expected) < 1e-4
+    assert relative_error(Objective(strategy).loss(step).total, expected) < 1e-4
     assert strategy.prior[1].std() > 0  # the variances trained
 
 
@@ -86,7 +87,7 @@ def test_a_users_potential_on_the_teacher_and_on_the_weights(arrays):
 
     terms = [cltrain.Term(Square(), "teacher", 2.0), cltrain.Term(Square(), "weights", 3.0)]
     run, first, step = in_second_task(arrays, method="unified", terms=terms)
-    strategy, inputs = run.descent.strategy, step.stored.inputs / 255
+    strategy, inputs = run.stepper.strategy, step.stored.inputs / 255
     logits, moved = (
         strategy.model(inputs),
         flat(strategy.model.parameters()) - flat(first.parameters()),
@@ -96,7 +97,7 @@ def test_a_users_potential_on_the_teacher_and_on_the_weights(arrays):
         + 2 * (logits - first(inputs))[:, :2].square().sum(1).mean()
         + 3 * moved.square().sum()
     )
-    assert relative_error(strategy.loss(step).total, expected) < 1e-3
+    assert relative_error(Objective(strategy).loss(step).total, expected) < 1e-3
     outcome = cltrain.run(dataset=arrays, terms=terms, tasks=2, epochs=1)
     assert outcome["terms"] == ["2 Square(teacher, output)", "3 Square(weights, output)"]
 

@@ -15,11 +15,10 @@ from torch import nn
 
 import cltrain
 from cltrain.cli import main
-from cltrain.config.options import METHODS
 from cltrain.engine import watch
-from cltrain.engine.stepper import Descent
+from cltrain.engine.stepper import Stepper
 from cltrain.output import checkpoint
-from tests.cltrain.experiments import as_folders, patterns, suited
+from tests.cltrain.experiments import METHODS, as_folders, patterns, suited
 
 FIXTURE = Path(__file__).with_name("format_1")
 BASE = {"tasks": 3, "epochs": 2, "batch_size": 4, "train_per_class": 5, "test_per_class": 3}
@@ -46,16 +45,16 @@ def ending(folder):
 @pytest.fixture
 def interrupting(monkeypatch):
     """Sends Ctrl-C after every so many steps."""
-    earlier, step = signal.signal(signal.SIGINT, signal.default_int_handler), Descent.step
+    earlier, step = signal.signal(signal.SIGINT, signal.default_int_handler), Stepper.step
 
     def install(every):
-        def interrupted(descent, *columns):
-            loss = step(descent, *columns)
-            if descent.steps % every == 0:
+        def interrupted(stepper, *columns):
+            loss = step(stepper, *columns)
+            if stepper.steps % every == 0:
                 os.kill(os.getpid(), signal.SIGINT)
             return loss
 
-        monkeypatch.setattr(Descent, "step", interrupted)
+        monkeypatch.setattr(Stepper, "step", interrupted)
 
     yield install
     signal.signal(signal.SIGINT, earlier)

@@ -6,8 +6,7 @@ import torch
 from torch import nn
 
 import cltrain
-from cltrain.config.options import METHODS
-from tests.cltrain.experiments import suited
+from tests.cltrain.experiments import METHODS, suited
 from tests.helpers import flat
 
 QUICK = {"tasks": 3, "epochs": 3, "batch_size": 8, "lr": 0.05, "device": "cpu"}

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cltrain
-from cltrain.config.options import METHODS
+from cltrain.engine.objective import Objective
 from cltrain.engine.training import Observer, train_task
 from cltrain.methods.gem import dual_solution
-from tests.cltrain.experiments import experiment, trained
+from tests.cltrain.experiments import METHODS, experiment, trained
 from tests.helpers import flat, relative_error
 
 
@@ -24,7 +24,7 @@ def test_analysis_changes_no_bit_and_its_parts_add_up(arrays, method):
     for analyze in (False, True):
         run = experiment(arrays, analyze=analyze, **options)
         outcome = run.train(None, progress=False)
-        weights.append(flat(run.descent.strategy.model.state_dict().values()))
+        weights.append(flat(run.stepper.strategy.model.state_dict().values()))
     assert torch.equal(*weights)
     own = outcome["analysis"]
     parts = own["igg"] + own["cgg"] + own["empirical_forgetting"]
@@ -59,7 +59,7 @@ def test_a_budget_of_steps_and_their_rates_whatever_the_tasks_size(arrays, sched
         ),
         [],
     )
-    optimizer = run.descent.optimizer
+    optimizer = run.stepper.optimizer
     optimizer.step = lambda: rates.append(optimizer.param_groups[0]["lr"])
     assert run.train(None, progress=False)["steps"] == 6
     assert rates == pytest.approx([0.03 * factor for factor in factors])
@@ -67,17 +67,20 @@ def test_a_budget_of_steps_and_their_rates_whatever_the_tasks_size(arrays, sched
 
 def test_each_sample_trains_its_own_tasks_head(arrays):
     strategy, samples = trained(arrays, method="er", heads="per-task")
-    step = strategy.draw(samples.inputs, samples.labels)
+    step = Objective(strategy).draw(samples.inputs, samples.labels)
     ((inputs, labels, *_),) = step.batches.values()
     own = strategy.model(inputs).view(-1, 3, 2)[torch.arange(len(labels)), labels // 2]
     assert len((labels // 2).unique()) > 1
-    assert relative_error(strategy.loss(step).total, F.cross_entropy(own, labels % 2)) < 1e-6
+    assert (
+        relative_error(Objective(strategy).loss(step).total, F.cross_entropy(own, labels % 2))
+        < 1e-6
+    )
 
 
 def test_ewcs_fisher_is_of_the_tasks_own_head(arrays):
     run = experiment(arrays, method="ewc", heads="per-task")
-    train_task(run.descent, run.tasks[0], run.settings.config, run.order, Observer())
-    fisher = run.descent.strategy.state_dict()["penalty"]["curvature"]["fisher"]["5.bias"]
+    train_task(run.stepper, run.tasks[0], run.settings.config, run.order, Observer())
+    fisher = run.stepper.strategy.state_dict()["penalty"]["curvature"]["fisher"]["5.bias"]
     assert (fisher > 0).tolist() == [True, True, False, False, False, False]
 
 
@@ -95,7 +98,7 @@ def test_alexnet(arrays):
     options = {"model": "alexnet", "method": "gpm", "tasks": 1, "steps": 1, "batch_size": 2}
     with pytest.raises(cltrain.InputError, match="give --image-size 32"):
         experiment(arrays, **options)
-    model = experiment(arrays, **options, image_size=32, test_per_class=1).descent.strategy.model
+    model = experiment(arrays, **options, image_size=32, test_per_class=1).stepper.strategy.model
     assert [tuple(p.shape) for p in model.parameters()][::2] == [
         (64, 1, 4, 4), (128, 64, 3, 3), (256, 128, 2, 2), (2048, 1024), (2048, 2048), (6, 2048)
     ]  # fmt: skip
@@ -105,18 +108,21 @@ def in_last_task(arrays, **options):
     """The step's plain gradient, each constraint's, and the one that the method leaves."""
     run = experiment(arrays, buffer_size=30, **options)
     for task in run.tasks[:2]:
-        train_task(run.descent, task, run.settings.config, run.order, Observer())
-    strategy, samples = run.descent.strategy, run.tasks[2].train[::10]
-    strategy.begin_task(run.tasks[2], run.descent.optimizer)
+        train_task(run.stepper, task, run.settings.config, run.order, Observer())
+    strategy, samples = run.stepper.strategy, run.tasks[2].train[::10]
+    run.stepper.begin_task(run.tasks[2])
     for _ in range(3):
-        run.descent.step(samples.inputs, samples.labels)
-    step, params = strategy.draw(samples.inputs, samples.labels), list(strategy.model.parameters())
+        run.stepper.step(samples.inputs, samples.labels)
+    step, params = (
+        Objective(strategy).draw(samples.inputs, samples.labels),
+        list(strategy.model.parameters()),
+    )
     losses = (
         F.cross_entropy(strategy.model(b.inputs), b.labels)
         for b in [*step.batches.values(), *step.constraints]
     )
     own, *stored = (flat(torch.autograd.grad(loss, params)) for loss in losses)
-    run.descent.backward(step)
+    run.stepper.backward(step)
     return step, own, torch.stack(stored), flat(param.grad for param in params)
 
 
@@ -154,9 +160,9 @@ def test_gpm_at_full_energy_keeps_a_past_tasks_logits_and_still_learns(arrays, m
     for method, own in (("gpm", {"method.energy": 1}), ("finetune", {"heads": "per-task"})):
         run, logits = experiment(arrays, method=method, **options | own), []
         for task in run.tasks[:2]:
-            train_task(run.descent, task, run.settings.config, run.order, Observer())
+            train_task(run.stepper, task, run.settings.config, run.order, Observer())
             logits.append(
-                [next(run.descent.strategy.outputs(t.train, 99)).logits for t in run.tasks[:2]]
+                [next(run.stepper.strategy.outputs(t.train, 99)).logits for t in run.tasks[:2]]
             )
         shifts[method] = relative_error(logits[1][0][:, :2], logits[0][0][:, :2])
         assert torch.equal(logits[1][1][:, 2:4].argmax(1) + 2, run.tasks[1].train.labels)

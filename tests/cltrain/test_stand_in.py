@@ -11,12 +11,11 @@ import clkernels as ck
 import cltrain
 from clkernels.ops import dispatch
 from cltrain.cli import main
-from cltrain.config.options import METHODS, PLUGINS
-from cltrain.config.settings import resolve
 from cltrain.engine import devices, graphs, kernel_check
 from cltrain.output import checkpoint
+from cltrain.strategy.resolving import resolve
 from tests import stand_in
-from tests.cltrain.experiments import as_folders, of_classes, suited
+from tests.cltrain.experiments import METHODS, PLUGINS, as_folders, of_classes, suited
 from tests.conftest import INTERPRETED
 from tests.helpers import flat, relative_error
 
@@ -74,7 +73,7 @@ def test_a_method_runs_resumes_continues_and_predicts(arrays, tmp_path, unchecke
         assert set(trained.predict(arrays["x_test"][:6])) <= set("012345")
         assert all(param.is_cuda for param in trained.model.parameters())
         learner = trained._learner
-        excuse = graphs.obstacle(learner.descent, learner.settings.config)
+        excuse = graphs.capture_blocker(learner.stepper, learner.settings.config)
     assert resumed["accuracy"] == outcome["accuracy"]
     assert set(used.values()) == {"triton"}
     assert used.keys() <= unchecked

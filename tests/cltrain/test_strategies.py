@@ -4,9 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from cltrain.config.options import METHODS
 from cltrain.data.dataset import Dataset
-from tests.cltrain.experiments import experiment, trained
+from cltrain.engine import lifecycle
+from cltrain.engine.objective import Objective
+from cltrain.strategy.base import predictions as predict
+from tests.cltrain.experiments import METHODS, experiment, trained
 from tests.helpers import flat, relative_error
 
 
@@ -14,31 +16,33 @@ from tests.helpers import flat, relative_error
 def test_derpp_is_its_formula_with_separate_passes(arrays, model):
     options = {"method": "derpp", "method.alpha": 0.3, "method.beta": 0.7}
     strategy, samples = trained(arrays, model=model, **options)
-    step, network = strategy.draw(samples.inputs, samples.labels), strategy.model.train()
+    step, network = Objective(strategy).draw(samples.inputs, samples.labels), strategy.model.train()
     new, dark, replayed = step.batches.values()
     expected = (
         F.cross_entropy(network(samples.inputs / 255), samples.labels)
         + 0.3 * (network(dark.inputs) - dark.targets).square().mean()
         + 0.7 * F.cross_entropy(network(replayed.inputs), replayed.targets)
     )
-    assert relative_error(strategy.loss(step).total, expected) < 1e-6
+    assert relative_error(Objective(strategy).loss(step).total, expected) < 1e-6
     assert [len(batch.inputs) for batch in (new, dark, replayed)] == [8, 5, 5]
     assert not torch.equal(dark.inputs, replayed.inputs)
 
 
 def test_er_is_one_cross_entropy_over_both_batches(arrays):
     strategy, samples = trained(arrays, method="er")
-    step = strategy.draw(samples.inputs, samples.labels)
+    step = Objective(strategy).draw(samples.inputs, samples.labels)
     ((inputs, labels, *_),) = step.batches.values()
     assert len(inputs) == 13
-    assert torch.equal(strategy.loss(step).total, F.cross_entropy(strategy.model(inputs), labels))
+    assert torch.equal(
+        Objective(strategy).loss(step).total, F.cross_entropy(strategy.model(inputs), labels)
+    )
 
 
 def test_der_stores_plain_samples_and_logits_from_before_the_step(arrays):
     run = experiment(arrays, method="der", refresh="diagonal")
-    samples, strategy = run.tasks[0].train[:8], run.descent.strategy
+    samples, strategy = run.tasks[0].train[:8], run.stepper.strategy
     expected = strategy.model(samples.inputs / 255)
-    run.descent.step(samples.inputs, samples.labels)
+    run.stepper.step(samples.inputs, samples.labels)
     assert torch.equal(strategy.memory.buffer.columns["logits"][:8], expected)
     assert torch.equal(strategy.memory.buffer.columns["inputs"][:8], samples.inputs)
 
@@ -48,13 +52,16 @@ def test_the_loss_is_repeatable_and_the_state_dict_is_whole(arrays, method):
     strategy, samples = trained(arrays, method=method, augment=True, buffer_size=30)
     twin, _ = trained(arrays, method=method, augment=True, buffer_size=30, seed=1)
     file = io.BytesIO()
-    torch.save(strategy.state_dict(), file)
+    torch.save(lifecycle.state_of(strategy), file)
     twin.model.load_state_dict(strategy.model.state_dict())
-    twin.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    step = strategy.draw(samples.inputs, samples.labels)
-    loss = strategy.loss(step).total
-    assert torch.equal(strategy.loss(step).total, loss)
-    assert torch.equal(twin.loss(twin.draw(samples.inputs, samples.labels)).total, loss)
+    state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    lifecycle.load_state(Objective(twin), state)
+    step = Objective(strategy).draw(samples.inputs, samples.labels)
+    loss = Objective(strategy).loss(step).total
+    assert torch.equal(Objective(strategy).loss(step).total, loss)
+    assert torch.equal(
+        Objective(twin).loss(Objective(twin).draw(samples.inputs, samples.labels)).total, loss
+    )
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -64,7 +71,7 @@ def test_a_prediction_depends_on_its_own_sample_alone(arrays, method):
 
     def predictions(samples, size):
         outputs = strategy.outputs(samples[:], size)  # a new object, of which nothing is cached
-        return flat([strategy.predict(part, [range(6)])[0] for part in outputs])
+        return flat([predict(strategy, part, [range(6)])[0] for part in outputs])
 
     order = torch.randperm(len(inputs))
     assert torch.equal(predictions(inputs, 1), predictions(inputs, 64))

@@ -14,10 +14,9 @@ from torch import nn
 
 import cltrain
 from cltrain.cli import main
-from cltrain.config.options import METHODS
 from cltrain.errors import Notice
 from cltrain.output import results
-from tests.cltrain.experiments import as_folders, of_classes, suited
+from tests.cltrain.experiments import METHODS, as_folders, of_classes, suited
 from tests.cltrain.test_resume import ending
 
 NAMES = ["bird", "café", "cat, tabby", "dog", "fox", "猫"]

@@ -17,7 +17,7 @@ from unittest import mock
 
 import torch
 
-from cltrain.engine.stepper import Descent
+from cltrain.engine.stepper import Stepper
 from tests.stand_in import kernels, tensors
 from tests.stand_in.tensors import CPU, GPU, NOW, on_gpu
 
@@ -66,13 +66,13 @@ class Generator(torch.Generator, metaclass=_AnyGenerator):
 @contextlib.contextmanager
 def gpu(installed=WITH_NVCC, *, interpreted=False, capability=(9, 0)):
     """`installed` names the fused backends. With `interpreted`, the Triton kernels really run."""
-    device, step, cast = Device(), Descent.device_step, torch.autocast.__init__
+    device, step, cast = Device(), Stepper.device_step, torch.autocast.__init__
     group = torch.optim.Optimizer._group_tensors_by_device_and_dtype
 
-    def counted(descent, *columns):
+    def counted(stepper, *columns):
         with device.counting() as counts:
-            loss = step(descent, *columns)
-        device.steps.append(Step(descent.strategy.tasks_done, counts.launches, counts.waits))
+            loss = step(stepper, *columns)
+        device.steps.append(Step(stepper.strategy.tasks_done, counts.launches, counts.waits))
         return loss
 
     def grouped(*args, **kwargs):
@@ -101,7 +101,7 @@ def gpu(installed=WITH_NVCC, *, interpreted=False, capability=(9, 0)):
         "torch.autocast.__init__": lambda self, device_type, *a, **k: cast(self, "cpu", *a, **k),
         "torch.autograd._engine_run_backward": tensors.watched(torch.autograd._engine_run_backward),
         "torch.optim.Optimizer._group_tensors_by_device_and_dtype": staticmethod(grouped),
-        "cltrain.engine.stepper.Descent.device_step": counted,
+        "cltrain.engine.stepper.Stepper.device_step": counted,
     }
     with contextlib.ExitStack() as stack:
         for target, replacement in patches.items():

@@ -1,16 +1,47 @@
-"""`clkernels check`: every fused kernel against the reference, on this machine's devices."""
+"""`clkernels check`: every fused kernel against the reference, or a method of the user's own."""
+
+from typing import Any
 
 import torch
 from rich.table import Table
 
 import clkernels as ck
+from cltrain.checking import capturable, predictions, repeatable, resumable
+from cltrain.checking.trial import Trial
+from cltrain.config.fields import flag
 from cltrain.engine import devices
+from cltrain.errors import InputError
 from cltrain.output import display
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 
-def main(device: str | None = None, strict: bool = False) -> int:
+def main(device: str | None = None, strict: bool = False, **options: Any) -> int:
+    """Returns 1 if a check has failed."""
+    if not options.keys() & {"method", "add"}:
+        for name in options:
+            raise InputError(f"{flag(name)} has no effect without --method or --add")
+        return _check_kernels(device, strict)
+    if device not in (None, "cpu"):
+        raise InputError("a method is checked on the CPU, where runs repeat exactly: omit --device")
+    return _check_method(Trial.of(options), strict)
+
+
+def _check_method(trial: Trial, strict: bool) -> int:
+    console, unbroken = display.console(), trial.run()
+    findings = [
+        repeatable.check(trial),
+        resumable.check(trial, unbroken),
+        predictions.check(unbroken),
+        capturable.check(trial),
+    ]
+    for question, fault, _, advice in findings:
+        answer = "Yes." if fault is None else f"No. {fault}"
+        console.print(f"{question} {answer} {advice}".strip(), soft_wrap=True)
+    return int(any(finding.fault and (finding.fails or strict) for finding in findings))
+
+
+def _check_kernels(device: str | None, strict: bool) -> int:
     table = Table("op", "device", "backend", "dtype", "error", "verdict", box=display.BOX)
     checks = []
     for place in devices.available() if device is None else [devices.pick(device)]:

@@ -4,21 +4,21 @@ from collections.abc import Sequence
 
 from rich.table import Column, Table
 
-from cltrain.config.options import METHODS
 from cltrain.config.presets import PRESETS
-from cltrain.config.settings import resolve
 from cltrain.data.names import DATASETS
 from cltrain.output import display
+from cltrain.strategy import registry
 
 
 def _preset(name: str) -> tuple[str, ...]:
-    config = resolve({"preset": name}).config
-    return name, config.method, config.dataset, config.model.partition(".")[0]
+    preset = PRESETS[name]
+    return name, preset["method"], preset["dataset"], preset["model"].partition(".")[0]
 
 
 def main(what: str | None = None) -> int:
+    methods = registry.installed() | registry.built_in(registry.METHOD)
     tables: dict[str, tuple[tuple[str, ...], Sequence[tuple[str, ...]]]] = {
-        "methods": (("--method", ""), [(name, own.summary) for name, own in METHODS.items()]),
+        "methods": (("--method", ""), [(name, entry.summary) for name, entry in methods.items()]),
         "datasets": (
             ("--dataset", ""),
             [

@@ -10,8 +10,8 @@ from cltrain.data import folders, unlabelled
 from cltrain.errors import InputError
 
 
-def main(folder: str, files: list[str], device: str = "auto") -> int:
-    run = trained.load(folder, device=device)
+def main(folder: str, files: list[str], device: str = "auto", **classes: str | None) -> int:
+    run = trained.load(folder, device=device, **classes)  # type: ignore[arg-type]
     lines = csv.writer(sys.stdout, delimiter="\t", lineterminator="\n")
     paths = [Path(file).expanduser() for file in files]
     for arrays, group in itertools.groupby(paths, _holds_arrays):

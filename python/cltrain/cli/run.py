@@ -1,4 +1,4 @@
-"""`clkernels run`: one run, or a sweep. Torch is loaded only once the options are known good."""
+"""`clkernels run`: one run, or a sweep."""
 
 import functools
 import itertools
@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from cltrain.config import sweep
-from cltrain.config.settings import Settings, resolve
-from cltrain.engine.resuming import INCIDENTAL
+from cltrain.config.options import INCIDENTAL
+from cltrain.config.settings import Settings
 from cltrain.errors import DivergedError, InputError
 from cltrain.output import results, storage
+from cltrain.strategy.registry import class_name
+from cltrain.strategy.resolving import resolve
 
 # Beside a sweep's results: the options as they were asked for, before the data resolved the rest.
 _REQUEST = "request.json"
@@ -41,12 +43,14 @@ def main(
     folder = Path(str(out or stored_out)).expanduser() if out or stored_out else None
     manner = _Manner(overwrite, resume, Path(continue_from).expanduser() if continue_from else None)
     try:
-        planned = sweep.plan(stored, flags)
+        planned = sweep.plan(stored, flags, resolve)
         if isinstance(planned, dict) and not (resume or continue_from):
             method = resolve(planned).config.method
             folder = folder or _new_folder(method)
     except InputError as error:
-        raise InputError(f"{error} (with {config})" if config else str(error)) from error
+        if config is None:
+            raise
+        raise InputError(f"{error} (with {config})") from error
     if isinstance(planned, dict):
         if folder is None and resume:
             raise InputError("--resume needs the --out of the run")
@@ -124,6 +128,6 @@ def _done(run: sweep.Planned, folder: Path) -> dict[str, Any] | None:
 
 
 def _new_folder(method: str) -> Path:
-    stem = f"{method}-{time.strftime('%Y%m%d-%H%M%S')}"
+    stem = f"{class_name(method)}-{time.strftime('%Y%m%d-%H%M%S')}"
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     return next(folder for name in names if not (folder := Path("runs", name)).exists())

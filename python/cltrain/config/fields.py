@@ -8,12 +8,13 @@ import itertools
 import math
 import numbers
 import os
+import textwrap
 import types
 import typing
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from cltrain.errors import InputError, check_known
+from cltrain.errors import InputError, UnknownOption, check_known
 
 T = TypeVar("T")
 
@@ -30,15 +31,70 @@ _SWITCHES |= {"false": False, "no": False, "off": False, "0": False}
 
 
 def build(options: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
+    """The dataclass with those values. `prefix` is what its flags start with, such as "method."."""
+    given = converted(options, values, prefix)
+    for field in dataclasses.fields(options):  # type: ignore[arg-type]
+        if field.name not in given and default_of(field) is dataclasses.MISSING:
+            raise InputError(f"{flag(prefix + field.name)} has no default, so it must be given")
+    try:
+        return options(**given)
+    except (ValueError, AssertionError) as error:  # from a user's __post_init__
+        raise InputError(f"{flag(prefix)}*: {error or 'an assertion on them failed'}") from error
+
+
+def converted(options: type, values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The values in the types of the dataclass's fields."""
+    hints = _hints(options)
+    for name in values.keys() - hints.keys():
+        raise UnknownOption(prefix + name, [prefix + known for known in hints])
+    return {
+        name: _convert(flag(prefix + name), value, hints[name]) for name, value in values.items()
+    }
+
+
+def _hints(options: type) -> dict[str, Any]:
     hints = typing.get_type_hints(options, include_extras=True)
-    converted = {}
-    for name, value in values.items():
-        check_known("option", prefix + name, [prefix + known for known in hints])
-        converted[name] = _convert(flag(prefix + name), value, hints[name])
-    return options(**converted)
+    return {field.name: hints[field.name] for field in dataclasses.fields(options)}
+
+
+def default_of(field: dataclasses.Field[Any]) -> Any:
+    """The field's default, or `dataclasses.MISSING`."""
+    return (
+        field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    )
+
+
+def check_types(options: type, owner: str) -> None:
+    """Refuses a field that a flag could not set, or that a checkpoint could not hold."""
+    try:
+        hints = _hints(options)
+    except NameError as error:
+        raise InputError(f"the types of {owner} cannot be read: {error}") from error
+    for field in dataclasses.fields(options):
+        if not (field.init and _is_supported(hints[field.name])):
+            raise InputError(
+                f"{owner}.{field.name} must be a bool, int, float, str or Literal, a tuple[X, ...] "
+                "or list of one of those, or any of these or None"
+            )
+        if (default := default_of(field)) is not dataclasses.MISSING:
+            _convert(f"the default of {owner}.{field.name}", default, hints[field.name])
+
+
+def _is_supported(hint: Any) -> bool:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        return len(arguments) == 2 and type(None) in arguments and _is_supported(_not_none(hint))
+    if origin in (Annotated, list) or (origin is tuple and arguments[1:] == (...,)):
+        return _is_supported(arguments[0])
+    return origin is Literal or hint in (bool, int, float, str)
+
+
+def _not_none(hint: Any) -> Any:
+    return next(kind for kind in typing.get_args(hint) if kind is not type(None))
 
 
 def flag(name: str) -> str:
+    """The command-line form of an option's name."""
     return "--" + name.replace("_", "-")
 
 
@@ -46,27 +102,34 @@ def describe(options: type) -> list[tuple[dataclasses.Field[Any], str]]:
     """Each field with the docstring under it, which Python does not keep."""
     texts = {}
     for owner in reversed(options.__mro__[:-1]):
-        body = typing.cast(ast.ClassDef, ast.parse(inspect.getsource(owner)).body[0]).body
+        try:
+            source = textwrap.dedent(inspect.getsource(owner))
+            body = typing.cast(ast.ClassDef, ast.parse(source).body[0]).body
+        except (OSError, TypeError, SyntaxError):  # a class from a notebook has no file
+            continue
         for field, below in itertools.pairwise(body):
             if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr):
-                texts[ast.unparse(field.target)] = " ".join(ast.literal_eval(below.value).split())
+                texts[ast.unparse(field.target)] = " ".join(
+                    str(getattr(below.value, "value", "")).split()
+                )
     return [(field, texts.get(field.name, "")) for field in dataclasses.fields(options)]
 
 
 def _convert(name: str, value: Any, hint: Any) -> Any:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):  # always `X | None`
-        return None if value is None else _convert(name, value, arguments[0])
+        return None if value is None else _convert(name, value, _not_none(hint))
     if origin is Annotated:
-        base, requirement, holds = arguments
-        value = _convert(name, value, base)
-        if not holds(value):
-            raise InputError(f"{name} must be {requirement}, not {value}")
+        value = _convert(name, value, arguments[0])
+        if len(arguments) == 3 and callable(arguments[2]) and not arguments[2](value):
+            raise InputError(f"{name} must be {arguments[1]}, not {value}")
         return value
     if origin is Literal:
-        value = str(value).strip().lower()
-        check_known(f"value of {name}", value, arguments)
-        return value
+        choices, text = {str(choice).lower(): choice for choice in arguments}, str(value).strip()
+        check_known(f"value of {name}", text.lower(), choices)
+        return next((choice for choice in arguments if str(choice) == text), choices[text.lower()])
+    if origin is list:
+        return list(_convert(name, value, tuple[arguments[0], ...]))  # type: ignore[valid-type]
     if origin is tuple:
         if arguments[0] is str:  # names, which may hold spaces, and commas within quotes
             value = (

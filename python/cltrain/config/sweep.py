@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import yaml
 
 from cltrain.config import fields
-from cltrain.config.settings import Seed, Settings, resolve
+from cltrain.config.options import Seed
+from cltrain.config.settings import Settings
 from cltrain.errors import InputError
 
 MOST_RUNS = 10_000
@@ -85,8 +86,15 @@ def _flattened(contents: Any) -> dict[str, Any]:
     return options
 
 
-def plan(stored: Mapping[str, Any], flags: Mapping[str, Any]) -> list[Planned] | dict[str, Any]:
-    """A flag wins over the file, also where that sweeps. Without seeds or a sweep: the options."""
+def plan(
+    stored: Mapping[str, Any],
+    flags: Mapping[str, Any],
+    resolve: Callable[[dict[str, Any]], Settings],
+) -> list[Planned] | dict[str, Any]:
+    """The runs of a sweep, or the options of a single run if there are no seeds and no sweep.
+
+    A flag wins over the file, also over an option that the file sweeps.
+    """
     stored = dict(stored)
     if flags.keys() & {"seed", "seeds"}:
         stored = {key: value for key, value in stored.items() if key not in ("seed", "seeds")}

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from cltrain.config import limits
-from cltrain.config.settings import Config
+from cltrain.config.options import Config
 from cltrain.data import images
 from cltrain.data.dataset import HELD_OUT, Dataset, held_out
 from cltrain.data.samples import Origin, Samples, Streamed

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cltrain.config import limits
-from cltrain.config.settings import Config
+from cltrain.config.options import Config
 from cltrain.data.dataset import Dataset
 from cltrain.errors import InputError, check_known
 

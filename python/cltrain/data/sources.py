@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from cltrain.config.settings import Config
+from cltrain.config.options import Config
 from cltrain.data import archives, benchmarks, folders, manifest, torch_datasets
 from cltrain.data.benchmarks import BENCHMARKS, squeezed
 from cltrain.data.dataset import KEYS, Dataset

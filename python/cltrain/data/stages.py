@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cltrain.config import limits
-from cltrain.config.settings import Config
+from cltrain.config.options import Config
 from cltrain.data import order, sources
 from cltrain.data.dataset import Dataset
 from cltrain.data.tasks import Start, Task, split

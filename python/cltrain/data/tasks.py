@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from cltrain.config.settings import Config
+from cltrain.config.options import Config
 from cltrain.data import domains, order, room
 from cltrain.data.dataset import Dataset
 from cltrain.data.samples import Change, Samples, Streamed

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils import data
 
-from cltrain.config.settings import Config
+from cltrain.config.options import Config
 from cltrain.data import images, room
 from cltrain.data.dataset import Dataset, as_inputs, numbered
 from cltrain.data.samples import Origin, Samples, Streamed

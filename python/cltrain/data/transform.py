@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.config.settings import Config
+from cltrain.config.options import Config
 from cltrain.data.generators import generator_state, restore_generator
 from cltrain.errors import InputError
 

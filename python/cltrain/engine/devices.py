@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from cltrain.config.settings import Config
+from cltrain.config.options import Config
 from cltrain.errors import InputError
 
 

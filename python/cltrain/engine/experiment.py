@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 import clkernels as ck
-from cltrain.config.options import METHODS, PLUGINS
 from cltrain.config.settings import Settings
 from cltrain.data import generators
 from cltrain.data.exhaustion import needing_memory
@@ -25,6 +25,7 @@ from cltrain.evaluation.accuracy import evaluate_ahead
 from cltrain.evaluation.analysis import Analysis
 from cltrain.output import display, results
 from cltrain.output.board import Board
+from cltrain.strategy.component import overridden_outside
 
 # Of the first task's samples, for the statistics that standardize the inputs.
 _MOST_SAMPLES, _MOST_ELEMENTS = 2000, 1 << 26
@@ -35,19 +36,22 @@ def plan_of(names: list[list[str]], scenario: str) -> Plan:
 
 
 class Experiment:
+    """Trains a `Learner` task by task, and scores it after each. The runner makes one for a run."""
+
     def __init__(self, learner: Learner, tasks: list[Task], record: Record) -> None:
         self.learner, self.tasks, self.record = learner, tasks, record
-        self.settings, self.descent = learner.settings, learner.descent
+        self.settings, self.stepper = learner.settings, learner.stepper
         self.strategy, self.ranks = learner.strategy, learner.strategy.ranks
         config, seeds = self.settings.config, Seeds.of(self.settings.config.seed)
         self.order = torch.Generator().manual_seed(seeds.order)
         self.steps_in_task: int | None = None
-        """None between tasks."""
+        """The steps taken of a task that was paused, and None between tasks."""
         self.origin: dict[str, Any] = {"stages": [{"checksums": {}}]}
         """What a checkpoint holds of the options and the data."""
         self.analysis = None
         if config.analyze:
-            self.analysis = Analysis(self.descent, config.analyze_every, seeds.analysis)
+            self.analysis = Analysis(self.strategy, config.analyze_every, seeds.analysis)
+            self.stepper.tracker = self.analysis.tracker
 
     @classmethod
     def start(
@@ -61,10 +65,16 @@ class Experiment:
         most = max(2, min(_MOST_SAMPLES, _MOST_ELEMENTS // first.example.shape[1:].numel()))
         names, some = [task.names for task in tasks], first[:: len(first) // most + 1].inputs
         learner = Learner(settings, some, plan_of(names, config.scenario), model, ranks)
-        learner.descent.agree()
+        learner.stepper.broadcast_state()
         experiment = cls(learner, tasks, Record(names))
         # Only a method that can learn a class again has a classifier for one that it has not seen.
-        if METHODS[config.method].domains and all(PLUGINS[name].domains for name in config.add):
+        # A user's own classifier may need a task to have begun.
+        parts = learner.stepper.objective.components
+        hooks = "forward", "scores", "predict", "vertices"
+        by_logits = not any(
+            hasattr(p, h) and overridden_outside(p, h) for p in parts for h in hooks
+        )
+        if by_logits and all(part.relearns_classes for part in parts):
             untrained = list(map(experiment._accuracy_ahead, tasks))
             experiment.record.ahead = {
                 "accuracy_untrained": untrained,
@@ -97,15 +107,18 @@ class Experiment:
         if self.analysis is not None and self.learned:
             self.analysis.load_state_dict(position["tracker"], self.learned)
 
-    def train(self, out: Path | None, progress: bool) -> dict[str, Any]:
+    def train(
+        self, out: Path | None, progress: bool, watching: Callable[..., Watch] = Watch
+    ) -> dict[str, Any]:
+        """Learns the tasks that are left, and returns the results."""
         logs = self.settings.config.tensorboard and self.ranks.writes
         with (
             Deferred(enabled=out is not None) as signals,
             ck.record_backends() as backends,
             display.progress_bar(shown=progress and self.ranks.writes) as bar,
-            contextlib.closing(Board(out if logs else None, self.descent.steps)) as board,
+            contextlib.closing(Board(out if logs else None, self.stepper.steps)) as board,
         ):
-            watch = Watch(self, out, signals, backends, bar, board)
+            watch = watching(self, out, signals, backends, bar, board)
             for task in self.tasks[len(self.learned) :]:
                 try:
                     self._learn(task, watch)
@@ -124,7 +137,7 @@ class Experiment:
         if record.ahead and len(record.ahead["accuracy_before"]) == task.index:
             record.ahead["accuracy_before"].append(self._accuracy_ahead(task))
         with watch.training(task):
-            training.train_task(self.descent, task, config, self.order, watch, self.steps_in_task)
+            training.train_task(self.stepper, task, config, self.order, watch, self.steps_in_task)
         self.steps_in_task = None
         if self.analysis is not None:
             self.analysis.end_task(task)
@@ -146,8 +159,8 @@ class Experiment:
             "checksums": self.origin["stages"][-1]["checksums"],
             "scored_on": "validation" if self.settings.config.validation else "test",
             **record.figures(),
-            "steps": self.descent.steps,
-            "curvature": self.descent.coverage(),
+            "steps": self.stepper.steps,
+            "curvature": self.stepper.coverage(),
             "terms": list(map(str, self.settings.terms)),
             "environment": {
                 "clkernels": ck.__version__,

@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cltrain.config.settings import Config
-from cltrain.engine.stepper import Descent
+from clkernels import torch_private
+from cltrain.config.options import Config
+from cltrain.engine import lifecycle
+from cltrain.engine.stepper import Stepper
 
 # Real steps of each kind before its capture. They make all that is made on first use, such as
 # the optimizer's state and Triton's kernels.
-_EAGER_FIRST = 2
+EAGER_FIRST = 2
 
 
 class Recorder:
-    """All that needs a GPU."""
+    """Rehearses and captures steps. It holds all of this module's calls of CUDA."""
 
     failure: str | None = None
     """Why a capture has failed in this process. Some versions of torch do not undo a failed
@@ -35,7 +37,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def rehearsing(self) -> Iterator[list[Any]]:
-        """On the stream of the capture. Yields a list that then holds any wait for the device."""
+        """Runs the block on the capture's stream. The list then holds its waits for the device."""
         main, mode = torch.cuda.current_stream(self.device), torch.cuda.get_sync_debug_mode()
         waits: list[Any] = []
         self.stream.wait_stream(main)
@@ -74,7 +76,7 @@ class Recorder:
         except RuntimeError:
             # torch 2.11 goes on allocating as if within the capture. Later ones raise here.
             with contextlib.suppress(RuntimeError):
-                torch._C._cuda_endAllocateToPool(self.device.index, self.pool)
+                torch_private.end_allocating_to_pool(self.device, self.pool)
             for generator, state in states:  # they would go on as if within the capture
                 generator.graphsafe_set_state(state)
             raise
@@ -87,56 +89,56 @@ class _Graph(NamedTuple):
     loss: Tensor
 
 
-def obstacle(descent: Descent, config: Config) -> str | None:
-    """What is known in advance to keep the steps from being captured."""
+def capture_blocker(stepper: Stepper, config: Config) -> str | None:
+    """Why the steps cannot be captured, if that is known before trying."""
     if Recorder.failure is not None:
         return f"capturing a step failed: {Recorder.failure}"
     if config.analyze:
         return "--analyze keeps its counts on the host"
-    if descent.strategy.ranks.count > 1:
+    if stepper.strategy.ranks.count > 1:
         return "the ranks exchange gradients within a step"
-    if not config.fused and (config.optimizer != "natural" or descent.scaler is not None):
+    if not config.fused and (config.optimizer != "natural" or stepper.scaler is not None):
         return "an optimizer that is not fused reads the device's values on the host"
-    return descent.strategy.waits_for_device
+    return lifecycle.capture_blocker(stepper.objective)
 
 
 class CapturedSteps:
-    """Called as `Descent.step`. Where a capture fails, it tells why and goes on eagerly."""
+    """Takes the place of `Stepper.step`. If a capture fails, it says why and goes on eagerly."""
 
-    def __init__(self, descent: Descent, give_up: Callable[[str], None]) -> None:
-        self.descent, self.give_up = descent, give_up
-        self.recorder: Recorder | None = Recorder(descent.strategy.device)
+    def __init__(self, stepper: Stepper, give_up: Callable[[str], None]) -> None:
+        self.stepper, self.give_up = stepper, give_up
+        self.recorder: Recorder | None = Recorder(stepper.strategy.device)
         self.graphs: dict[Hashable, _Graph] = {}
         self.rehearsed: collections.Counter[Hashable] = collections.Counter()
 
     def __call__(self, *columns: Tensor) -> Tensor:
-        descent = self.descent
-        kind = columns[0].shape[0], descent.phase(), descent.strategy.network.uses_compiled
+        stepper = self.stepper
+        kind = columns[0].shape[0], stepper.graph_key(), stepper.strategy.network.uses_compiled
         if self.recorder is None:
-            return descent.step(*columns)
-        if kind not in self.graphs and self.rehearsed[kind] < _EAGER_FIRST:
+            return stepper.step(*columns)
+        if kind not in self.graphs and self.rehearsed[kind] < EAGER_FIRST:
             self.rehearsed[kind] += 1
             with self.recorder.rehearsing() as waits:
-                loss = descent.step(*columns)
-            if waits and self.rehearsed[kind] == _EAGER_FIRST:
+                loss = stepper.step(*columns)
+            if waits and self.rehearsed[kind] == EAGER_FIRST:
                 self._stop(f"a step waits for the device, in {waits[0]}")
             return loss
         if kind not in self.graphs:
             own = [column.clone() for column in columns]
             try:
                 captured = self.recorder.capture(
-                    lambda: descent.device_step(*own), descent.strategy.generators()
+                    lambda: stepper.device_step(*own), stepper.generators()
                 )
             except RuntimeError as error:
                 Recorder.failure = str(error).partition("\n")[0]
                 self._stop(f"capturing a step failed: {Recorder.failure}")
-                return descent.step(*columns)
+                return stepper.step(*columns)
             self.graphs[kind] = _Graph(own, *captured)
         graph = self.graphs[kind]
         for fixed, column in zip(graph.columns, columns, strict=True):
             fixed.copy_(column)
         graph.replay()
-        descent.steps += 1
+        stepper.steps += 1
         return graph.loss.clone()
 
     def _stop(self, reason: str) -> None:

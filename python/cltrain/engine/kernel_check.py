@@ -4,11 +4,11 @@ import torch
 from torch import nn
 
 import clkernels as ck
-from cltrain.config.options import METHODS, PLUGINS
 from cltrain.config.settings import Settings
 from cltrain.data.transform import PRECISIONS
 from cltrain.engine import devices
 from cltrain.models import factory
+from cltrain.strategy.component import is_built_in
 
 # Those of batches, of the replay memory, and of every kind of curvature.
 _BASIC = "assemble_batch", "reservoir_update_", "reservoir_draw"
@@ -18,10 +18,11 @@ _OF_CURVATURE = "accumulate_squares_", "fisher_ascent_", "kfac_ascent_"
 def needed(settings: Settings, model: nn.Module | None) -> list[str] | None:
     """The ops that the run may call. None stands for all, since users' code may call any."""
     config = settings.config
-    if model is not None or factory.is_named(config.model) or settings.terms:
+    classes = settings.strategy, *settings.plugins.values()
+    own_model = model is not None or factory.is_named(config.model)
+    if own_model or settings.terms or not all(map(is_built_in, classes)):
         return None
-    ops = [*_BASIC, *METHODS[config.method].ops]
-    ops += [op for name in config.add for op in PLUGINS[name].ops]
+    ops = [*_BASIC, *(op for kind in classes for op in kind.ops)]
     if settings.refresh or settings.natural:
         ops += _OF_CURVATURE
     if config.analyze:

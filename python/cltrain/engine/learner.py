@@ -8,27 +8,27 @@ import torch
 from torch import Tensor, nn
 
 from cltrain import models
-from cltrain.config.options import METHODS
 from cltrain.config.settings import Settings
 from cltrain.data.exhaustion import needing_memory, raise_if_exhausted
 from cltrain.distributed import Ranks
-from cltrain.engine import optimizers
-from cltrain.engine.refresh import RefreshDescent
-from cltrain.engine.stepper import Descent
+from cltrain.engine import lifecycle, optimizers
+from cltrain.engine.refresh import RefreshStepper
+from cltrain.engine.stepper import Stepper
 from cltrain.errors import InputError
-from cltrain.strategy import registry
-from cltrain.strategy.base import Setting
+from cltrain.strategy.context import StrategyContext
 from cltrain.strategy.memory import Memory
 
 
 class Plan(NamedTuple):
+    """The tasks that a learner is built for."""
+
     sizes: tuple[int, ...]
     """The new classes of each task that has any."""
     tasks: int
 
 
 class Seeds(NamedTuple):
-    """A stream for each purpose: with or without refresh, a seed gives the same batches."""
+    """A seed for each purpose, so that an option such as refresh changes no other draw."""
 
     order: int
     crops: int
@@ -43,6 +43,8 @@ class Seeds(NamedTuple):
 
 
 class Learner:
+    """The model, its method and its stepper. An `Experiment` trains it, and `load` restores it."""
+
     def __init__(
         self,
         settings: Settings,
@@ -59,21 +61,31 @@ class Learner:
         if config.channels_last is None:
             last = model is None and config.model in models.CONVOLUTIONAL and some.dim() == 4
             config = dataclasses.replace(config, channels_last=last)
-        outputs = plan.sizes[0] if METHODS[config.method].grows_head else sum(plan.sizes)
+        outputs = plan.sizes[0] if settings.strategy.grows_head else sum(plan.sizes)
         with needing_memory("the model", "Lower --image-size, or the sizes among its options"):
             network, transform = models.prepare(
-                config, model, some, outputs, seeds.crops, pretrained
+                config,
+                model,
+                some,
+                outputs,
+                seeds.crops,
+                pretrained,
+                own_head=settings.strategy.own_head,
             )
-            setting = Setting(
+            context = StrategyContext(
                 network,
                 transform,
-                Memory(config.buffer_size, config.replay_size or config.batch_size, seeds.replay),
+                Memory(
+                    config.buffer_size, config.replay_size or config.batch_size, seeds.replay, ranks
+                ),
                 torch.Generator().manual_seed(seeds.method),
                 *plan,
                 config.heads == "per-task",
                 ranks,
+                settings.terms,
             )
-            self.strategy = registry.build(settings, setting)
+            objective = lifecycle.build(settings, context)
+        self.strategy = objective.strategy
         fusable = optimizers.can_fuse(self.strategy, settings)
         if config.fused and not fusable:
             raise InputError("--fused needs --optimizer sgd or adam, and dense, real gradients")
@@ -86,36 +98,34 @@ class Learner:
             fused=fusable and some.is_cuda if config.fused is None else config.fused,
         )
         self.settings = dataclasses.replace(settings, config=config)
-        """With all that the data and the device decide."""
+        """The settings, with the options that the data and the device decide filled in."""
         if settings.refresh is None:
-            self.descent = Descent(self.strategy, self.settings, seeds.noise)
+            self.stepper = Stepper(objective, self.settings, seeds.noise)
         else:
-            self.descent = RefreshDescent(
-                self.strategy, self.settings, settings.refresh, seeds.noise
-            )
-            self.settings = dataclasses.replace(self.settings, refresh=self.descent.options)
+            self.stepper = RefreshStepper(objective, self.settings, settings.refresh, seeds.noise)
+            self.settings = dataclasses.replace(self.settings, refresh=self.stepper.options)
 
     def extend(self, plan: Plan) -> None:
         """Makes room for tasks past those that it was built for. `plan` has them all."""
         self.plans.append(plan)
-        self.strategy.make_room(*plan, self.descent.optimizer)
+        lifecycle.extend_tasks(self.strategy, *plan, self.stepper.optimizer)
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"plans": list(map(tuple, self.plans)), "example": self.example}
-        return own | {"descent": self.descent.state_dict()}
+        built_from = {"plans": list(map(tuple, self.plans)), "example": self.example}
+        return built_from | {"descent": self.stepper.state_dict()}
 
     @classmethod
     def restore(
         cls, settings: Settings, state: dict[str, Any], model: nn.Module | None, ranks: Ranks
     ) -> "Learner":
-        """On the device of the state's tensors."""
+        """Builds the learner of a checkpoint, on the device of the state's tensors."""
         first, *later = (Plan(*plan) for plan in state["plans"])
         blank = state["example"].new_zeros(2, *state["example"].shape[1:])
         learner = cls(settings, blank, first, model, ranks, pretrained=False)
         for plan in later:
             learner.extend(plan)
         try:
-            learner.descent.load_state_dict(state["descent"])
+            learner.stepper.load_state_dict(state["descent"])
         except (RuntimeError, ValueError) as error:
             raise_if_exhausted(error, "the checkpoint", "Load it on another --device")
             cause = " ".join(str(error).split())[:400]

@@ -6,13 +6,16 @@ import torch
 from torch import Tensor
 
 import clkernels as ck
+from clkernels import torch_private
 from cltrain.config.settings import Settings
+from cltrain.engine import lifecycle
 from cltrain.strategy.base import Strategy
 
 
 class PlainSGD(torch.optim.SGD):
     """The same bits, without momentum or decay. On an MLP torch's bookkeeping takes longest."""
 
+    @torch_private.without_profiler_hook
     def step(self, closure: Any = None) -> Any:
         loss = None if closure is None else closure()
         with torch.no_grad():
@@ -21,13 +24,11 @@ class PlainSGD(torch.optim.SGD):
                     torch._foreach_add_(params, [p.grad for p in params], alpha=-group["lr"])
         return loss
 
-    step.hooked = True  # type: ignore[attr-defined]  # or torch would wrap it for its profiler
-
 
 def build(
     strategy: Strategy, settings: Settings, generator: torch.Generator
 ) -> torch.optim.Optimizer:
-    config, params = settings.config, strategy.parameters()
+    config, params = settings.config, lifecycle.parameters(strategy)
     common: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay}
     if settings.natural is not None:
         given = {name: v for name, v in vars(settings.natural).items() if name != "fisher_samples"}
@@ -50,7 +51,7 @@ def build(
 
 def can_fuse(strategy: Strategy, settings: Settings) -> bool:
     sparse = any(getattr(module, "sparse", None) is True for module in strategy.model.modules())
-    floats = all(param.is_floating_point() for param in strategy.parameters())
+    floats = all(param.is_floating_point() for param in lifecycle.parameters(strategy))
     return settings.natural is None and floats and not sparse
 
 

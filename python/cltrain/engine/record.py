@@ -17,7 +17,7 @@ Matrices = dict[str, list[list[Any]]]
 
 @dataclass
 class Record:
-    """Plain values and tensors, so that `vars` of it can be stored."""
+    """A run's figures so far. They are plain values and tensors, which a checkpoint stores."""
 
     classes: list[list[str]]
     """Of every task, also of earlier ones whose data is gone."""
@@ -40,8 +40,10 @@ class Record:
 
     def score(self, strategy: Strategy, seen: list[Task], batch_size: int) -> None:
         figures, collapse = evaluate(strategy, seen, batch_size, FeatureShift(self.first_features))
-        self.collapse.append(collapse.measures(strategy.etf(), self.earlier_etf))
-        self.earlier_etf = strategy.etf()
+        etfs = (part.etf() for part in (strategy, *strategy.plugins))
+        etf = next((vertices for vertices in etfs if vertices is not None), None)
+        self.collapse.append(collapse.measures(etf, self.earlier_etf))
+        self.earlier_etf = etf
         for key, rows in (self.accuracy | self.measures).items():
             rows.append(figures[key])
 

@@ -10,17 +10,20 @@ import clkernels as ck
 from cltrain.config.options import RefreshOptions
 from cltrain.config.settings import Settings
 from cltrain.data.tasks import Task
-from cltrain.engine.stepper import Descent
-from cltrain.strategy.base import Strategy
+from cltrain.engine.objective import Loss, Objective
+from cltrain.engine.stepper import Stepper
 from cltrain.strategy.fisher import fisher_batches
-from cltrain.strategy.step import Loss, Step
+from cltrain.strategy.step import Step
 
 
-class RefreshDescent(Descent):
+class RefreshStepper(Stepper):
+    """A `Stepper` whose steps unlearn the batch before they learn it."""
+
     def __init__(
-        self, strategy: Strategy, settings: Settings, options: RefreshOptions, seed: int
+        self, objective: Objective, settings: Settings, options: RefreshOptions, seed: int
     ) -> None:
-        super().__init__(strategy, settings, seed)
+        super().__init__(objective, settings, seed)
+        strategy = objective.strategy
         self.generator = torch.Generator().manual_seed(seed)
         given: dict[str, Any] = {
             name: value
@@ -37,7 +40,7 @@ class RefreshDescent(Descent):
             **given,
         )
         self.plain_steps = 0
-        """Those of the tasks before the first that refreshes."""
+        """The steps of the tasks before the first one that refreshes."""
         self.options = dataclasses.replace(
             options,
             ascent_loss=options.ascent_loss
@@ -53,9 +56,9 @@ class RefreshDescent(Descent):
     def has_begun(self) -> bool:
         return self.strategy.tasks_done + 1 >= self.options.first_task
 
-    def phase(self) -> Hashable:
+    def graph_key(self) -> Hashable:
         due = (self.steps - self.plain_steps) % self.refresh.settings.interval == 0
-        return super().phase(), self.has_begun and due
+        return super().graph_key(), self.has_begun and due
 
     def descend(self, step: Step) -> Loss:
         if not self.has_begun:
@@ -64,11 +67,11 @@ class RefreshDescent(Descent):
         def on_new_samples() -> Loss:
             # All of the method's passes run, so that BatchNorm moves as it would without refresh.
             return self.differentiate(
-                step, lambda own: self.strategy.new_samples_loss(step, own.logits)
+                step, lambda loss: self.objective.new_samples_loss(step, loss.logits)
             )
 
         whole = self.options.ascent_loss == "whole"
-        self.refresh.steps = self.steps - self.plain_steps  # a graph's replays pass it by
+        self.refresh.steps = self.steps - self.plain_steps  # it does not count a graph's replays
         return self.refresh.step(lambda: self.backward(step), None if whole else on_new_samples)
 
     def end_task(self, task: Task) -> None:

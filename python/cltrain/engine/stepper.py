@@ -1,4 +1,4 @@
-"""Taking a strategy's steps with an optimizer."""
+"""Taking a method's steps with an optimizer."""
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
@@ -11,31 +11,41 @@ import clkernels as ck
 from cltrain.config.settings import Settings
 from cltrain.data.tasks import Task
 from cltrain.distributed import Pass, Ranks
-from cltrain.engine import optimizers
-from cltrain.strategy.base import Strategy
+from cltrain.engine import lifecycle, optimizers
+from cltrain.engine.objective import Loss, Objective
 from cltrain.strategy.fisher import fisher_batches
-from cltrain.strategy.step import Loss, Step
+from cltrain.strategy.step import Step
 
 
-class Descent:
-    def __init__(self, strategy: Strategy, settings: Settings, seed: int) -> None:
-        self.strategy = strategy
+class Stepper:
+    """Takes one training step at a time. The loop in `training` calls it, or a graph replays it."""
+
+    def __init__(self, objective: Objective, settings: Settings, seed: int) -> None:
+        self.objective, self.strategy = objective, objective.strategy
         self.tracker: ck.analysis.ForgettingTracker | None = None
         self.steps = 0
         self.natural = settings.natural
         self.fisher_generator = torch.Generator().manual_seed(seed + 1)
-        self.optimizer = optimizers.build(strategy, settings, self.fisher_generator)
+        self.optimizer = optimizers.build(self.strategy, settings, self.fisher_generator)
         self.scaler = None
         if settings.config.precision == "fp16":
-            self.scaler = torch.amp.GradScaler(strategy.device.type)
+            self.scaler = torch.amp.GradScaler(self.strategy.device.type)
         self._averaging: Callable[[Pass], Tensor] = Ranks().averaging([])
+
+    def parameters(self) -> list[Tensor]:
+        """All that the optimizer trains."""
+        return lifecycle.parameters(self.strategy)
+
+    def begin_task(self, task: Task) -> None:
+        """Starts a task for the method."""
+        lifecycle.begin_task(self.objective, task, self.optimizer)
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
-        """Around one task's steps: between tasks, parameters may grow."""
+        """Surrounds one task's steps. Parameters may grow between tasks, but not within it."""
         optimizers.start_momentum(self.optimizer)
         alone = self._averaging
-        self._averaging = self.strategy.ranks.averaging(self.strategy.parameters())
+        self._averaging = self.strategy.ranks.averaging(self.parameters())
         try:
             yield
         finally:
@@ -43,27 +53,33 @@ class Descent:
             self.zero_grad()
 
     def step(self, *columns: Tensor) -> Tensor:
-        """`columns` are one of `Samples.batches`."""
+        """Takes a step on one batch of `Samples.batches`, and returns its loss."""
         loss = self.device_step(*columns)
         self.steps += 1
         return loss
 
     def device_step(self, *columns: Tensor) -> Tensor:
-        """All of a step that a graph can replay."""
-        step = self.strategy.draw(*columns)
+        """The part of a step that a CUDA graph can replay: all but counting it."""
+        step = self.objective.draw(*columns)
         if self.tracker is not None:
             self.tracker.before_step()
         loss = self.descend(step)
         if self.tracker is not None:
             self.tracker.after_step()
-        self.strategy.record(step, loss.logits)
+        self.strategy.record(step, loss.logits.detach())
         return loss.total.detach()
 
-    def phase(self) -> Hashable:
-        """Within a task, steps of one phase and one batch size launch the same kernels."""
-        return self.strategy.phase()
+    def graph_key(self) -> Hashable:
+        """Within a task, steps with one key and one batch size launch the same kernels."""
+        return self.objective.graph_key()
+
+    def generators(self) -> list[torch.Generator]:
+        """The generators that a step draws from, besides torch's default one."""
+        added = (g for part in self.objective.components for g in part.generators())
+        return [self.strategy.transform.generator, *added]
 
     def descend(self, step: Step) -> Loss:
+        """Computes the gradient and moves the weights."""
         loss = self.backward(step)
         if self.scaler is None:
             self.optimizer.step()
@@ -73,18 +89,19 @@ class Descent:
         return loss
 
     def backward(self, step: Step) -> Loss:
+        """Leaves the method's whole gradient in `.grad`, with its adjustments."""
         loss = self.differentiate(step, lambda loss: loss.total)
         scale = 1.0 if self.scaler is None else self.scaler.scale(loss.logits.new_ones(()))
         added = self.strategy.adjust_gradients(step, scale)
         return loss if added is None else loss._replace(total=loss.total.detach() + added)
 
     def differentiate(self, step: Step, part: Callable[[Loss], Tensor]) -> Loss:
-        """Leaves in `.grad` the gradient of that part of the strategy's loss, maybe scaled."""
+        """Leaves the gradient of that part of the loss in `.grad`, scaled under fp16."""
         self.zero_grad()
         losses = []
 
         def compute() -> Tensor:
-            losses.append(self.strategy.loss(step))
+            losses.append(self.objective.loss(step))
             return part(losses[0])
 
         value = self._averaging(compute)
@@ -92,17 +109,18 @@ class Descent:
         return losses[0]
 
     def zero_grad(self) -> None:
-        """In a tenth of the time that the optimizer's own takes."""
+        """Drops the gradients, in a tenth of the time that the optimizer's own method takes."""
         for group in self.optimizer.param_groups:
             for param in group["params"]:
                 param.grad = None
 
     def end_task(self, task: Task) -> None:
+        """Adds the task to the optimizer's curvature, and ends it for the method."""
         if self.natural is not None and isinstance(self.optimizer, ck.optim.NaturalGradient):
             most = self.natural.fisher_samples
             with fisher_batches(self.strategy, task, most, self.fisher_generator) as batches:
                 self.optimizer.update_curvature(batches)
-        self.strategy.end_task(task)
+        lifecycle.end_task(self.objective, task)
 
     def coverage(self) -> dict[str, dict[str, str]]:
         """For each part that measures curvature, the kind that each parameter has."""
@@ -112,13 +130,14 @@ class Descent:
 
     @property
     def outermost(self) -> torch.optim.Optimizer:
+        """The optimizer whose state includes that of any other."""
         return self.optimizer
 
     def state_dict(self) -> dict[str, Any]:
-        """With the model's and the strategy's."""
+        """Its own state, with the model's and the method's."""
         return {
             "model": self.strategy.model.state_dict(),
-            "strategy": self.strategy.state_dict(),
+            "strategy": lifecycle.state_of(self.strategy),
             "optimizer": optimizers.state_of(self.outermost),
             "scaler": None if self.scaler is None else self.scaler.state_dict(),
             "steps": self.steps,
@@ -126,13 +145,13 @@ class Descent:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.strategy.network.load(state["model"])
-        self.strategy.load_state_dict(state["strategy"])
+        lifecycle.load_state(self.objective, state["strategy"])
         optimizers.load_state(self.outermost, state["optimizer"])
         if self.scaler is not None:
             self.scaler.load_state_dict(state["scaler"])
         self.steps = state["steps"]
 
-    def agree(self) -> None:
-        """Takes the first rank's state. What each derived by itself may differ by rounding."""
+    def broadcast_state(self) -> None:
+        """Gives every rank the first rank's state, since rounding may have made them differ."""
         if (ranks := self.strategy.ranks).count > 1:
             self.load_state_dict(ranks.first(self.state_dict(), self.strategy.device))

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.config.settings import Config
+from cltrain.config.options import Config
 from cltrain.data.exhaustion import needing_memory
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
-from cltrain.engine import devices, graphs
+from cltrain.engine import devices, graphs, lifecycle
 from cltrain.engine.optimizers import Rate
-from cltrain.engine.stepper import Descent
+from cltrain.engine.stepper import Stepper
 from cltrain.errors import DivergedError, InputError
 from cltrain.strategy.cosine import cosine_decay
 
@@ -38,7 +38,7 @@ _SMALLER_STATE = (
 
 
 class Observer:
-    """What training tells, and what it asks. This one does nothing."""
+    """Hears how training goes, and says when to pause. `Watch` is the real one."""
 
     def stop_requested(self) -> bool:
         return False
@@ -58,43 +58,45 @@ class Observer:
 
 
 def train_task(
-    descent: Descent,
+    stepper: Stepper,
     task: Task,
     config: Config,
     generator: torch.Generator,
     observer: Observer,
     done: int | None = None,
 ) -> None:
-    """`done` counts the steps of a task that was begun before a checkpoint."""
-    strategy = descent.strategy
+    """Trains one task. If a checkpoint was written within it, `done` counts its steps so far."""
+    strategy = stepper.strategy
     with needing_memory(f"the start of task {task.index + 1}", _SMALLER_STATE):
         if done is None:
-            strategy.begin_task(task, descent.optimizer)
-            descent.agree()
+            stepper.begin_task(task)
+            stepper.broadcast_state()
         samples = strategy.training_samples(task)
     if len(samples):
-        if not any(param.requires_grad for param in strategy.model.parameters()):
+        if not any(param.requires_grad for param in stepper.parameters()):
             raise InputError("the model has no parameter that requires a gradient")
         with needing_memory("a training step", _SMALLER_STEP):
-            _Epochs(descent, task, samples, config, observer, done or 0).run(generator)
+            _Epochs(stepper, task, samples, config, observer, done or 0).run(generator)
+    else:
+        lifecycle.check_steps_are_not_needed(stepper.objective)
     with needing_memory(f"the end of task {task.index + 1}", _SMALLER_STATE):
-        descent.agree()  # on BatchNorm's statistics
-        descent.end_task(task)
-        descent.agree()
+        stepper.broadcast_state()  # on BatchNorm's statistics
+        stepper.end_task(task)
+        stepper.broadcast_state()
 
 
 class _Epochs:
     def __init__(
         self,
-        descent: Descent,
+        stepper: Stepper,
         task: Task,
         samples: Samples,
         config: Config,
         observer: Observer,
         done: int,
     ) -> None:
-        self.descent, self.task, self.samples = descent, task, samples
-        self.config, self.observer, self.ranks = config, observer, descent.strategy.ranks
+        self.stepper, self.task, self.samples = stepper, task, samples
+        self.config, self.observer, self.ranks = config, observer, stepper.strategy.ranks
         self.sizes = _batch_sizes(len(samples), config.batch_size)
         self.total = config.steps or config.epochs * len(self.sizes)
         self.epochs = math.ceil(self.total / len(self.sizes))
@@ -102,18 +104,18 @@ class _Epochs:
         self.losses: list[Tensor] = []
 
     def run(self, generator: torch.Generator) -> None:
-        descent, config = self.descent, self.config
-        descent.strategy.model.train()
+        stepper, config = self.stepper, self.config
+        stepper.strategy.model.train()
         with self._stepping() as (step, rate):
             while self.done < self.total:
                 epoch, skip = divmod(self.done, len(self.sizes))
                 last = min(self.total, (epoch + 1) * len(self.sizes))
-                descent.strategy.begin_epoch(epoch, self.epochs)
+                stepper.strategy.begin_epoch(epoch, self.epochs)
                 lr = config.lr * 0.1 ** sum(epoch >= after for after in config.milestones)
                 order = generator.get_state()
                 batches = self.samples.batches(self.sizes, generator, skip)
                 for batch in itertools.islice(batches, last - self.done):
-                    rate.set(lr * _decay(config.schedule, self.done, self.total, descent.steps))
+                    rate.set(lr * _decay(config.schedule, self.done, self.total, stepper.steps))
                     self.losses.append(step(*batch))
                     self.done += 1
                     if self.done < last and self._must_stop():
@@ -124,31 +126,33 @@ class _Epochs:
 
     @contextlib.contextmanager
     def _stepping(self) -> Iterator[tuple[Callable[..., Tensor], Rate]]:
-        descent, config, strategy = self.descent, self.config, self.descent.strategy
+        stepper, config, strategy = self.stepper, self.config, self.stepper.strategy
         captures = config.graph and graphs.Recorder.suits(strategy.device)
-        if captures and (reason := graphs.obstacle(descent, config)):
+        if captures and (reason := graphs.capture_blocker(stepper, config)):
             captures = False
             self.observer.runs_eagerly(reason)
-        step: Callable[..., Tensor] = descent.step
+        step: Callable[..., Tensor] = stepper.step
         if captures:
-            strategy.memory.buffer.reserve(strategy.stores * self.epochs * len(self.samples))
-            step = graphs.CapturedSteps(descent, self.observer.runs_eagerly)
+            strategy.memory.buffer.reserve(
+                strategy.memory.is_reservoir * self.epochs * len(self.samples)
+            )
+            step = graphs.CapturedSteps(stepper, self.observer.runs_eagerly)
         if config.compile:
             step = self._compiled(step)
         with (
-            descent.training(),
+            stepper.training(),
             strategy.network.compiling(config.compile),
             devices.tf32(strategy.device, config.tf32),
         ):
-            yield step, Rate(descent.optimizer, strategy.device if captures else None)
+            yield step, Rate(stepper.optimizer, strategy.device if captures else None)
 
     def _compiled(self, step: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """A short batch, or one from a memory that is still filling, is not worth a compilation."""
-        network, size = self.descent.strategy.network, self.config.batch_size
-        first = math.ceil(self.descent.strategy.memory.replay_size / size)
+        network, size = self.stepper.strategy.network, self.config.batch_size
+        first = math.ceil(self.stepper.strategy.memory.replay_size / size)
 
         def regular_ones_compiled(*columns: Tensor) -> Tensor:
-            network.uses_compiled = columns[0].shape[0] == size and self.descent.steps >= first
+            network.uses_compiled = columns[0].shape[0] == size and self.stepper.steps >= first
             return step(*columns)
 
         return regular_ones_compiled
@@ -170,7 +174,7 @@ class _Epochs:
         self.observer.progress(self.done, self.total, sum(values) / len(values))
 
     def _check_weights(self) -> None:
-        trained = [p for p in self.descent.strategy.parameters() if p.requires_grad]
+        trained = [p for p in self.stepper.parameters() if p.requires_grad]
         if not torch.stack([param.isfinite().all() for param in trained]).all():
             raise _diverged("the weights stopped being finite", self.done, self.task, self.config)
 

@@ -6,37 +6,53 @@ import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from cltrain.data.tasks import Task
+from cltrain.engine.learner import Learner
+from cltrain.engine.record import Record
 from cltrain.engine.signals import Deferred
 from cltrain.engine.training import Observer
 from cltrain.errors import Notice
 from cltrain.output import checkpoint, display, results
 from cltrain.output.board import Board
 
-if TYPE_CHECKING:
-    from cltrain.engine.experiment import Experiment
+
+class Run(Protocol):
+    """What `Watch` reads of an `Experiment`."""
+
+    learner: Learner
+    record: Record
+    order: torch.Generator
+    steps_in_task: int | None
+    origin: dict[str, Any]
+
+    def position(self, order: Tensor) -> dict[str, Any]: ...
+
+    def results(self, status: str) -> dict[str, Any]: ...
 
 
 class Watch(Observer):
+    """Times a run, shows and logs its progress, and writes its checkpoints and results."""
+
     def __init__(
         self,
-        run: "Experiment",
+        run: Run,
         out: Path | None,
         signals: Deferred,
         backends: dict[str, str],
         bar: display.Progress,
         board: Board,
     ) -> None:
-        self.run, self.record, self.ranks = run, run.record, run.ranks
+        self.run, self.record, self.ranks = run, run.record, run.learner.strategy.ranks
         self.out, self.signals, self.backends = out, signals, backends
         self.bar, self.board = bar, board
         self.title, self.since = "", 0.0
         self.has_trained = False
-        self.pace = checkpoint.Pace(run.settings.config.checkpoint_every)
+        self.pace = checkpoint.Pace(run.learner.settings.config.checkpoint_every)
 
     def stop_requested(self) -> bool:
         return self.signals.received is not None
@@ -52,7 +68,7 @@ class Watch(Observer):
     def progress(self, done: int, total: int, loss: float) -> None:
         description = f"{self.title}  loss {loss:.3f}"
         self.bar.update(self.row, completed=done, total=total, description=description)
-        self.board.log(self.run.descent.steps, {"loss": loss})
+        self.board.log(self.run.learner.stepper.steps, {"loss": loss})
 
     def checkpoint_due(self, epochs: int) -> bool:
         return self.out is not None and self.ranks.gathered(self.pace.due_after_epoch(epochs))[0]
@@ -72,9 +88,9 @@ class Watch(Observer):
 
     def scored(self) -> None:
         summary = results.summarize(self.record.accuracy)
-        self.board.log(self.run.descent.steps, summary)
+        self.board.log(self.run.learner.stepper.steps, summary)
         self.bar.remove_task(self.row)
-        titles = display.accuracy_titles(self.run.settings.config.scenario).items()
+        titles = display.accuracy_titles(self.run.learner.settings.config.scenario).items()
         figures = ", ".join(f"{title} {summary[key]:.1f}" for key, title in titles)
         self.bar.console.print(f"{self.title}: {figures}")
 
@@ -96,9 +112,13 @@ class Watch(Observer):
         if publishes:
             self.publish(outcome)
         if stops:
-            command = f"clkernels run --resume --out {shlex.quote(str(self.out))}"
-            self.bar.console.print(f"Stopped, and saved. To go on: {command}", soft_wrap=True)
-            raise KeyboardInterrupt
+            self.stop()
+
+    def stop(self) -> None:
+        """Ends the run, once its checkpoint is written."""
+        command = f"clkernels run --resume --out {shlex.quote(str(self.out))}"
+        self.bar.console.print(f"Stopped, and saved. To go on: {command}", soft_wrap=True)
+        raise KeyboardInterrupt
 
     def finish(self, outcome: dict[str, Any]) -> dict[str, Any]:
         if self.out is not None and self.has_trained:
@@ -115,6 +135,8 @@ class Watch(Observer):
         if self.out is not None and self.ranks.writes:
             start = time.perf_counter()
             state = {"learner": self.run.learner.state_dict(), "position": position}
+            if self.run.learner.stepper.objective.has_users_code:
+                checkpoint.note_if_unloadable(state["learner"]["descent"]["strategy"], "method")
             measured = {"record": vars(self.record), "results": outcome}
             checkpoint.write(self.run.origin | state | measured, self.out)
             self.pace.wrote(self.out, time.perf_counter() - start)

@@ -9,7 +9,8 @@ from torch import Tensor
 from cltrain.data.tasks import Task
 from cltrain.evaluation.collapse import Collapse
 from cltrain.evaluation.shift import FeatureShift
-from cltrain.strategy.base import Strategy, best_within
+from cltrain.strategy.base import Strategy, predictions
+from cltrain.strategy.classify import best_within
 
 
 @torch.no_grad()
@@ -21,21 +22,21 @@ def evaluate(
     collapse = Collapse(len(seen), 0 if network.head is None else network.head.in_features)
     rows: dict[str, list[Any]] = {"class_il": [], "task_il": [], "routing": [], "feature_shift": []}
     for task in tasks:
-        predictions, parts = [], []
+        classes, parts = [], []
         for outputs in strategy.outputs(task.test, batch_size):
-            predictions.append(torch.stack(strategy.predict(outputs, [seen, task.classes])))
+            classes.append(torch.stack(predictions(strategy, outputs, [seen, task.classes])))
             parts.append(outputs.features.cpu())
         features = torch.cat(parts)
-        for measure, value in percentages(list(torch.cat(predictions, 1)), task).items():
+        for measure, value in percentages(list(torch.cat(classes, 1)), task).items():
             rows[measure].append(value)
         rows["feature_shift"].append(shift.measure(task.index, features))
         collapse.add(features, task.test.labels)
     return rows, collapse
 
 
-def percentages(predictions: Sequence[Tensor], task: Task) -> dict[str, float]:
+def percentages(predicted: Sequence[Tensor], task: Task) -> dict[str, float]:
     """From the task's test predictions among all classes, and among its own."""
-    (among_all, among_own), labels, own = predictions, task.test.labels, task.classes
+    (among_all, among_own), labels, own = predicted, task.test.labels, task.classes
     hits = {
         "class_il": among_all == labels,
         "task_il": among_own == labels,

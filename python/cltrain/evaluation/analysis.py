@@ -11,8 +11,8 @@ from torch import Tensor
 import clkernels as ck
 from cltrain.data.tasks import Task
 from cltrain.data.transform import Transform
-from cltrain.engine.stepper import Descent
-from cltrain.strategy.base import FEATURE_BATCH
+from cltrain.strategy.base import FEATURE_BATCH, Strategy
+from cltrain.strategy.terms import Batch
 
 
 @dataclass(frozen=True)
@@ -29,17 +29,18 @@ class _TaskBatches:
 
 
 class Analysis:
-    def __init__(self, descent: Descent, every: int, seed: int) -> None:
-        strategy, self.transform = descent.strategy, descent.strategy.transform
+    """The forgetting tracker on a method's own loss. The `Experiment` tells it of each task."""
+
+    def __init__(self, strategy: Strategy, every: int, seed: int) -> None:
+        self.transform = strategy.transform
 
         def loss(inputs: Tensor, labels: Tensor, task: int) -> Tensor:
-            return strategy.task_loss(strategy.network(inputs), labels)
+            return strategy.task_loss(strategy.forward(Batch.unlabelled(inputs)), labels)
 
         generator = torch.Generator().manual_seed(seed)
         self.tracker = ck.analysis.ForgettingTracker(
             strategy.model, loss, every=every, generator=generator
         )
-        descent.tracker = self.tracker
 
     def end_task(self, task: Task) -> None:
         self.tracker.end_task(*self._batches(task))

@@ -1,45 +1,61 @@
+"""CODA-Prompt (Smith et al., 2023)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import cast
 
 import torch
 
 import clkernels as ck
-from cltrain.config.options import PoolOptions
+from cltrain.config.fields import Count, Even
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError
 from cltrain.methods.prompt.base import PromptStrategy
-from cltrain.strategy.base import Setting
+from cltrain.strategy.context import StrategyContext
 
 
 class CODAPrompt(PromptStrategy):
-    """CODA-Prompt (Smith et al., 2023): all components are mixed, and a task trains its share."""
+    """CODA-Prompt: a mix of all prompts.
 
+    A sample's prompt is a weighted sum of all components, and each task trains its share of them.
+    """
+
+    @dataclass(frozen=True)
+    class Options:
+        components: Count = 100
+        """Components in a layer's pool, split evenly over the tasks."""
+        length: Even = 8
+        """A prompt's length: half for the keys, half for the values."""
+        layers: Count = 5
+        """The first blocks, which get prompts."""
+
+    name = "coda"
+    ops: Sequence[str] = "prompt_mix", "prompt_mix_backward", "project_keys"
     with_attention = True
 
-    def __init__(self, setting: Setting, options: PoolOptions) -> None:
+    def __init__(self, context: StrategyContext, options: Options) -> None:
         def pool(width: int) -> ck.nn.PromptPool:
             return ck.nn.PromptPool(
                 width,
-                len(setting.task_sizes),
+                len(context.task_sizes),
                 layers=options.layers,
                 components=options.components,
                 length=options.length,
                 attention=self.with_attention,
-                generator=setting.generator,
+                generator=context.generator,
             )
 
-        super().__init__(setting, options, options.layers, pool)
+        super().__init__(context, options, options.layers, pool)
         self.pool = cast(ck.nn.PromptPool, self.model.pool)
 
-    def make_room(
-        self, sizes: tuple[int, ...], tasks: int, optimizer: torch.optim.Optimizer
-    ) -> None:
-        super().make_room(sizes, tasks, optimizer)
-        self.pool.tasks = tasks  # each gets as many components as the earlier ones had
+    def extend_tasks(self, optimizer: torch.optim.Optimizer) -> None:
+        # Each new task gets as many components as the earlier ones had.
+        self.pool.tasks = self.context.tasks
 
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
         if task.index > self.pool.task:
             try:
-                self.pool.next_task(generator=self.setting.generator)
+                self.pool.next_task(generator=self.context.generator)
             except RuntimeError as error:
                 raise InputError(f"task {task.index + 1} cannot start: {error}") from error
         super().begin_task(task, optimizer)

@@ -1,19 +1,40 @@
 """Classifier-projection regularisation (Cha et al., 2021), as a plug-in and as a method."""
 
+from dataclasses import dataclass
+
 from clkernels.objective import NegativeEntropy
-from cltrain.config.options import CPROptions
-from cltrain.strategy.base import Plugin, Setting, Strategy
-from cltrain.strategy.terms import Term, UniformTerm
+from cltrain.config.fields import Weight
+from cltrain.strategy import losses
+from cltrain.strategy.base import Strategy
+from cltrain.strategy.context import StrategyContext
+from cltrain.strategy.plugin import Plugin
+from cltrain.strategy.terms import LossTerm
 
 
 class CPRPlugin(Plugin):
-    """KL(output ‖ uniform), which rewards the output's entropy."""
+    """CPR's term, KL(output ‖ uniform), which rewards the output's entropy."""
 
-    def terms(self) -> list[Term]:
-        return [UniformTerm(NegativeEntropy(), self.options.beta, reverse=True)]
+    @dataclass(frozen=True)
+    class Options:
+        beta: Weight = 0.1
+        """Weight of the output's entropy."""
+
+    name = "cpr"
+
+    def terms(self) -> list[LossTerm]:
+        return [losses.from_uniform(NegativeEntropy(), self.options.beta, reverse=True)]
 
 
 class CPR(Strategy):
-    def __init__(self, setting: Setting, options: CPROptions) -> None:
-        super().__init__(setting, options)
+    """Classifier-projection regularisation."""
+
+    @dataclass(frozen=True)
+    class Options(CPRPlugin.Options):
+        pass
+
+    name = "cpr"
+    accepts = ("pronc",)
+
+    def __init__(self, context: StrategyContext, options: Options) -> None:
+        super().__init__(context, options)
         self.plugins.append(CPRPlugin(self, options))

@@ -1,30 +1,45 @@
-from torch import Tensor
+"""Dark experience replay (Buzzega et al., 2020)."""
+
+from dataclasses import dataclass
 
 from clkernels.objective import SquaredNorm
-from cltrain.config.options import DEROptions, DERPlusPlusOptions
+from cltrain.config.fields import Weight
+from cltrain.strategy import losses
 from cltrain.strategy.base import Strategy
-from cltrain.strategy.step import Step
-from cltrain.strategy.terms import OutputTerm, Term
+from cltrain.strategy.terms import LossTerm
 
 
 class DER(Strategy):
-    """Dark Experience Replay (Buzzega et al., 2020): stay near the logits that were stored."""
+    """Dark experience replay, of logits.
 
-    options: DEROptions
-    stores = True
+    The model stays near the logits that it gave a sample when that was stored.
+    """
 
-    def terms(self) -> list[Term]:
-        return [OutputTerm(SquaredNorm(), self.memory.logits, weight=self.options.alpha)]
+    @dataclass(frozen=True)
+    class Options:
+        alpha: Weight = 0.1
+        """Weight of the distance to the stored logits."""
 
-    def record(self, step: Step, logits: Tensor) -> None:
-        self.store_with_logits(step, logits)
+    name = "der"
+    stores = stores_logits = True
+
+    def terms(self) -> list[LossTerm]:
+        return [losses.from_targets(SquaredNorm(), self.memory.logits, self.options.alpha)]
 
 
 class DERPlusPlus(DER):
-    """Dark Experience Replay++: also replay labels, on a second, independent batch."""
+    """DER++: replay of logits and labels.
 
-    options: DERPlusPlusOptions
+    The labels are replayed on a second, independent batch.
+    """
 
-    def terms(self) -> list[Term]:
-        labels = OutputTerm(self.label_loss, self.memory.labels, weight=self.options.beta)
+    @dataclass(frozen=True)
+    class Options(DER.Options):
+        beta: Weight = 0.5
+        """Weight of the cross-entropy on replayed labels."""
+
+    name = "derpp"
+
+    def terms(self) -> list[LossTerm]:
+        labels = losses.from_targets(self.label_loss, self.memory.labels, self.options.beta)
         return [*super().terms(), labels]

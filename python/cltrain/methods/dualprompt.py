@@ -1,42 +1,62 @@
+"""DualPrompt (Wang et al., 2022)."""
+
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 
-from cltrain.config.options import DualPromptOptions
+from cltrain.config.fields import Count, Even, Size, Weight
 from cltrain.data.tasks import Task
-from cltrain.methods.prompt.base import KeyTerm, PromptStrategy
+from cltrain.methods.prompt.base import PromptStrategy, key_term
 from cltrain.models.prompted import DualPool
-from cltrain.strategy.base import Setting
-from cltrain.strategy.terms import Term
+from cltrain.strategy.context import StrategyContext
+from cltrain.strategy.terms import LossTerm
 
 
 class DualPrompt(PromptStrategy):
-    """DualPrompt (Wang et al., 2022): a shared prompt, and one a task that its key selects."""
+    """A shared prompt, and one for each task.
 
-    def __init__(self, setting: Setting, options: DualPromptOptions) -> None:
+    At test time a sample takes the prompt of the task whose key is nearest to its query.
+    """
+
+    @dataclass(frozen=True)
+    class Options:
+        shared_layers: Size = 2
+        """The first blocks, which get the shared prompt."""
+        shared_length: Even = 6
+        """The shared prompt's length."""
+        layers: Count = 3
+        """The next blocks, which get a task's own prompt."""
+        length: Even = 20
+        """A prompt's length: half for the keys, half for the values."""
+        key_weight: Weight = 1.0
+        """Weight of the pull of the chosen keys toward the query."""
+
+    name = "dualprompt"
+
+    def __init__(self, context: StrategyContext, options: Options) -> None:
         shared = options.shared_layers, options.shared_length
-        own, tasks = (options.layers, options.length), len(setting.task_sizes)
+        per_task, tasks = (options.layers, options.length), len(context.task_sizes)
         super().__init__(
-            setting, options, shared[0] + own[0], lambda width: DualPool(width, tasks, shared, own)
+            context,
+            options,
+            shared[0] + per_task[0],
+            lambda width: DualPool(width, tasks, shared, per_task),
         )
         self.pool = cast(DualPool, self.model.pool)
 
-    def terms(self) -> list[Term]:
-        return [KeyTerm(self.pool, self.options.key_weight)]
+    def terms(self) -> list[LossTerm]:
+        return [key_term(self.pool, self.options.key_weight)]
 
-    def make_room(
-        self, sizes: tuple[int, ...], tasks: int, optimizer: torch.optim.Optimizer
-    ) -> None:
-        super().make_room(sizes, tasks, optimizer)
-        self.pool.make_room(tasks)
+    def extend_tasks(self, optimizer: torch.optim.Optimizer) -> None:
+        self.pool.extend_tasks(self.context.tasks)
 
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
         self.pool.task = task.index
         super().begin_task(task, optimizer)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"task": self.pool.task}
+        return {"task": self.pool.task}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
         self.pool.task = state["task"]

@@ -1,17 +1,18 @@
-from torch import Tensor
+"""Experience replay."""
 
+from cltrain.strategy import losses
 from cltrain.strategy.base import Strategy
-from cltrain.strategy.step import Step
-from cltrain.strategy.terms import OutputTerm, Term
+from cltrain.strategy.terms import LossTerm
 
 
 class ExperienceReplay(Strategy):
-    """One cross-entropy over the new and the replayed samples together."""
+    """Experience replay.
 
+    One cross-entropy covers the new and the replayed samples together.
+    """
+
+    name = "er"
     stores = True
 
-    def main_term(self) -> Term:
-        return OutputTerm(self.label_loss, self.memory.joined)
-
-    def record(self, step: Step, logits: Tensor) -> None:
-        self.memory.add(step.stored.inputs, step.stored.labels)
+    def main_term(self) -> LossTerm:
+        return losses.from_targets(self.label_loss, self.memory.joined)

@@ -1,22 +1,37 @@
+"""Online elastic weight consolidation (Schwarz et al., 2018)."""
+
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.config.options import EWCOptions
+from cltrain.config.fields import Weight
+from cltrain.config.options import FisherKind, FisherOptions
 from cltrain.data.tasks import Task
-from cltrain.strategy.base import Setting, Strategy
+from cltrain.strategy.base import Strategy
+from cltrain.strategy.context import StrategyContext
 from cltrain.strategy.fisher import fisher_batches
 from cltrain.strategy.step import Step
 
 
 class OnlineEWC(Strategy):
-    """Online EWC (Schwarz et al., 2018): hold each weight by its Fisher on the past tasks."""
+    """Online elastic weight consolidation.
 
-    options: EWCOptions
+    Each weight is held near its old value, as firmly as its Fisher on the past tasks says.
+    """
 
-    def __init__(self, setting: Setting, options: EWCOptions) -> None:
-        super().__init__(setting, options)
+    @dataclass(frozen=True)
+    class Options(FisherOptions):
+        fisher_kind: FisherKind = "weighted"
+        strength: Weight = 1.0
+        """Weight of the Fisher-weighted squared distance to the old weights."""
+
+    name = "ewc"
+    ops = "quadratic_penalty_", "accumulate_squares_"
+
+    def __init__(self, context: StrategyContext, options: Options) -> None:
+        super().__init__(context, options)
         self.penalty = ck.objective.WeightPenalty(
             self.model,
             options.curvature,
@@ -31,17 +46,15 @@ class OnlineEWC(Strategy):
         return self.penalty.add_to_grads_(scale * self.options.strength) / scale
 
     def end_task(self, task: Task) -> None:
-        generator = self.setting.generator
+        generator = self.context.generator
         with fisher_batches(self, task, self.options.fisher_samples, generator) as batches:
             self.penalty.update(batches, generator=generator)
-        super().end_task(task)
 
     def coverage(self) -> dict[str, str]:
         return self.penalty.coverage()
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"penalty": self.penalty.state_dict()}
+        return {"penalty": self.penalty.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
         self.penalty.load_state_dict(state["penalty"])

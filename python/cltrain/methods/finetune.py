@@ -1,5 +1,12 @@
+"""Fine-tuning."""
+
 from cltrain.strategy.base import Strategy
 
 
 class FineTuning(Strategy):
-    """The lower bound: cross-entropy on each new task, and nothing against forgetting."""
+    """Fine-tuning, the lower bound.
+
+    It trains each new task by cross-entropy, and does nothing against forgetting.
+    """
+
+    name = "finetune"

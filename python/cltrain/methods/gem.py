@@ -1,5 +1,6 @@
-"""Methods that turn a gradient which would raise the loss on stored samples."""
+"""Gradient episodic memory: turning a gradient that would raise the loss on stored samples."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,12 @@ import torch
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.config.options import GEMOptions
+from cltrain.config.fields import Weight
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError
-from cltrain.strategy.base import Setting, Strategy
+from cltrain.strategy.base import Strategy
+from cltrain.strategy.context import StrategyContext
 from cltrain.strategy.step import Step, assembled
 from cltrain.strategy.terms import Pick
 
@@ -20,11 +22,14 @@ _RIDGE = 1e-3
 
 
 class EpisodicMemory(Strategy):
-    """Each task leaves an equal share of the memory."""
+    """What GEM and A-GEM share. Each task leaves an equal share of the memory."""
 
-    def __init__(self, setting: Setting, options: Any) -> None:
-        super().__init__(setting, options)
-        self.share = self._share_of(setting.tasks)
+    fills_memory = True
+    ops = "multi_gram", "multi_add_"
+
+    def __init__(self, context: StrategyContext, options: Any) -> None:
+        super().__init__(context, options)
+        self.share = self._share_of(context.tasks)
         self.counts: list[int] = []
 
     def _share_of(self, tasks: int) -> int:
@@ -32,74 +37,83 @@ class EpisodicMemory(Strategy):
             raise InputError(f"each task needs a stored sample: raise --buffer-size to {tasks}")
         return self.memory.capacity // tasks
 
-    def make_room(
-        self, sizes: tuple[int, ...], tasks: int, optimizer: torch.optim.Optimizer
-    ) -> None:
-        self.share = self._share_of(tasks)
-        super().make_room(sizes, tasks, optimizer)
+    def extend_tasks(self, optimizer: torch.optim.Optimizer) -> None:
+        self.share = self._share_of(self.context.tasks)
 
     def constraints(self, new: Pick) -> list[Pick]:
         """The batches whose loss a step must not raise."""
         raise NotImplementedError
 
-    def draw(self, inputs: Tensor, labels: Tensor, queries: Tensor | None = None) -> Step:
-        step = super().draw(inputs, labels)
+    def prepare(self, step: Step) -> Step:
         if not self.counts:
             return step
-        picks = self.constraints(Pick(inputs, None, labels, labels))
+        new = step.stored
+        picks = self.constraints(Pick(new.inputs, None, new.labels, new.labels))
         batches, _ = assembled(
-            {n: [own] for n, own in enumerate(picks)}, self.transform, self.ranks
+            {n: [pick] for n, pick in enumerate(picks)}, self.transform, self.ranks
         )
         return step._replace(constraints=list(batches.values()))
 
     def gradients(self, step: Step, scale: float | Tensor) -> list[list[Tensor]]:
-        """The step's own, which is in `.grad`, and then each constraint's, at the same scale."""
+        """The step's gradient, which is in `.grad`, and then each constraint's, at one scale."""
         params = [param for param in self.model.parameters() if param.grad is not None]
         gradients = [[param.grad for param in params if param.grad is not None]]
         for batch in step.constraints:
             weight = scale if batch.whole is None else scale * self.ranks.weight(batch.whole)
-            loss = weight * self.label_loss.loss(batch.labels, self.forward(batch).logits)
-            own = torch.autograd.grad(loss, params, materialize_grads=True)
-            gradients.append(self.ranks.average(list(own)))
+            with self.network.in_step:
+                loss = weight * self.label_loss.loss(batch.labels, self.forward(batch).logits)
+            grads = torch.autograd.grad(loss, params, materialize_grads=True)
+            gradients.append(self.ranks.average(list(grads)))
         return gradients
 
     def end_task(self, task: Task) -> None:
-        rows = torch.randperm(len(task.train), generator=self.setting.generator)[: self.share]
+        rows = torch.randperm(len(task.train), generator=self.context.generator)[: self.share]
         earlier = self.memory.samples().batches(self.counts) if self.counts else ()
         # A share shrinks when a finished run goes on to more tasks.
-        kept = [*(Samples(*own)[: self.share] for own in earlier), task.train[rows]]
+        kept = [*(Samples(*part)[: self.share] for part in earlier), task.train[rows]]
         self.memory.replace(Samples.joined(kept))
         self.counts = list(map(len, kept))
-        super().end_task(task)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"counts": self.counts}
+        return {"counts": self.counts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
         self.counts = state["counts"]
 
 
 class AGEM(EpisodicMemory):
-    """Averaged GEM (Chaudhry et al., 2019): one constraint, from one replayed batch."""
+    """Averaged gradient episodic memory.
+
+    One replayed batch gives one constraint (Chaudhry et al., 2019).
+    """
+
+    name = "agem"
 
     def constraints(self, new: Pick) -> list[Pick]:
         return self.memory.labels(new)
 
     def adjust_gradients(self, step: Step, scale: float | Tensor) -> None:
         if step.constraints:
-            own, replayed = self.gradients(step, scale)
-            (_, along), (_, square) = ck.multi_gram([own, replayed])
+            current, replayed = self.gradients(step, scale)
+            (_, along), (_, square) = ck.multi_gram([current, replayed])
             ck.multi_add_(
-                own, replayed, alpha=torch.where(along < 0, -along / square, 0).nan_to_num(0, 0)
+                current, replayed, alpha=torch.where(along < 0, -along / square, 0).nan_to_num(0, 0)
             )
 
 
 class GEM(EpisodicMemory):
-    """Gradient Episodic Memory (Lopez-Paz and Ranzato, 2017): one constraint for each past task."""
+    """Gradient episodic memory.
 
-    options: GEMOptions
-    waits_for_device = "GEM solves for its weights on the host"
+    Each past task gives one constraint (Lopez-Paz and Ranzato, 2017).
+    """
+
+    @dataclass(frozen=True)
+    class Options:
+        margin: Weight = 0.5
+        """The least weight of each past task's gradient in a step that is turned."""
+
+    name = "gem"
+    capture_blocker = "GEM solves for its weights on the host"
 
     def constraints(self, new: Pick) -> list[Pick]:
         parts = self.memory.samples().batches(self.counts)
@@ -108,14 +122,14 @@ class GEM(EpisodicMemory):
     def adjust_gradients(self, step: Step, scale: float | Tensor) -> None:
         if not step.constraints:
             return
-        own, *stored = gradients = self.gradients(step, scale)
+        current, *stored = gradients = self.gradients(step, scale)
         gram = ck.multi_gram(gradients).cpu().double().numpy() / float(scale) ** 2
         if not np.isfinite(gram).all():
-            own[0].mul_(torch.nan)  # so that a scaler skips the step, or else the run stops
+            current[0].mul_(torch.nan)  # so that a scaler skips the step, or else the run stops
         elif gram[0, 1:].min() < 0:
             weights = dual_solution(gram[1:, 1:], gram[0, 1:], self.options.margin)
             for weight, gradient in zip(weights.tolist(), stored, strict=True):
-                ck.multi_add_(own, gradient, alpha=weight)
+                ck.multi_add_(current, gradient, alpha=weight)
 
 
 def dual_solution(gram: np.ndarray, alignments: np.ndarray, margin: float) -> np.ndarray:

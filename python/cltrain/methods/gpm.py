@@ -1,33 +1,48 @@
+"""Gradient projection memory (Saha et al., 2021)."""
+
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.config.options import GPMOptions
+from cltrain.config.fields import Count, Share
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError
-from cltrain.strategy.base import Setting, Strategy
+from cltrain.strategy.base import Strategy
+from cltrain.strategy.context import StrategyContext
 from cltrain.strategy.fisher import fisher_batches
 from cltrain.strategy.step import Step
 
 
 class GPM(Strategy):
-    """Gradient Projection Memory (Saha et al., 2021): learn only outside past tasks' inputs.
+    """Gradient projection memory.
 
-    A bias is the weight of a constant input. What has no inputs to project off, such as a norm
-    layer with its statistics, stays as the first task left it.
+    Each layer learns only in directions that the past tasks' inputs did not span. A bias counts as
+    the weight of a constant input. Parameters that have no inputs to project off, such as a norm
+    layer's, stay as the first task left them, and so do its statistics.
     """
 
-    options: GPMOptions
+    @dataclass(frozen=True)
+    class Options:
+        energy: Share = 0.97
+        """The share of a layer's inputs' squared norm that its basis must hold."""
+        samples: Count = 256
+        """Samples of a task whose inputs extend the bases."""
 
-    def __init__(self, setting: Setting, options: GPMOptions) -> None:
-        super().__init__(setting, options)
+    name = "gpm"
+    accepts = ("cpr",)
+    defaults = {"heads": "per-task"}
+    ops = "project_keys", "accumulate_squares_"
+
+    def __init__(self, context: StrategyContext, options: Options) -> None:
+        super().__init__(context, options)
         self.params = dict(self.model.named_parameters())
         self.bases: dict[tuple[str, ...], Tensor] = {}
-        """By the names of a layer's weight and bias."""
+        """The basis of each layer's past inputs, by the names of its weight and bias."""
         # Where each task has its own rows of the head, they need no protection.
-        own_rows = setting.own_heads and len(setting.task_sizes) == setting.tasks
+        own_rows = context.own_heads and len(context.task_sizes) == context.tasks
         head = self.network.head
         self.free = set(head.parameters()) if own_rows and head is not None else set()
 
@@ -38,7 +53,6 @@ class GPM(Strategy):
                 "space that the gradient was projected to"
             )
         optimizer.state.clear()  # the last task's momentum was not projected
-        super().begin_task(task, optimizer)
 
     def begin_epoch(self, epoch: int, epochs: int) -> None:
         for module in self.model.modules():
@@ -60,7 +74,7 @@ class GPM(Strategy):
                     grad.copy_(part.view(grad.shape))
 
     def end_task(self, task: Task) -> None:
-        with fisher_batches(self, task, self.options.samples, self.setting.generator) as batches:
+        with fisher_batches(self, task, self.options.samples, self.context.generator) as batches:
             factors = ck.curvature.kfac_factors(
                 self.model, batches, kind="empirical", group=self.ranks.group
             )
@@ -76,11 +90,9 @@ class GPM(Strategy):
                 rows = (vectors * values.clamp_min(0).sqrt()).T.to(moments)
                 energy = self.options.energy
                 self.bases[names] = ck.extend_basis(self.bases.get(names), rows, energy=energy)
-        super().end_task(task)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"bases": dict(self.bases)}
+        return {"bases": dict(self.bases)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
         self.bases = dict(state["bases"])

@@ -1,4 +1,5 @@
-from dataclasses import dataclass
+"""iCaRL (Rebuffi et al., 2017)."""
+
 from typing import Any
 
 import torch
@@ -10,49 +11,45 @@ from cltrain.errors import InputError
 from cltrain.methods.shared.exemplars import HerdingStrategy
 from cltrain.methods.shared.means import MeanClassifier, mean_directions
 from cltrain.models.network import Outputs
-from cltrain.strategy.base import Setting
-from cltrain.strategy.terms import Batch, Source, Term, all_samples
-
-
-@dataclass(frozen=True)
-class BinaryDistillation:
-    """Binary cross-entropy: to the teacher's sigmoids on old classes, to the labels on new ones."""
-
-    classes: range
-    source: Source = all_samples
-
-    def __call__(self, batch: Batch, outputs: Outputs) -> Tensor:
-        old, seen = self.classes.start, self.classes.stop
-        logits = outputs.logits[:, :seen]
-        targets = torch.zeros_like(logits).scatter_(1, batch.labels[:, None], 1)
-        if batch.teacher is not None:
-            targets[:, :old] = batch.teacher.logits[:, :old].sigmoid()
-        return F.binary_cross_entropy_with_logits(logits, targets)
+from cltrain.strategy.context import StrategyContext
+from cltrain.strategy.terms import Batch, LossTerm, all_samples
 
 
 class ICaRL(HerdingStrategy, MeanClassifier):
-    """iCaRL (Rebuffi et al., 2017): distillation, herded exemplars, and their nearest mean."""
+    """iCaRL: distillation and exemplar means.
 
-    def __init__(self, setting: Setting, options: Any) -> None:
-        super().__init__(setting, options)
-        self.distills = True
-        self._check_capacity(sum(setting.task_sizes))
+    It keeps exemplars by herding, and classifies by the nearest mean of their features.
+    """
 
-    def make_room(
-        self, sizes: tuple[int, ...], tasks: int, optimizer: torch.optim.Optimizer
-    ) -> None:
-        self._check_capacity(sum(sizes))
-        super().make_room(sizes, tasks, optimizer)
+    name = "icarl"
+    needs_teacher = True
+    has_softmax = False
+    ops = ("etf_classify",)
 
-    def _check_capacity(self, classes: int) -> None:
-        if self.memory.capacity < classes:
+    def __init__(self, context: StrategyContext, options: Any) -> None:
+        super().__init__(context, options)
+        self._check_capacity()
+
+    def extend_tasks(self, optimizer: torch.optim.Optimizer) -> None:
+        self._check_capacity()
+
+    def _check_capacity(self) -> None:
+        if self.memory.capacity < (classes := sum(self.context.task_sizes)):
             raise InputError(
                 f"icarl classifies by stored samples, and {self.memory.capacity} would leave a "
                 f"class with none: raise --buffer-size to at least {classes}"
             )
 
-    def main_term(self) -> Term:
-        return BinaryDistillation(self.classes)
+    def main_term(self) -> LossTerm:
+        return LossTerm(self.binary_distillation, all_samples)
+
+    def binary_distillation(self, batch: Batch, outputs: Outputs) -> Tensor:
+        """Binary cross-entropy, to the teacher's sigmoids on old classes and the labels on new."""
+        old, logits = self.past_classes, outputs.logits[:, : self.seen_classes]
+        targets = torch.zeros_like(logits).scatter_(1, batch.labels[:, None], 1)
+        if batch.teacher is not None:
+            targets[:, :old] = batch.teacher.logits[:, :old].sigmoid()
+        return F.binary_cross_entropy_with_logits(logits, targets)
 
     def end_task(self, task: Task) -> None:
         super().end_task(task)

@@ -1,23 +1,43 @@
+"""Learning without forgetting (Li and Hoiem, 2017)."""
+
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
 from clkernels.objective import NegativeEntropy
-from cltrain.config.options import LwFOptions
-from cltrain.strategy.base import Setting, Strategy
-from cltrain.strategy.terms import OwnHead, TeacherTerm, Term
+from cltrain.config.fields import Positive, Weight
+from cltrain.models.network import Outputs
+from cltrain.strategy import losses
+from cltrain.strategy.base import Strategy
+from cltrain.strategy.terms import Batch, LossTerm
 
 
 class LwF(Strategy):
-    """Learning without Forgetting (Li and Hoiem, 2017): distil the past classes on new samples."""
+    """Learning without forgetting.
 
-    options: LwFOptions
+    It distils the last task's model on the new samples, over the past classes.
+    """
 
-    def __init__(self, setting: Setting, options: LwFOptions) -> None:
-        super().__init__(setting, options)
-        self.distills = True
+    @dataclass(frozen=True)
+    class Options:
+        alpha: Weight = 1.0
+        """Weight of the distillation."""
+        temperature: Positive = 2.0
+        """Of both networks' softmax in the distillation."""
 
-    def main_term(self) -> Term:
-        return super().main_term() if self.setting.own_heads else OwnHead(range(self.classes.stop))
+    name = "lwf"
+    needs_teacher = True
 
-    def terms(self) -> list[Term]:
-        if self.teacher is None:
+    def main_term(self) -> LossTerm:
+        return super().main_term() if self.context.own_heads else LossTerm(self.among_seen_classes)
+
+    def among_seen_classes(self, batch: Batch, outputs: Outputs) -> Tensor:
+        """The cross-entropy without the outputs of classes that are still to come."""
+        return F.cross_entropy(outputs.logits[:, : self.seen_classes], batch.labels)
+
+    def terms(self) -> list[LossTerm]:
+        if not self.tasks_done:
             return []
         potential = NegativeEntropy(self.options.temperature)
-        return [TeacherTerm(potential, self.past_classes, self.options.alpha)]
+        return [losses.from_teacher(potential, self.past_classes, self.options.alpha)]

@@ -1,3 +1,5 @@
+"""The nearest class mean."""
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,13 @@ from cltrain.models.network import Outputs
 
 
 class NearestClassMean(FrozenFeatures, MeanClassifier):
-    """The nearest class mean on frozen features. No sample is stored, and no mean goes stale."""
+    """The nearest class mean on frozen features.
+
+    No sample is stored, and since the features stay as they are, no mean goes out of date.
+    """
+
+    name = "ncm"
+    ops = "etf_classify", "etf_logits", "etf_logits_backward"
 
     def task_loss(self, outputs: Outputs, labels: Tensor) -> Tensor:
         return self.label_loss.loss(labels, ck.etf_logits(outputs.features, self.means))
@@ -17,4 +25,3 @@ class NearestClassMean(FrozenFeatures, MeanClassifier):
     def end_task(self, task: Task) -> None:
         new = mean_directions(self.features(task.train), task.train.labels, task.classes)
         self.means = torch.cat([self.means, new])
-        super().end_task(task)

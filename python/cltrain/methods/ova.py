@@ -1,24 +1,25 @@
 """Routing a sample to its task's head: KOPPA's one-versus-all head, and what may take its place."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.config.options import OVAOptions
+from cltrain.config.fields import Positive, Share, Size
 from cltrain.data.tasks import Task
-from cltrain.distributed import Ranks
 from cltrain.errors import InputError
 from cltrain.methods.prompt.statistics import ClassStatistics
 from cltrain.models.network import Outputs
-from cltrain.strategy.base import Plugin, Strategy, best_within
+from cltrain.strategy.base import Strategy
+from cltrain.strategy.classify import best_within
 from cltrain.strategy.cosine import cosine_decay
-from cltrain.strategy.terms import Batch, Source, Term, new_samples
+from cltrain.strategy.plugin import Plugin
+from cltrain.strategy.terms import Batch, LossTerm
 
 _REFIT_BATCH = 256
 
@@ -38,28 +39,43 @@ class SoftmaxHead(ck.nn.OVAHead):
         return (logits + torch.cat(best, 1)).argmax(1)
 
 
-@dataclass(frozen=True)
-class HeadTerm:
-    loss: Callable[[Tensor, Tensor], Tensor]
-    ranks: Ranks
-    source: Source = new_samples
-
-    def __call__(self, batch: Batch, outputs: Outputs) -> Tensor:
-        columns = [outputs.features, batch.labels]
-        if batch.whole is not None:  # beside a share, the prototypes would weigh too much
-            columns = [self.ranks.whole(column, batch.whole) for column in columns]
-        return self.loss(*columns)
-
-
 class OVAPlugin(Plugin):
-    """It only reads the features, so the prompts train the same with it and without it."""
+    """KOPPA's router.
 
-    options: OVAOptions
+    It only reads the features, so the prompts train the same with it and without it.
+    """
 
-    def __init__(self, strategy: Strategy, options: OVAOptions) -> None:
+    @dataclass(frozen=True)
+    class Options:
+        router: Literal["ova", "ce", "prototypes", "none"] = "ova"
+        """ova, ce for a softmax head in its place, prototypes for their class means, or none."""
+        temperature: Positive = 0.05
+        """Of the router's head."""
+        positive: Share = 0.6
+        """The share of the OVA loss that is on a sample's own class."""
+        prototypes: Size = 100
+        """Features that are kept of each task."""
+        balanced: bool = True
+        """Keep as many prototypes of each class."""
+        refit: Size = 0
+        """Steps that the router takes after each task, on all classes alike."""
+        refit_on: Literal["statistics", "prototypes"] = "statistics"
+        """statistics for features drawn from each class's Gaussian, or prototypes."""
+        refit_lr: Positive = 0.01
+        """Adam's first learning rate in those steps."""
+        calibration: Literal["none", "softmax", "statistics"] = "none"
+        """softmax normalises each task's logits. statistics replaces them by the Gaussians'."""
+        shrinkage: Share = 0.5
+        """How far the Gaussians' shared covariance is shrunk toward a multiple of the identity."""
+
+    name = "ova"
+    relearns_classes = False
+    ops = "ova_loss", "ova_predict", "etf_logits", "etf_logits_backward"
+
+    def __init__(self, strategy: Strategy, options: Options) -> None:
         super().__init__(strategy, options)
         width, device = strategy.network.use_features(), strategy.network.example.device
-        _check(options, max(strategy.setting.task_sizes))
+        _check(options, max(strategy.context.task_sizes))
         kind = SoftmaxHead if options.router == "ce" else ck.nn.OVAHead
         self.head = kind(width, temperature=options.temperature, positive=options.positive)
         self.head.to(device)
@@ -69,15 +85,24 @@ class OVAPlugin(Plugin):
         ):
             self.statistics = ClassStatistics(width, options.shrinkage, device)
         self.generator = torch.Generator().manual_seed(
-            strategy.setting.generator.initial_seed() + 1
+            strategy.context.generator.initial_seed() + 1
         )
         self.trains = options.router in ("ova", "ce")
 
     def parameters(self) -> list[Tensor]:
         return [self.head.weight] if self.trains else []
 
-    def terms(self) -> list[Term]:
-        return [HeadTerm(self.head.loss, self.strategy.ranks)] if self.trains else []
+    def terms(self) -> list[LossTerm]:
+        return [LossTerm(self.head_loss)] if self.trains else []
+
+    def head_loss(self, batch: Batch, outputs: Outputs) -> Tensor:
+        """The router's loss on the new samples and on the prototypes."""
+        features, labels = outputs.features, batch.labels
+        if batch.whole is not None:  # beside one rank's share, the prototypes would weigh too much
+            features, labels = (
+                self.strategy.ranks.whole(c, batch.whole) for c in (features, labels)
+            )
+        return self.head.loss(features, labels)
 
     def begin_task(self, task: Task) -> None:
         self.head.grow(len(task.classes))
@@ -123,7 +148,7 @@ class OVAPlugin(Plugin):
         ]
 
     def logits(self, outputs: Outputs) -> Tensor:
-        """Of the classes so far, before the tasks' scores are added."""
+        """The logits of the classes so far, before the tasks' scores are added."""
         head, features = self.head, outputs.features
         if self.options.router == "prototypes":  # the cosine with each class's mean prototype
             sums = F.one_hot(head.prototype_labels, len(head.weight)).T.float()
@@ -149,7 +174,7 @@ class OVAPlugin(Plugin):
         self.generator.set_state(state["generator"].cpu())
 
 
-def _check(options: OVAOptions, largest_task: int) -> None:
+def _check(options: OVAPlugin.Options, largest_task: int) -> None:
     by_prototypes = options.router == "prototypes"
     if by_prototypes and options.calibration != "none":
         raise InputError("the router prototypes reads no logits, so it takes no calibration")

@@ -1,43 +1,61 @@
-"""Progressive Neural Collapse (arXiv 2505.24254), as a plug-in and as a method of its own."""
+"""Progressive neural collapse (arXiv 2505.24254), as a plug-in and as a method of its own."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from cltrain.config.options import ProNCOptions
 from cltrain.data.tasks import Task
-from cltrain.methods.shared.etf import ETFTerm, check_width, make_head
+from cltrain.methods.shared.etf import ETFOptions, check_width, etf_term, make_head
 from cltrain.methods.shared.exemplars import ExemplarStrategy
-from cltrain.strategy.base import Plugin, Setting, Strategy
-from cltrain.strategy.terms import Term
+from cltrain.strategy.base import Strategy
+from cltrain.strategy.context import StrategyContext
+from cltrain.strategy.plugin import Plugin
+from cltrain.strategy.terms import LossTerm
 
 
 class ProNCPlugin(Plugin):
-    """Fits an ETF to the first task, grows it for each later one, and trains toward it."""
+    """ProNC's terms and classifier.
 
-    options: ProNCOptions
+    It fits an ETF to the first task, grows it for each later one, and trains toward it.
+    """
 
-    def __init__(self, strategy: Strategy, options: ProNCOptions) -> None:
+    @dataclass(frozen=True)
+    class Options(ETFOptions):
+        etf: Literal["progressive", "fixed"] = "progressive"
+        """progressive, or fixed for one random ETF of all classes."""
+        classifier: Literal["etf", "linear"] = "etf"
+        """etf, or linear to predict as the method would without the ETF."""
+
+    name = "pronc"
+    relearns_classes = False
+    ops = "etf_loss", "etf_classify"
+
+    def __init__(self, strategy: Strategy, options: Options) -> None:
         super().__init__(strategy, options)
+        self.needs_teacher |= options.distill > 0
         self.head = make_head(strategy, options, fixed=options.etf == "fixed")
 
-    def terms(self) -> list[Term]:
-        return [ETFTerm(lambda: self.head.vertices, self.options)] if self.head.num_classes else []
+    def terms(self) -> list[LossTerm]:
+        return [etf_term(lambda: self.head.vertices, self.options)] if self.head.num_classes else []
 
     def begin_task(self, task: Task) -> None:
         if 0 < self.head.num_classes < task.classes.stop:
             check_width(self.head.in_features, task.classes.stop)
-            self.head.grow(len(task.classes), generator=self.strategy.setting.generator)
+            self.head.grow(len(task.classes), generator=self.strategy.context.generator)
 
     def end_task(self, task: Task) -> None:
         if self.head.num_classes == 0:
             self.head.fit(self.strategy.features(task.train), task.train.labels)
 
+    def classifies(self) -> bool:
+        return self.options.classifier == "etf"
+
     def vertices(self) -> Tensor | None:
         # Just after the first task nothing has been trained toward a fitted ETF yet.
-        trained = self.strategy.classes.start > 0 or self.options.etf == "fixed"
-        return self.head.vertices if trained and self.options.classifier == "etf" else None
+        trained = self.strategy.context.classes.start > 0 or self.options.etf == "fixed"
+        return self.head.vertices if trained and self.classifies() else None
 
     def etf(self) -> Tensor:
         return self.head.vertices
@@ -50,16 +68,24 @@ class ProNCPlugin(Plugin):
 
 
 class ProNC(ExemplarStrategy):
-    """Cross-entropy on a growing linear head, the plug-in's terms, and a class-balanced buffer."""
+    """Progressive neural collapse.
 
-    def __init__(self, setting: Setting, options: ProNCOptions) -> None:
-        super().__init__(setting, options)
+    It has the plug-in's terms, a cross-entropy on a growing head, and a class-balanced memory.
+    """
+
+    @dataclass(frozen=True)
+    class Options(ProNCPlugin.Options):
+        pass
+
+    name = "pronc"
+    accepts = ()
+    grows_head = True
+    ops = ProNCPlugin.ops
+
+    def __init__(self, context: StrategyContext, options: Options) -> None:
+        super().__init__(context, options)
         self.plugins.append(ProNCPlugin(self, options))
-        self.network.check_can_grow(sum(setting.task_sizes))
-
-    def outputs_needed(self) -> int:
-        return self.past_classes
+        self.network.check_can_grow(sum(context.task_sizes))
 
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
         self.network.grow(task.classes.stop, optimizer)
-        super().begin_task(task, optimizer)

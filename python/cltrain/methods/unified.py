@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +11,12 @@ from torch import Tensor
 from clkernels.objective import Potential
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError, check_known
-from cltrain.strategy import terms as objective
-from cltrain.strategy.base import Setting, Strategy
-from cltrain.strategy.step import Step
+from cltrain.methods.shared.weights import flat, regrown
+from cltrain.models.network import Outputs
+from cltrain.strategy import losses
+from cltrain.strategy.base import Strategy
+from cltrain.strategy.context import StrategyContext
+from cltrain.strategy.terms import Batch, LossTerm
 
 
 @dataclass(frozen=True)
@@ -47,56 +49,55 @@ class Term:
 
 
 class Unified(Strategy):
-    options: Sequence[Term]
+    """Your own terms, from Python.
 
-    def __init__(self, setting: Setting, options: Sequence[Term]) -> None:
-        super().__init__(setting, options)
-        self.targets = {term.target for term in options}
-        self.distills = "teacher" in self.targets
-        self.stores = bool(self.targets & {"labels", "logits"})
+    It is the unified objective of Wang et al. (2024), with the terms of `cltrain.run(terms=...)`.
+    """
+
+    name = "unified"
+    takes_terms = True
+
+    def __init__(self, context: StrategyContext, options: Any) -> None:
+        super().__init__(context, options)
+        self.targets = {term.target for term in context.terms}
+        self.needs_teacher |= "teacher" in self.targets
+        self.stores_logits |= bool(self.targets & {"labels", "logits"})
+        self.sizes = [param.numel() for param in self.model.parameters()]
         self.anchor: Tensor | None = None
+        """The weights after the last task, as one vector."""
 
-    def make_room(
-        self, sizes: tuple[int, ...], tasks: int, optimizer: torch.optim.Optimizer
-    ) -> None:
-        before = [param.numel() for param in self.model.parameters()]
-        super().make_room(sizes, tasks, optimizer)
+    def extend_tasks(self, optimizer: torch.optim.Optimizer) -> None:
+        before, self.sizes = self.sizes, [param.numel() for param in self.model.parameters()]
         if self.anchor is not None:
-            self.anchor = objective.regrown(self.anchor, before, self.model.parameters())
+            self.anchor = regrown(self.anchor, before, self.model.parameters())
 
-    def terms(self) -> list[objective.Term]:
-        terms: list[objective.Term] = []
-        for term in self.options:
+    def terms(self) -> list[LossTerm]:
+        terms = []
+        for term in self.context.terms:
             potential, how = term.potential, (term.weight, term.reverse)
             if term.target in ("labels", "logits"):
                 terms.append(
-                    objective.OutputTerm(potential, getattr(self.memory, term.target), *how)
+                    losses.from_targets(potential, getattr(self.memory, term.target), *how)
                 )
             elif term.target == "uniform":
-                terms.append(objective.UniformTerm(potential, *how))
-            elif term.target == "teacher" and self.teacher is not None:
-                terms.append(objective.TeacherTerm(potential, self.past_classes, *how))
+                terms.append(losses.from_uniform(potential, *how))
+            elif term.target == "teacher" and self.tasks_done:
+                terms.append(losses.from_teacher(potential, self.past_classes, *how))
             elif term.target == "weights" and self.anchor is not None:
-                distance = functools.partial(self._distance, term, self.anchor)
-                terms.append(objective.WeightTerm(distance, term.weight))
+                terms.append(LossTerm(functools.partial(self._from_anchor, term, self.anchor)))
         return terms
 
-    def _distance(self, term: Term, anchor: Tensor) -> Tensor:
-        now = objective.flat(self.model.parameters())
-        return term.potential.divergence(*((now, anchor) if term.reverse else (anchor, now)))
-
-    def record(self, step: Step, logits: Tensor) -> None:
-        if self.stores:
-            self.store_with_logits(step, logits)
+    def _from_anchor(self, term: Term, anchor: Tensor, _batch: Batch, _outputs: Outputs) -> Tensor:
+        now = flat(self.model.parameters())
+        pair = (now, anchor) if term.reverse else (anchor, now)
+        return term.weight * term.potential.divergence(*pair)
 
     def end_task(self, task: Task) -> None:
         if "weights" in self.targets:
-            self.anchor = objective.flat(self.model.parameters()).detach()
-        super().end_task(task)
+            self.anchor = flat(self.model.parameters()).detach()
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"anchor": self.anchor}
+        return {"anchor": self.anchor}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
         self.anchor = state["anchor"]

@@ -1,93 +1,105 @@
+"""Variational continual learning (Nguyen et al., 2018)."""
+
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from clkernels.objective import GaussianEntropy
-from cltrain.config.options import VCLOptions
+from cltrain.config.fields import Positive, Weight
 from cltrain.data.generators import generator_state, restore_generator
 from cltrain.data.tasks import Task
+from cltrain.methods.shared.weights import flat, regrown
 from cltrain.models.network import Outputs
-from cltrain.strategy.base import Setting, Strategy
+from cltrain.strategy.base import Strategy
+from cltrain.strategy.context import StrategyContext
 from cltrain.strategy.step import Step
-from cltrain.strategy.terms import Batch, Term, WeightTerm, flat, new_samples, regrown
+from cltrain.strategy.terms import Batch, LossTerm
 
 
 class VCL(Strategy):
-    """Variational Continual Learning (Nguyen et al., 2018): the last posterior is the next prior.
+    """Variational continual learning.
 
-    The model's weights are the means of a mean-field Gaussian. A step draws one network from it,
-    and predictions use the means.
+    The model's weights are the means of a mean-field Gaussian, and each task's posterior is the
+    next one's prior. A step draws one network for all its batches. Predictions use the means.
     """
 
-    options: VCLOptions
+    @dataclass(frozen=True)
+    class Options:
+        kl_weight: Weight = 1.0
+        """Weight of the KL from the last task's posterior. 1 is the evidence bound."""
+        variance: Positive = 1e-4
+        """Each weight's variance at the start."""
+        variance_speed: Positive = 10.0
+        """Multiplies the log-variances' parameters, so that they can learn in a few epochs."""
 
-    def __init__(self, setting: Setting, options: VCLOptions) -> None:
-        super().__init__(setting, options)
+    name = "vcl"
+    accepts = ("cpr",)
+    defaults = {"optimizer": "adam", "lr": 1e-3}
+
+    def __init__(self, context: StrategyContext, options: Options) -> None:
+        super().__init__(context, options)
         self.means = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
+        self.sizes = [mean.numel() for mean in self.means.values()]
         self.spread = torch.nn.Parameter(torch.zeros_like(flat(self.means.values())))
         self.prior = torch.zeros_like(self.spread), torch.zeros_like(self.spread)
         self.samples = 1
         device = self.spread.device
-        self.noise = torch.Generator(device).manual_seed(setting.generator.initial_seed())
+        self.noise = torch.Generator(device).manual_seed(context.generator.initial_seed())
 
     def parameters(self) -> list[Tensor]:
-        return [*super().parameters(), self.spread]
+        return [self.spread]
 
     def generators(self) -> list[torch.Generator]:
-        return [*super().generators(), self.noise]
+        return [self.noise]
 
     @torch.no_grad()
-    def make_room(
-        self, sizes: tuple[int, ...], tasks: int, optimizer: torch.optim.Optimizer
-    ) -> None:
-        before = [mean.numel() for mean in self.means.values()]
-        super().make_room(sizes, tasks, optimizer)
-        own = self.spread, *self.prior
-        spread, mean, log_variance = (regrown(v, before, self.means.values()) for v in own)
+    def extend_tasks(self, optimizer: torch.optim.Optimizer) -> None:
+        before, self.sizes = self.sizes, [mean.numel() for mean in self.means.values()]
+        vectors = self.spread, *self.prior
+        spread, mean, log_variance = (regrown(v, before, self.means.values()) for v in vectors)
         self.prior = mean, log_variance
         self.spread.set_(spread)  # type: ignore[call-overload]
         optimizer.state.pop(self.spread, None)
 
     def log_variance(self) -> Tensor:
+        """The logarithm of each weight's variance, as one vector."""
         return math.log(self.options.variance) + self.options.variance_speed * self.spread
 
-    def terms(self) -> list[Term]:
-        def from_prior() -> Tensor:
-            means = flat(self.means.values())
-            return GaussianEntropy.between(means, self.log_variance(), *self.prior)
+    def terms(self) -> list[LossTerm]:
+        return [LossTerm(self.from_prior)]
 
-        return [WeightTerm(from_prior, self.options.kl_weight / self.samples)]
+    def from_prior(self, _batch: Batch, _outputs: Outputs) -> Tensor:
+        """The KL divergence from the prior, as one sample's share of it."""
+        means, weight = flat(self.means.values()), self.options.kl_weight / self.samples
+        return weight * GaussianEntropy.between(means, self.log_variance(), *self.prior)
 
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
         self.samples = len(task.train)
-        super().begin_task(task, optimizer)
 
-    def draw(self, inputs: Tensor, labels: Tensor, queries: Tensor | None = None) -> Step:
-        step = super().draw(inputs, labels)
+    def prepare(self, step: Step) -> Step:
         noise = torch.empty_like(self.spread).normal_(generator=self.noise)
-        return step._replace(batches={new_samples: step.batches[new_samples]._replace(noise=noise)})
+        return step.with_each_batch(noise=[noise] * len(step.batches))
 
     def forward(self, batch: Batch) -> Outputs:
-        assert batch.noise is not None
-        sizes = [mean.numel() for mean in self.means.values()]
-        offsets = ((0.5 * self.log_variance()).exp() * batch.noise).split(sizes)
+        if batch.noise is None:
+            return super().forward(batch)
+        offsets = ((0.5 * self.log_variance()).exp() * batch.noise).split(self.sizes)
         pairs = zip(self.means.items(), offsets, strict=True)
         drawn = {name: mean + offset.view(mean.shape) for (name, mean), offset in pairs}
-        return self.network.in_step(batch.inputs, weights=drawn)
+        return self.network(batch.inputs, weights=drawn)
 
     @torch.no_grad()
     def end_task(self, task: Task) -> None:
         self.prior = flat(self.means.values()), self.log_variance()
-        super().end_task(task)
 
     def state_dict(self) -> dict[str, Any]:
-        own = self.spread.detach(), self.prior, self.samples, generator_state(self.noise)
-        return super().state_dict() | {"posterior": own}
+        parts = self.spread.detach(), self.prior, self.samples, generator_state(self.noise)
+        return {"posterior": parts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
         spread, self.prior, self.samples, noise = state["posterior"]
         self.spread.detach().copy_(spread)
         restore_generator(self.noise, noise)

@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from cltrain.config.options import METHODS
-from cltrain.config.settings import Config
+from cltrain.config.options import Config
 from cltrain.data.exhaustion import raise_if_exhausted
 from cltrain.data.transform import PRECISIONS, Transform
 from cltrain.errors import InputError
@@ -41,6 +40,8 @@ def prepare(
     classes: int,
     seed: int,
     loads_weights: bool = True,
+    *,
+    own_head: bool = False,
 ) -> tuple[Network, Transform]:
     """The model on the device of `some` samples, and what turns such samples into its inputs."""
     model, expected = own, None
@@ -60,7 +61,7 @@ def prepare(
     if config.channels_last or (config.channels_last is False and config.model in CONVOLUTIONAL):
         layout = torch.channels_last if config.channels_last else torch.contiguous_format
         model.to(memory_format=layout)
-    _check_fit(model.to(example.device), example, 0 if METHODS[config.method].own_head else classes)
+    _check_fit(model.to(example.device), example, 0 if own_head else classes)
     return Network(model, example, PRECISIONS[config.precision]), transform
 
 

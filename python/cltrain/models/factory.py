@@ -1,15 +1,13 @@
 """A user's model by the name of what makes it: `package.module:factory`."""
 
 import inspect
-import os
-import pkgutil
 import re
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
+from cltrain.config import importing
 from cltrain.errors import InputError
 
 
@@ -18,15 +16,8 @@ def is_named(name: str) -> bool:
 
 
 def find(name: str) -> Callable[..., Any]:
-    if os.getcwd() not in sys.path:  # an installed command does not look there by itself
-        sys.path.append(os.getcwd())
-    try:
-        found = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"--model {name} cannot be imported ({error}): it must lie in this folder or on "
-            "PYTHONPATH"
-        ) from error
+    """The function or class of that name."""
+    found = importing.find(name, "--model", "")[1]
     if not callable(found) or isinstance(found, nn.Module):
         raise InputError(f"--model {name} must be a function or a class that makes a model")
     return found

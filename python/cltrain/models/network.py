@@ -9,27 +9,67 @@ import torch
 from torch import Tensor, nn
 
 import clkernels as ck
+from clkernels import torch_private
 from cltrain.errors import InputError
 
 Weights = dict[str, Tensor]
+Pair = tuple[Tensor, Tensor]
+# In place of the features, where a step does not read them or the model has none.
 _UNREAD = torch.empty(0)
+_NEEDS_HEAD = (
+    "this method reads features, so the model must end in an nn.Linear from [batch, features] to "
+    "the logits"
+)
 
 
-class Outputs(NamedTuple):
+class _Pair(NamedTuple):
     logits: Tensor
     features: Tensor
-    """[B, d]. Of width 0 where the model does not end in a linear layer."""
+
+
+class Outputs(_Pair):
+    """What the model makes of a batch.
+
+    Attributes:
+        logits: [batch, outputs].
+        features: [batch, width], the input of the model's last `nn.Linear`.
+    """
+
+    __slots__ = ()
+
+    @property
+    def features(self) -> Tensor:  # type: ignore[override]
+        if self[1] is _UNREAD:
+            raise InputError(_NEEDS_HEAD)
+        return self[1]
 
     def split(self, sizes: int | list[int]) -> list["Outputs"]:
-        logits = self.logits.split(sizes)
-        features = (
-            [_UNREAD] * len(logits) if self.features is _UNREAD else self.features.split(sizes)
-        )
-        return list(map(Outputs, logits, features))
+        """The outputs of consecutive parts of the batch."""
+        logits, features = self[0].split(sizes), self[1]
+        parts = [_UNREAD] * len(logits) if features is _UNREAD else features.split(sizes)
+        return list(map(Outputs, logits, parts))
 
     @staticmethod
     def joined(parts: list["Outputs"]) -> "Outputs":
-        return Outputs(*map(torch.cat, zip(*parts, strict=True))) if parts[1:] else parts[0]
+        """The outputs of several batches as one."""
+        if not parts[1:]:
+            return parts[0]
+        logits, features = zip(*parts, strict=True)
+        return Outputs(
+            torch.cat(logits), _UNREAD if features[0] is _UNREAD else torch.cat(features)
+        )
+
+
+class _Switch:
+    """Is on within a `with` block. Entering it costs a tenth of what a generator's context does."""
+
+    on = False
+
+    def __enter__(self) -> None:
+        self.on = True
+
+    def __exit__(self, *_: object) -> None:
+        self.on = False
 
 
 class Network:
@@ -41,10 +81,13 @@ class Network:
         self.model = model
         self.example = example
         self.dtype = dtype
-        """Of the passes within a step."""
+        """The precision of the passes within a step."""
+        self.in_step = _Switch()
+        """Within `with network.in_step`, passes are those of training: autocast, maybe compiled."""
         self.uses_compiled = False
-        self._compiled: Callable[..., Outputs] | None = None
-        self._reads_features = False
+        self._compiled: Callable[..., Pair] | None = None
+        self.reads_features = False
+        """Whether a step's passes read the features, which costs a hook."""
         called: list[tuple[nn.Module, Tensor]] = []
         kinds = (module for module in model.modules() if isinstance(module, nn.Linear | nn.ReLU))
         with torch.no_grad(), _watching(kinds, called):
@@ -57,80 +100,88 @@ class Network:
                 self.head = module if fits else None
         self._tapped: nn.Module | None = self.head
 
-    def __call__(self, inputs: Tensor, *more: Tensor | None) -> Outputs:
-        """In full precision, and with the features."""
-        return self._with_features(inputs, more, None)
-
-    def in_step(
+    def __call__(
         self, inputs: Tensor, *more: Tensor | None, weights: Weights | None = None
     ) -> Outputs:
-        """With features only where a method uses them. `weights` stand in for the model's own."""
-        run: Callable[..., Outputs] = self._with_features if self._reads_features else self._bare
+        """The outputs, in fp32. `weights` stand in for the model's own.
+
+        Outside a step the pass is in full precision, and a model without a head has features of
+        width 0.
+        """
+        if not self.in_step.on:
+            return Outputs(*self._with_features(inputs, more, weights))
+        reads = self.reads_features and self.head is not None
+        run: Callable[..., Pair] = self._with_features if reads else self._bare
         if self.uses_compiled and self._compiled is not None:
             run = self._compiled
         if self.dtype is torch.float32:
-            return run(inputs, more, weights)
+            return Outputs(*run(inputs, more, weights))
         with self.autocast():
             logits, features = run(inputs, more, weights)
-        return Outputs(logits.float(), features.float())
+        return Outputs(logits.float(), features.float() if reads else _UNREAD)
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
+        """The precision of a step."""
         if self.dtype is torch.float32:
             return contextlib.nullcontext()
         return torch.autocast(self.example.device.type, self.dtype, cache_enabled=False)
 
     @contextlib.contextmanager
     def compiling(self, enabled: bool) -> Iterator[None]:
-        """Within it, `uses_compiled` chooses. One hook stays, for the compiler to see."""
+        """Within the block, a step's passes are compiled whenever `uses_compiled` is set."""
         if not enabled:
             yield
             return
-        called = _Last()
+        # One hook stays for the whole block, because the compiler cannot trace adding one.
+        called, reads = _Last(), self.reads_features and self._tapped is not None
 
-        def run(inputs: Tensor, more: tuple[Tensor, ...], weights: Weights | None) -> Outputs:
-            logits = self._bare(inputs, more, weights).logits
-            return Outputs(logits, _pooled(called.take()) if self._reads_features else _UNREAD)
+        def run(inputs: Tensor, more: tuple[Tensor, ...], weights: Weights | None) -> Pair:
+            return self._bare(inputs, more, weights)[0], _pooled(
+                called.take()
+            ) if reads else _UNREAD
 
-        tapped = [self._tapped] if self._reads_features and self._tapped is not None else []
+        tapped = [self._tapped] if reads and self._tapped is not None else []
         # Each shape gets kernels of its own, so that they do not depend on where a run resumed.
         self._compiled = torch.compile(run, dynamic=False)
         try:
-            with _watching(tapped, called), torch._dynamo.config.patch(recompile_limit=256):
+            with _watching(tapped, called), torch_private.recompile_limit(256):
                 yield
         finally:
             self._compiled, self.uses_compiled = None, False
 
-    def _bare(self, inputs: Tensor, more: tuple[Any, ...], weights: Weights | None) -> Outputs:
+    def _bare(self, inputs: Tensor, more: tuple[Any, ...], weights: Weights | None) -> Pair:
         if weights is None:
-            return Outputs(self.model(inputs, *more), _UNREAD)
-        return Outputs(torch.func.functional_call(self.model, weights, (inputs, *more)), _UNREAD)
+            return self.model(inputs, *more), _UNREAD
+        return torch.func.functional_call(self.model, weights, (inputs, *more)), _UNREAD
 
     def _with_features(
         self, inputs: Tensor, more: tuple[Any, ...], weights: Weights | None
-    ) -> Outputs:
+    ) -> Pair:
         called: list[tuple[nn.Module, Tensor]] = []
         with _watching([] if self._tapped is None else [self._tapped], called):
-            logits = self._bare(inputs, more, weights).logits
-        return Outputs(logits, _pooled(called[-1][1]) if called else logits[:, :0])
+            logits = self._bare(inputs, more, weights)[0]
+        return logits, _pooled(called[-1][1]) if called else logits[:, :0]
 
-    def use_features(self, *, before_relu: bool = False) -> int:
-        """Makes sure that there are features, and returns their width."""
-        self._reads_features = True
+    def feature_width(self) -> int:
+        """The width of the features. A model that has none is refused."""
         if self.head is None:
-            raise InputError(
-                "this method classifies by features, so the model must end in an nn.Linear from "
-                "[batch, features] to the logits"
-            )
-        if before_relu:
-            self._tapped = self._relu
-            if self._width() != self.head.in_features:
-                raise InputError(
-                    "features before the ReLU need a last nn.ReLU module whose channels are the "
-                    f"head's {self.head.in_features} inputs: use features head-input"
-                )
+            raise InputError(_NEEDS_HEAD)
         return self.head.in_features
 
+    def use_features(self, *, before_relu: bool = False) -> int:
+        """Makes a built-in method's steps read the features, and returns their width."""
+        self.reads_features, width = True, self.feature_width()
+        if before_relu:
+            self._tapped = self._relu
+            if self._width() != width:
+                raise InputError(
+                    "features before the ReLU need a last nn.ReLU module whose channels are the "
+                    f"head's {width} inputs: use features head-input"
+                )
+        return width
+
     def check_can_grow(self, classes: int) -> None:
+        """Refuses a model whose head could not get so many outputs. It tries on a copy."""
         if self.head is None or self.head.out_features >= classes:
             return
         twin = self.frozen_copy()
@@ -168,6 +219,7 @@ class Network:
         self.model.load_state_dict(state)
 
     def frozen_copy(self) -> "Network":
+        """A copy in eval mode, whose parameters get no gradient."""
         self._width()  # an activation that the model keeps can be copied only without its graph
         twin = copy.deepcopy(self)
         twin.model.requires_grad_(False)

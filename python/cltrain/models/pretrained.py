@@ -15,7 +15,7 @@ import torch
 from timm.models import vision_transformer
 from torch import Tensor, nn
 
-from cltrain.config.settings import Config
+from cltrain.config.options import Config
 from cltrain.data.transform import ImageFormat
 from cltrain.errors import InputError
 from cltrain.models import transformers_layout

@@ -66,7 +66,8 @@ class DualPool(nn.Module):
         self.own = _uniform(tasks, *own, width)
 
     @torch.no_grad()
-    def make_room(self, tasks: int) -> None:
+    def extend_tasks(self, tasks: int) -> None:
+        """Adds a key and a prompt for each further task."""
         for param in (self.keys, self.own):
             new = _uniform(tasks - len(param), *param.shape[1:]).to(param)
             param.set_(torch.cat([param, new]))  # type: ignore[call-overload]

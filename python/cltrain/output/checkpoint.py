@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from clkernels import torch_private
 from cltrain.data import room
 from cltrain.errors import InputError, Notice
 from cltrain.output import storage
@@ -61,17 +60,25 @@ def write(contents: Checkpoint, folder: Path) -> None:
     )
 
 
-def note_if_unloadable(model: nn.Module) -> None:
-    """Before training, which a module's extra state would otherwise cost."""
-    extra = [own for own in model.state_dict().values() if not isinstance(own, Tensor)]
-    torch.save(extra, file := io.BytesIO())
-    file.seek(0)
-    if kinds := torch.serialization.get_unsafe_globals_in_checkpoint(file):
+def note_if_unloadable(state: Any, owner: str) -> None:
+    """Warns if the state of a user's model or method holds more than tensors and plain values."""
+    if kinds := unloadable_kinds(state):
         message = (
-            f"the model's state holds {', '.join(kinds)}, so its checkpoints will not load unless "
-            "you first allow that with torch.serialization.add_safe_globals"
+            f"the {owner}'s state holds {', '.join(kinds)}, so its checkpoints will not load "
+            "unless you first allow that with torch.serialization.add_safe_globals"
         )
         warnings.warn(message, Notice, stacklevel=2)
+
+
+def unloadable_kinds(state: Any) -> list[str]:
+    """The classes in the state that `read` would refuse."""
+    file = io.BytesIO()
+    try:
+        torch.save(torch_private.map_tensors(lambda _: None, state), file)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise InputError(f"a state_dict may hold only tensors and plain values: {error}") from error
+    file.seek(0)
+    return torch.serialization.get_unsafe_globals_in_checkpoint(file)
 
 
 def read(path: Path) -> Checkpoint:
@@ -112,4 +119,6 @@ def read(path: Path) -> Checkpoint:
 
 
 def on_device(state: Any, device: torch.device) -> Any:
-    return state if device.type == "cpu" else tree_map_only(Tensor, lambda t: t.to(device), state)
+    return (
+        state if device.type == "cpu" else torch_private.map_tensors(lambda t: t.to(device), state)
+    )

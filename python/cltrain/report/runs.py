@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-from cltrain.config.settings import Config
-from cltrain.engine.resuming import INCIDENTAL
+from cltrain.config.options import INCIDENTAL, Config
 from cltrain.errors import InputError, check_known
 from cltrain.output import results
 

@@ -1,8 +1,9 @@
 """The samples of a task that its Fisher is measured on."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from cltrain.data.tasks import Task
 from cltrain.data.transform import Transform
 from cltrain.errors import DivergedError
 from cltrain.strategy.base import Strategy
+from cltrain.strategy.component import overridden_outside
+from cltrain.strategy.terms import Batch
 
 # Fixed, so that no batch-size option changes the rounding of the estimate.
 _FISHER_BATCH = 64
@@ -19,7 +22,7 @@ _FISHER_BATCH = 64
 
 @dataclass(frozen=True)
 class PlainBatches:
-    """They can be read twice, as EKFAC does, without being held."""
+    """Batches without augmentation. They can be read twice, as EKFAC does, without being held."""
 
     samples: Samples
     transform: Transform
@@ -32,21 +35,52 @@ class PlainBatches:
 def fisher_batches(
     strategy: Strategy, task: Task, most: int | None, generator: torch.Generator
 ) -> Iterator[PlainBatches]:
+    """Yields this rank's batches of up to `most` samples.
+
+    Within the block, a call of the model returns the logits that the method trains on this task.
+    """
     samples = task.train
     if most is not None:
         samples = samples[torch.randperm(len(samples), generator=generator)[:most]]
     if strategy.ranks.can_share(len(samples)):
-        samples = samples[strategy.ranks.own]
+        samples = samples[strategy.ranks.share]
 
-    def only_its_head(_model: object, _inputs: object, logits: Tensor) -> Tensor:
+    def only_its_head(logits: Tensor) -> Tensor:
         classes = torch.arange(logits.shape[1], device=logits.device)
         others = (classes < task.classes.start) | (classes >= task.classes.stop)
-        return logits.masked_fill(others, -torch.inf) if strategy.setting.own_heads else logits
+        return logits.masked_fill(others, -torch.inf) if strategy.context.own_heads else logits
 
-    hook = strategy.model.register_forward_hook(only_its_head)
     try:
-        yield PlainBatches(samples, strategy.transform)
+        with _as_the_method_sees_it(strategy, only_its_head):
+            yield PlainBatches(samples, strategy.transform)
     except FloatingPointError as error:
         raise DivergedError(f"after task {task.index + 1}, {error}. Lower --lr") from error
+
+
+@contextlib.contextmanager
+def _as_the_method_sees_it(
+    strategy: Strategy, change: Callable[[Tensor], Tensor]
+) -> Iterator[None]:
+    """Makes a call of the model go through a user's `forward`, and changes its logits."""
+    model, replaces = strategy.model, overridden_outside(strategy, "forward")
+    earlier, plain, within = vars(model).get("forward"), model.forward, False
+
+    def forward(inputs: Tensor, *more: Any) -> Tensor:
+        nonlocal within
+        if within:  # the method's own call of the model
+            return plain(inputs, *more)
+        within = True
+        try:
+            return change(
+                strategy.forward(Batch.unlabelled(inputs)).logits if replaces else plain(inputs)
+            )
+        finally:
+            within = False
+
+    vars(model)["forward"] = forward
+    try:
+        yield
     finally:
-        hook.remove()
+        del vars(model)["forward"]
+        if earlier is not None:
+            vars(model)["forward"] = earlier

@@ -9,24 +9,47 @@ from torch import Tensor
 import clkernels as ck
 from cltrain.data.exhaustion import raise_if_exhausted
 from cltrain.data.samples import Samples
-from cltrain.strategy.terms import Pick
+from cltrain.distributed import Ranks
+from cltrain.errors import InputError
+from cltrain.strategy.step import Step
+from cltrain.strategy.terms import Pick, Source
 
 
 class Memory:
-    """Samples are stored as they came, and augmented on replay.
+    """The samples that a method replays. They are stored as they came, and augmented on replay.
 
-    `labels`, `logits` and `joined` are sources for terms; each call draws a batch of its own.
+    `labels`, `logits` and `joined` are sources for terms, and each draws a batch of its own.
     """
 
-    def __init__(self, capacity: int, replay_size: int, seed: int) -> None:
+    def __init__(self, capacity: int, replay_size: int, seed: int, ranks: Ranks) -> None:
         self.capacity = capacity
         self.replay_size = replay_size
         self.buffer = ck.nn.ReplayBuffer(capacity, generator=torch.Generator().manual_seed(seed))
+        self.ranks = ranks
+        self.is_reservoir = False
+        """Whether `offer` stores the samples, because the method or a plug-in sets `stores`."""
+        self.keeps_logits = False
 
     def __len__(self) -> int:
         return len(self.buffer)
 
+    def expect(self, sources: list[Source]) -> None:
+        """Notes the sources of the terms, which tell whether logits must be stored."""
+        self.keeps_logits |= self.logits in sources
+
+    def offer(self, step: Step, logits: Tensor) -> None:
+        """Adds a step's new samples if the memory is a reservoir. Every rank adds all of them."""
+        if not self.is_reservoir:
+            return
+        stored, columns = step.stored, self.buffer.columns
+        if "logits" in columns if columns else self.keeps_logits:
+            logits = self.ranks.whole(logits, len(stored)) if step.is_shared else logits
+            self.add(stored.inputs, stored.labels, logits=logits)
+        else:
+            self.add(stored.inputs, stored.labels)
+
     def add(self, inputs: Tensor, labels: Tensor, **more: Tensor) -> None:
+        """Adds stored samples to the reservoir, which holds each with the same probability."""
         try:
             self.buffer.add(inputs, labels, **more)
         except RuntimeError as error:
@@ -34,28 +57,31 @@ class Memory:
             raise
 
     def samples(self) -> Samples:
+        """All samples that it holds. It must hold some."""
         return Samples(self.buffer.columns["inputs"], self.buffer.columns["labels"])[: len(self)]
 
     def replace(self, samples: Samples) -> None:
-        """For a method that chooses what to keep by itself."""
+        """Holds these samples and no others, for a method that sets `fills_memory`."""
         inputs = samples.inputs
         self.buffer.clear()
         self.buffer.reserve(len(samples))
         self.add(inputs, samples.labels)
 
     def widen_logits(self, classes: int) -> None:
-        """A head's new rows start at zero, and so would their logits have been."""
+        """Pads the stored logits with zeros, which is what a head's new rows would have given."""
         if (logits := self.buffer.columns.get("logits")) is not None:
             self.buffer.columns["logits"] = F.pad(logits, (0, classes - logits.shape[1]))
 
     def labels(self, _new: Pick) -> list[Pick]:
+        """The source of replayed samples with their labels."""
         return self._draw(None)
 
     def logits(self, _new: Pick) -> list[Pick]:
+        """The source of replayed samples whose `targets` are their stored logits."""
         return self._draw("logits")
 
     def joined(self, new: Pick) -> list[Pick]:
-        """The new samples, then replayed ones, as one batch."""
+        """The source of the new samples followed by replayed ones, as one batch."""
         return [new, *self._draw(None)]
 
     def state_dict(self) -> dict[str, Any]:
@@ -68,6 +94,11 @@ class Memory:
         columns = self.buffer.columns
         if not columns or not (rows := self.buffer.draw(self.replay_size)).shape[0]:
             return []
+        if target is not None and target not in columns:
+            raise InputError(
+                "a term replays memory.logits, but the memory holds none. They are stored by the "
+                "default `record` of a method with `stores_logits = True`"
+            )
         labels = columns["labels"].index_select(0, rows)
         targets = labels if target is None else columns[target].index_select(0, rows)
         return [Pick(columns["inputs"], rows, labels, targets)]

@@ -1,7 +1,7 @@
 """What one step draws, and how it becomes batches on this rank."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,47 +15,62 @@ Key = TypeVar("Key")
 
 
 class Step(NamedTuple):
-    """All that is random in one step."""
+    """Everything that is random in one step, so that its loss can be computed again."""
 
     stored: Samples
-    """The new samples of all ranks, without augmentation."""
+    """The new samples of all ranks, as they are stored: without augmentation."""
     batches: dict[Source, Batch]
-    """By source. The first one starts with the new samples."""
+    """The batches that go through the model, by source. The first starts with the new samples."""
     inputs: Tensor
-    """Those of all the batches, one after another."""
-    together: Batch | None = None
-    """All of them as one, where a term's source is `all_samples`."""
+    """The inputs of all those batches, one after another."""
+    terms: Sequence[Any] = ()
+    """The terms of this step's loss."""
     constraints: Sequence[Batch] = ()
-    """Batches that only `adjust_gradients` reads."""
+    """Further batches, which only `adjust_gradients` reads."""
 
     @property
     def is_shared(self) -> bool:
+        """Whether this rank holds only a share of each batch."""
         return next(iter(self.batches.values())).whole is not None
 
+    def with_each_batch(self, **columns: Sequence[Any]) -> "Step":
+        """The step with fields of its batches set. Each keyword has a value for each batch."""
+        batches = {
+            source: batch._replace(**{name: values[index] for name, values in columns.items()})
+            for index, (source, batch) in enumerate(self.batches.items())
+        }
+        return self._replace(batches=batches)
 
-class Loss(NamedTuple):
-    total: Tensor
-    logits: Tensor
-    """Of this rank's new samples."""
+    def sizes(self) -> list[int]:
+        """This rank's samples in each batch."""
+        return [batch.labels.shape[0] for batch in self.batches.values()]
 
 
 def assembled(
-    picks: Mapping[Key, Sequence[Pick]], transform: Transform, ranks: Ranks
+    picks: Mapping[Key, Sequence[Pick]], transform: Transform, ranks: Ranks, *, shares: bool = True
 ) -> tuple[dict[Key, Batch], Tensor]:
-    """Each key's picks as one batch, and all inputs together: from one call of the fused op."""
-    every = [pick for own in picks.values() for pick in own]
+    """Each key's picks as one batch, and all inputs together, from one call of the fused op.
+
+    With `shares`, each of several ranks keeps its share, unless a batch is too small for that.
+    """
+    every = [pick for group in picks.values() for pick in group]
     inputs = transform.augmented([pick.store for pick in every], [pick.rows for pick in every])
-    labels = [
-        own[0][2:] if len(own) == 1 else (torch.cat([pick.labels for pick in own]),) * 2
-        for own in picks.values()
-    ]
-    sizes = [own.shape[0] for own, _ in labels]
+    labelled = [group[0][2:] if len(group) == 1 else _joined(group) for group in picks.values()]
+    sizes = [labels.shape[0] for labels, _ in labelled]
     parts = inputs.split_with_sizes(sizes) if len(sizes) > 1 else [inputs]
-    batches = {key: Batch(x, *own) for key, x, own in zip(picks, parts, labels, strict=True)}
-    if not ranks.can_share(min(sizes)):
+    batches = {key: Batch(x, *pair) for key, x, pair in zip(picks, parts, labelled, strict=True)}
+    if not (shares and ranks.can_share(min(sizes))):
         return batches, inputs
     batches = {
-        key: Batch(x[ranks.own].clone(), y[ranks.own], targets[ranks.own], whole=size)
+        key: Batch(x[ranks.share].clone(), y[ranks.share], targets[ranks.share], whole=size)
         for (key, (x, y, targets, *_)), size in zip(batches.items(), sizes, strict=True)
     }
     return batches, torch.cat([batch.inputs for batch in batches.values()])
+
+
+def _joined(picks: Sequence[Pick]) -> tuple[Tensor, Tensor]:
+    """The labels and the targets of several picks."""
+    labels = torch.cat([pick.labels for pick in picks])
+    if all(pick.targets is pick.labels for pick in picks):
+        return labels, labels
+    return labels, torch.cat([pick.targets for pick in picks])

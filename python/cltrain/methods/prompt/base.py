@@ -1,10 +1,8 @@
 """What the prompt methods share: a frozen ViT, its queries, and a head for each task."""
 
-import dataclasses
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -15,78 +13,81 @@ from cltrain.data.tasks import Task
 from cltrain.errors import InputError
 from cltrain.models.network import Network, Outputs
 from cltrain.models.prompted import Prompted
-from cltrain.strategy.base import FEATURE_BATCH, Setting, Strategy
+from cltrain.strategy.base import FEATURE_BATCH, Strategy
+from cltrain.strategy.context import StrategyContext
 from cltrain.strategy.step import Step
-from cltrain.strategy.terms import Batch, Source, new_samples
+from cltrain.strategy.terms import Batch, LossTerm
 
 
-@dataclass(frozen=True)
-class KeyTerm:
-    """Pulls the chosen keys toward the queries."""
-
-    pool: Any
-    weight: float
-    source: Source = new_samples
-
-    def __call__(self, batch: Batch, outputs: Outputs) -> Tensor:
-        return self.weight * self.pool.key_loss(batch.queries)
+def key_term(pool: Any, weight: float) -> LossTerm:
+    """Pulls the keys that the new samples choose toward their queries."""
+    return LossTerm(lambda batch, _outputs: weight * pool.key_loss(batch.queries))
 
 
 class PromptStrategy(Strategy):
+    """Trains a pool of prompts and a head on a frozen ViT. A sample's query selects its prompts."""
+
     model: Prompted
+    accepts: ClassVar[Sequence[str]] = ("ova",)
+    own_head = True
+    relearns_classes = False
+    defaults = {"optimizer": "adam", "lr": 1e-3, "schedule": "cosine", "heads": "per-task"}
+    ops: Sequence[str] = "etf_logits", "etf_logits_backward"
 
     def __init__(
-        self, setting: Setting, options: Any, blocks: int, pool: Callable[[int], nn.Module]
+        self, context: StrategyContext, options: Any, blocks: int, pool: Callable[[int], nn.Module]
     ) -> None:
         """`pool` gets the ViT's width, and makes prefixes for its first `blocks` blocks."""
-        example = setting.network.example
+        example = context.network.example
         try:
-            backbone = ck.nn.PrefixViT(setting.network.model)
+            backbone = ck.nn.PrefixViT(context.network.model)
             if blocks > backbone.depth:
                 raise ValueError(f"the prompts go into {blocks} blocks, of only {backbone.depth}")
-            model = Prompted(backbone, pool(backbone.width), sum(setting.task_sizes))
-            network = Network(model.to(example.device), example, setting.network.dtype)
+            model = Prompted(backbone, pool(backbone.width), sum(context.task_sizes))
+            network = Network(model.to(example.device), example, context.network.dtype)
         except ValueError as error:
             raise InputError(
                 f"{error}. Check the --method.* options, and that --model is a ViT, such as "
                 "facebook/dinov2-small"
             ) from error
-        super().__init__(dataclasses.replace(setting, network=network), options)
+        context.network = network
+        super().__init__(context, options)
         self._last_features: tuple[Samples, Tensor] | None = None
         self._queries = weakref.WeakKeyDictionary[Samples, Tensor]()
 
     def queries(self, samples: Samples) -> Tensor:
-        """Without augmentation. They are computed once, since the network is frozen."""
+        """The frozen network's features of stored samples. They are computed only once."""
         if samples not in self._queries:
             batches = (self.transform.plain(x) for x, *_ in samples.batches(FEATURE_BATCH))
             self._queries[samples] = torch.cat([self.model.queries(part) for part in batches])
         return self._queries[samples]
 
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
-        self._last_features = None
         optimizer.state.clear()  # or momentum would go on moving the last task's head and prompts
-        super().begin_task(task, optimizer)
 
     def training_samples(self, task: Task) -> Samples:
         if self.transform.augments:
             return task.train
         return task.train.annotated(task.train.labels, self.queries(task.train))
 
-    def draw(self, inputs: Tensor, labels: Tensor, queries: Tensor | None = None) -> Step:
-        step = super().draw(inputs, labels)
-        if queries is None:
+    def prepare(self, step: Step) -> Step:
+        self._last_features = None  # the step changes the prompts
+        queries, inputs = step.stored.queries, step.inputs
+        if queries is not None:  # those of the new samples are known, and replayed ones may follow
+            queries = queries[self.ranks.share] if step.is_shared else queries
+            inputs = inputs[len(queries) :]
+        if len(inputs):
             with self.network.autocast():
-                queries = self.model.queries(step.inputs).float()
-        elif step.is_shared:
-            queries = queries[self.ranks.own]
-        batch = step.batches[new_samples]._replace(queries=queries)
-        return step._replace(batches={new_samples: batch})
+                others = self.model.queries(inputs).float()
+            queries = others if queries is None else torch.cat([queries, others])
+        assert queries is not None
+        return step.with_each_batch(queries=queries.split(step.sizes()))
 
     def forward(self, batch: Batch) -> Outputs:
-        return self.network.in_step(batch.inputs, batch.queries)
+        return self.network(batch.inputs, batch.queries)
 
     def features(self, samples: Samples) -> Tensor:
-        """Only for a task's end, where several plug-ins may ask for the same."""
+        """The latest are kept, since at a task's end several plug-ins may ask for the same."""
         if self._last_features is None or self._last_features[0] is not samples:
             self._last_features = samples, super().features(samples)
         return self._last_features[1]

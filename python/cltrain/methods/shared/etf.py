@@ -1,38 +1,50 @@
-"""What the methods that train toward an ETF share."""
+"""What the methods that train toward an equiangular tight frame (ETF) share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.config.options import ETFOptions
+from cltrain.config.fields import Weight
 from cltrain.errors import InputError
 from cltrain.models.network import Outputs
 from cltrain.strategy.base import Strategy
-from cltrain.strategy.terms import Batch, Source, all_samples
+from cltrain.strategy.terms import Batch, LossTerm, all_samples
 
 
 @dataclass(frozen=True)
-class ETFTerm:
+class ETFOptions:
+    """The weights of the two ETF terms, and the features that they act on."""
+
+    align: Weight = 5.0
+    """Weight of the pull to each class's vertex. 0 leaves it out."""
+    distill: Weight = 5.0
+    """Weight of the pull to the last task's features. 0 leaves it out."""
+    features: Literal["head-input", "before-relu"] = "head-input"
+    """head-input, or before-relu for what enters the last ReLU, which can reach any vertex."""
+
+
+def etf_term(targets: Callable[[], Tensor], options: ETFOptions) -> LossTerm:
     """Pulls each sample's features to its class's target, and holds them near the teacher's."""
 
-    targets: Callable[[], Tensor]
-    options: ETFOptions
-    source: Source = all_samples
-
-    def __call__(self, batch: Batch, outputs: Outputs) -> Tensor:
+    def loss(batch: Batch, outputs: Outputs) -> Tensor:
+        teacher = None if batch.teacher is None else batch.teacher.features
         return ck.etf_loss(
             outputs.features,
-            self.targets(),
+            targets(),
             batch.labels,
-            None if batch.teacher is None else batch.teacher.features,
-            align=self.options.align,
-            distill=self.options.distill,
+            teacher,
+            align=options.align,
+            distill=options.distill,
         )
+
+    return LossTerm(loss, all_samples)
 
 
 def check_width(width: int, classes: int) -> None:
+    """Refuses features that are too narrow for an ETF of so many classes."""
     if classes > width:
         raise InputError(
             f"an ETF of {classes} classes needs as many feature dimensions, but the model has "
@@ -41,17 +53,16 @@ def check_width(width: int, classes: int) -> None:
 
 
 def make_head(strategy: Strategy, options: ETFOptions, *, fixed: bool) -> ck.nn.ProgressiveETF:
-    """An empty head, or if `fixed`, a random ETF of all classes. Also asks for a teacher."""
+    """An empty head, or if `fixed`, a random ETF of all classes."""
     width = strategy.network.use_features(before_relu=options.features == "before-relu")
-    sizes = strategy.setting.task_sizes
+    sizes = strategy.context.task_sizes
     check_width(width, sum(sizes))
     if (sum(sizes) if fixed else sizes[0]) < 2:
         raise InputError(
             "the first task has one class, and an ETF needs two: choose --tasks that start with "
             "two or more"
         )
-    strategy.distills |= options.distill > 0
     head = ck.nn.ProgressiveETF(width).to(strategy.network.example.device)
     if fixed:
-        head.grow(sum(sizes), generator=strategy.setting.generator)
+        head.grow(sum(sizes), generator=strategy.context.generator)
     return head

@@ -10,9 +10,14 @@ from cltrain.strategy.base import Strategy
 
 
 class ExemplarStrategy(Strategy):
+    """Keeps a random choice of each class's samples."""
+
+    fills_memory = True
+    relearns_classes = False
+
     def choose(self, samples: Samples, count: int) -> Tensor:
-        """Which of one class's samples to keep, the last to be dropped first."""
-        return torch.randperm(len(samples), generator=self.setting.generator)[:count]
+        """The rows of one class's samples to keep. As room shrinks, the last are dropped."""
+        return torch.randperm(len(samples), generator=self.context.generator)[:count]
 
     def training_samples(self, task: Task) -> Samples:
         return task.train + self.memory.samples() if len(self.memory) else task.train
@@ -27,10 +32,11 @@ class ExemplarStrategy(Strategy):
             fresh = label in task.classes and count > 0
             kept.append(samples[self.choose(samples, count) if fresh else slice(count)])
         self.memory.replace(Samples.joined(kept))
-        super().end_task(task)
 
 
 class HerdingStrategy(ExemplarStrategy):
+    """Keeps the samples whose mean features are nearest to those of their class."""
+
     def choose(self, samples: Samples, count: int) -> Tensor:
         return herd(F.normalize(self.features(samples)), count)
 

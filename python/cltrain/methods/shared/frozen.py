@@ -2,23 +2,46 @@
 
 import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from cltrain.config.options import FrozenOptions
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
+from cltrain.errors import InputError
 from cltrain.models.network import Outputs
-from cltrain.strategy.base import FEATURE_BATCH, Setting, Strategy
+from cltrain.strategy.base import FEATURE_BATCH, Strategy
+from cltrain.strategy.component import overridden_outside
+from cltrain.strategy.context import StrategyContext
+from cltrain.strategy.step import Step
 
 
 class FrozenFeatures(Strategy):
-    options: FrozenOptions
+    """Learns a classifier on features that no longer change."""
 
-    def __init__(self, setting: Setting, options: FrozenOptions) -> None:
-        super().__init__(setting, options)
+    @dataclass(frozen=True)
+    class Options:
+        train_first: bool = True
+        """Train on the first task before freezing. Turn it off for a pretrained model."""
+
+    accepts = ()
+    relearns_classes = False
+
+    def __init__(self, context: StrategyContext, options: Options) -> None:
+        super().__init__(context, options)
         self._known = weakref.WeakKeyDictionary[Samples, Outputs]()
 
     def training_samples(self, task: Task) -> Samples:
-        return task.train if task.index == 0 and self.options.train_first else task.train[:0]
+        trains = self.options.train_first
+        adds = any(part.terms() for part in (self, *self.plugins))
+        if adds or (not trains and overridden_outside(self, "main_term")):
+            raise InputError(
+                f"{type(self).__name__} freezes the network, so it cannot honour a term of the "
+                "loss, on new samples or on replayed ones"
+            )
+        return task.train if task.index == 0 and trains else task.train[:0]
+
+    def prepare(self, step: Step) -> Step:
+        self._known.clear()  # the step changes the network
+        return step
 
     def outputs(self, samples: Samples, batch_size: int) -> Iterator[Outputs]:
         """A task is scored after each later one too, but goes through the network once."""

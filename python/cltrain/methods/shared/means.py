@@ -6,24 +6,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cltrain.strategy.base import Setting, Strategy
+from cltrain.strategy.base import Strategy
+from cltrain.strategy.context import StrategyContext
 
 
 class MeanClassifier(Strategy):
-    """A subclass sets `means` at the end of each task."""
+    """Classifies by the cosine with `means`, which a subclass sets at the end of each task."""
 
-    def __init__(self, setting: Setting, options: Any) -> None:
-        super().__init__(setting, options)
+    relearns_classes = False
+
+    def __init__(self, context: StrategyContext, options: Any) -> None:
+        super().__init__(context, options)
         self.means = torch.empty(0, self.network.use_features(), device=self.network.example.device)
 
     def vertices(self) -> Tensor:
         return self.means
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"means": self.means}
+        return {"means": self.means}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
         self.means = state["means"]
 
 

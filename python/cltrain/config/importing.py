@@ -1,0 +1,38 @@
+"""Importing users' code by its name: `package.module:Name` or `path/to/file.py:Name`."""
+
+import importlib
+import os
+import pkgutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from cltrain.errors import InputError
+
+
+def find(name: str, what: str, advice: str) -> tuple[str, Any]:
+    """The name as `module:Name`, and the object. The current folder is searched too."""
+    module, _, attribute = name.rpartition(":")
+    file = Path(module).expanduser().absolute() if module.endswith(".py") else None
+    # An installed command does not look in the current folder by itself.
+    if (folder := os.getcwd() if file is None else str(file.parent)) not in sys.path:
+        sys.path.append(folder)
+        importlib.invalidate_caches()
+    module = module if file is None else file.stem
+    try:
+        if file is not None and not file.is_file():
+            raise ImportError(f"there is no file {file}")
+        found = pkgutil.resolve_name(f"{module}:{attribute}")
+    except SyntaxError as error:
+        place = f"{error.filename}, line {error.lineno}"
+        raise InputError(f"{what} {name} cannot be imported: {error.msg} in {place}") from error
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"{what} {name} cannot be imported ({error}): it must lie in this folder or on "
+            f"PYTHONPATH. {advice}".removesuffix(". ")
+        ) from error
+    if file is not None and not file.samefile(
+        getattr(sys.modules[module], "__file__", None) or "/"
+    ):
+        raise InputError(f"another module is already called {module}: rename {file}")
+    return f"{module}:{attribute}", found

@@ -1,0 +1,135 @@
+"""From the options that a user gave to a run's settings, with the classes that they name."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cltrain.config import fields, limits
+from cltrain.config.options import Config, NaturalOptions, RefreshOptions
+from cltrain.config.settings import Settings, with_preset
+from cltrain.errors import InputError, check_known
+from cltrain.strategy import registry
+from cltrain.strategy.registry import METHOD, PLUGIN
+
+_PARTS = "", "method", "refresh", "natural"
+
+
+def resolve(given: Mapping[str, Any], terms: Sequence[Any] = ()) -> Settings:
+    """The defaults, under the method's, under a preset, under what was given.
+
+    The options of a part are dotted keys, such as "method.alpha". "method" and "add" may hold
+    classes as well as names.
+    """
+    values = with_preset(given)
+    if "method" not in values:
+        values.setdefault("refresh", "diagonal")
+    name, strategy = registry.find(values.get("method", Config.method), METHOD)
+    values = dict(strategy.defaults) | values
+    plugins = dict(registry.find(plugin, PLUGIN) for plugin in listed(values.get("add", ())))
+    classes = {group_of(plugin): kind for plugin, kind in plugins.items()}
+    if len(classes) < len(plugins) or classes.keys() & set(_PARTS):
+        raise InputError(
+            f"the plug-ins {', '.join(plugins)} need class names that tell their flags apart"
+        )
+    groups: dict[str, dict[str, Any]] = {
+        group: {} for group in (*_PARTS, *registry.built_in(PLUGIN), *classes)
+    }
+    for key, value in (values | {"method": name, "add": list(plugins)}).items():
+        group, _, option = key.rpartition(".")
+        check_known("group of options", group_of(group), groups)
+        groups[group_of(group)][option] = value
+
+    config = fields.build(Config, groups[""])
+    config = dataclasses.replace(config, replay_size=config.replay_size or config.batch_size)
+    _check_run(config)
+    _check_method(config, strategy, plugins, bool(terms))
+
+    def part(group: str, options: type | None, switch: str) -> Any:
+        if options is None and groups[group]:
+            unused = fields.flag(f"{group}.{next(iter(groups[group]))}")
+            raise InputError(f"{unused} has no effect without {switch}")
+        return None if options is None else fields.build(options, groups[group], f"{group}.")
+
+    method = part("method", strategy.Options, "")
+    for group in registry.built_in(PLUGIN).keys() - classes.keys():
+        part(group, None, f"--add {group}")
+    added = {group: part(group, kind.Options, "") for group, kind in classes.items()}
+    refresh = part(
+        "refresh", None if config.refresh == "none" else RefreshOptions, "--refresh diagonal"
+    )
+    natural = part(
+        "natural", NaturalOptions if config.optimizer == "natural" else None, "--optimizer natural"
+    )
+    return Settings(config, method, added, refresh, natural, strategy, classes, terms)
+
+
+def listed(plugins: Any) -> list[Any]:
+    """The names or classes that were given as `add`."""
+    if isinstance(plugins, str):
+        return [
+            name
+            for name in re.split(r"\s*,\s*" if ".py:" in plugins else r"[\s,]+", plugins)
+            if name
+        ]
+    return list(plugins) if isinstance(plugins, list | tuple) else [plugins]
+
+
+def group_of(plugin: Any) -> str:
+    """The word before the dot in a plug-in's flags: its class name, in lower case."""
+    name = registry.find(plugin, PLUGIN)[0] if isinstance(plugin, type) else str(plugin)
+    return re.sub(r"[-_]", "", registry.class_name(name)).lower()
+
+
+def _check_run(config: Config) -> None:
+    if not config.tasks:
+        raise InputError("--tasks needs a number, or a list such as 3,2,5")
+    limits.check("tasks", len(config.tasks) if config.tasks[1:] else config.tasks[0], limits.TASKS)
+    if config.class_order and config.class_seed is not None:
+        raise InputError("give --class-order or --class-seed, not both")
+    if config.deterministic and config.cudnn_benchmark:
+        raise InputError(
+            "--cudnn-benchmark may choose other algorithms in each run, so it does not go with "
+            "--deterministic"
+        )
+    if config.momentum and config.optimizer != "sgd":
+        raise InputError("--momentum is an option of --optimizer sgd only")
+    if config.analyze_every > 1 and not config.analyze:
+        raise InputError("--analyze-every has no effect without --analyze")
+    if config.scenario != "classes":
+        if config.augment:
+            raise InputError(f"--augment would mix up the tasks of --scenario {config.scenario}")
+        if len(config.tasks) > 1:
+            raise InputError(f"under --scenario {config.scenario}, --tasks is one number")
+
+
+def _check_method(
+    config: Config, strategy: Any, plugins: Mapping[str, Any], has_terms: bool
+) -> None:
+    if config.heads == "per-task" and not strategy.has_softmax:
+        raise InputError(f"{config.method} trains no softmax, so it cannot have one for each task")
+    if has_terms != strategy.takes_terms:
+        raise InputError("the method unified, and no other, takes cltrain.run(terms=[...])")
+    if config.weight_decay and strategy.own_head:
+        raise InputError(
+            f"--weight-decay does not go with {config.method}, because it would shrink the "
+            "classifier weights of earlier tasks"
+        )
+    for name, kind in plugins.items():
+        # A subclass of a built-in plug-in suits the same methods as its parent.
+        parent = getattr(kind, "name", None)
+        if parent in registry.built_in(PLUGIN) and parent not in strategy.accepts:
+            hosts = (
+                m
+                for m in registry.built_in(METHOD)
+                if parent in registry.find(m, METHOD)[1].accepts
+            )
+            raise InputError(
+                f"--add {name} does not go with {config.method}: choose a --method of "
+                f"{', '.join(hosts)}"
+            )
+    for name, kind in ({config.method: strategy} | dict(plugins)).items():
+        if config.scenario != "classes" and not kind.relearns_classes:
+            raise InputError(
+                f"{name} needs new classes in each task, which {config.scenario} tasks lack"
+            )
