@@ -60,9 +60,11 @@ def checkpoints_of(options: dict[str, Any]) -> list[dict[str, Any]]:
 def write_run(name: str, options: dict[str, Any]) -> None:
     # Within the second task, or for a method that takes no steps there, just before it.
     later = [
-        own for own in checkpoints_of(options) if len(own["record"]["accuracy"]["class_il"]) == 1
+        state
+        for state in checkpoints_of(options)
+        if len(state["record"]["accuracy"]["class_il"]) == 1
     ]
-    stored = next((own for own in later if own["position"]["steps_in_task"]), later[0])
+    stored = next((state for state in later if state["position"]["steps_in_task"]), later[0])
     stored["stages"][0]["options"]["dataset"] = "data.npz"  # and no path of this machine
     Path(name).mkdir()
     torch.save(stored, Path(name, "checkpoint.pt"))

@@ -88,8 +88,8 @@ def train_and_score(options: Options) -> Results:
     judges: dict[str, Any] = dict(routers) if routers else {"": strategy}
     for name, judge in judges.items():
         rows = [
-            _figures(judge, own, task, tasks[-1].classes.stop)
-            for own, task in zip(outputs, tasks, strict=True)
+            _figures(judge, part, task, tasks[-1].classes.stop)
+            for part, task in zip(outputs, tasks, strict=True)
         ]
         summary = {key: statistics.fmean(row[key] for row in rows) for key in rows[0]}
         figures[name] = {"status": "finished", "summary": summary | {"shift": moved}}

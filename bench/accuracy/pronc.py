@@ -54,8 +54,8 @@ ROWS = {
 
 
 def label(options: Options) -> str:
-    own = options["method_options"] | options.get("add_options", {}).get("pronc", {})
-    values = ", ".join(f"{name} {value}" for name, value in ({"lr": options["lr"]} | own).items())
+    given = options["method_options"] | options.get("add_options", {}).get("pronc", {})
+    values = ", ".join(f"{name} {value}" for name, value in ({"lr": options["lr"]} | given).items())
     return f"{options['method']}{' + pronc' * ('add' in options)}: {values}"
 
 

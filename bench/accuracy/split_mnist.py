@@ -39,8 +39,12 @@ def command_line(options: Options) -> str:
 if __name__ == "__main__":
     study = Study(__doc__, ["test"])
     print_head("Method", "Class-IL", "Task-IL", "Published", "Options")
-    rows: list[tuple[Options, str]] = [({"preset": name}, own) for name, own in PUBLISHED.items()]
-    for options, published in rows + [({"preset": "mnist-finetune"} | own, "") for own in OTHERS]:
+    rows: list[tuple[Options, str]] = [
+        ({"preset": name}, figure) for name, figure in PUBLISHED.items()
+    ]
+    for options, published in rows + [
+        ({"preset": "mnist-finetune"} | other, "") for other in OTHERS
+    ]:
         runs = study.run(options, range(5))
         method = runs[0]["config"]["method"]
         print_row(f"`{method}`", *scores(runs), published, f"`{command_line(options)}`")

@@ -11,7 +11,7 @@ MEAN, STD = (0.5071, 0.4865, 0.4409), (0.2673, 0.2564, 0.2762)
 
 
 def batched(stores, rows, mean, std, layout):
-    images = torch.cat([own.index_select(0, r) for own, r in zip(stores, rows, strict=True)])
+    images = torch.cat([store.index_select(0, r) for store, r in zip(stores, rows, strict=True)])
     count, device = len(images), images.device
     top, left = torch.randint(9, (2, count), device=device)
     windows = F.pad(images, [4] * 4).unfold(2, 32, 1).unfold(3, 32, 1)
@@ -24,7 +24,7 @@ def batched(stores, rows, mean, std, layout):
 def test_assemble_batch(compare, device, name):
     layout, rng = getattr(torch, name), torch.tensor([0, 0], device=device)
     stores = [torch.randint(256, (n, 3, 32, 32), device=device).byte() for n in (5000, 500)]
-    rows = [torch.randperm(len(own), device=device)[:32] for own in stores]
+    rows = [torch.randperm(len(store), device=device)[:32] for store in stores]
     mean, std = 255 * torch.tensor([MEAN, STD], device=device)[..., None, None]
     pixels = stores[0].permute(0, 2, 3, 1).contiguous().cpu().numpy()
     steps = [transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip(), transforms.ToTensor()]

@@ -26,7 +26,8 @@ def test_kfac_ascent(compare, device, size):
     weights, grads, scales = workloads.ascent_operands(shapes, device)
     # The time does not depend on the eigenvectors' values.
     factors = [
-        (*(torch.randn(n, n, device=device) / n for n in own.shape[::-1]), own) for own in scales
+        (*(torch.randn(n, n, device=device) / n for n in scale.shape[::-1]), scale)
+        for scale in scales
     ]
     compiled = torch.compile(eager)
     compare(

@@ -62,11 +62,13 @@ def test_ova_predict(compare, device):
 
 
 def plain_loss(features, weight, labels):
-    z, own = (
+    z, is_label = (
         margins(features, weight),
         labels[:, None] == torch.arange(CLASSES, device=labels.device),
     )
-    return (torch.where(own, 0.6, 0.4) * F.softplus(torch.where(own, -z, z))).sum(1).mean()
+    return (
+        (torch.where(is_label, 0.6, 0.4) * F.softplus(torch.where(is_label, -z, z))).sum(1).mean()
+    )
 
 
 def test_ova_loss(compare, device):

@@ -8,7 +8,7 @@ def test_reservoir(compare, device):
     images = torch.randint(256, (32, 3, 32, 32), device=device).byte()
     columns = images, torch.arange(32, device=device), torch.randn(32, 100, device=device)
     buffer, seen = ck.nn.ReplayBuffer(500), 0
-    stores = [own.new_zeros(500, *own.shape[1:]) for own in columns]
+    stores = [column.new_zeros(500, *column.shape[1:]) for column in columns]
 
     def ours():
         buffer.add(*columns[:2], logits=columns[2])

@@ -107,9 +107,9 @@ def main() -> None:
             {name: protocol.in_new_process(measure, name, data, method, seed) for name in names}
             for seed in range(rounds)
         ]
-        ours = statistics.median(own[names[0]][0].seconds for own in runs)
+        ours = statistics.median(one_round[names[0]][0].seconds for one_round in runs)
         for name in names:
-            outcomes, peaks = zip(*(own[name] for own in runs), strict=True)
+            outcomes, peaks = zip(*(one_round[name] for one_round in runs), strict=True)
             print_row(method * (name == names[0]), name, *_cells(outcomes, ours), round(max(peaks)))
 
 

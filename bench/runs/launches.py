@@ -52,6 +52,8 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     print_head("Step", "With nvcc", "Without nvcc", "Without any kernel", "Plain loop")
     for title, options in CASES.items():
-        counts = [ours(options, own) for own in (stand_in.WITH_NVCC, stand_in.WITHOUT_NVCC, ())]
+        counts = [
+            ours(options, backends) for backends in (stand_in.WITH_NVCC, stand_in.WITHOUT_NVCC, ())
+        ]
         has_loop = options in ({"method": "er"}, {"method": "derpp"})
         print_row(title, *counts, of_plain_loop(options["method"]) if has_loop else "")

@@ -14,7 +14,7 @@ def _step(
     model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, *targets: Tensor
 ) -> Tensor:
     """With labels alone ER; with labels, stored logits and replayed labels DER++."""
-    sizes = [len(own) for own in targets]
+    sizes = [len(part) for part in targets]
     if len(sizes) == 1 or isinstance(model[0], nn.Flatten):  # type: ignore[index]
         logits = model(x).split(sizes) if sizes[1:] else [model(x)]
     else:  # BatchNorm takes each batch alone
@@ -75,7 +75,7 @@ def bare(job: Job) -> Outcome:
         y, stored = labels[rows], torch.zeros(BATCH, job.classes, device=labels.device)
         targets = [y] if job.method == "er" else [y[:BATCH], stored, y[-BATCH:]]
         batches.append((images[rows] / 255, *targets))
-    steps = sum(-(-len(own) // BATCH) for _, own in job.tasks)
+    steps = sum(-(-len(labels) // BATCH) for _, labels in job.tasks)
     start = time.perf_counter()
     for step in range(steps):
         logits = _step(model, optimizer, *batches[step % len(batches)])

@@ -21,12 +21,14 @@ Pass = Callable[[], Tensor]
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's place among those of a run, and the ways to exchange values with them."""
+
     rank: int = 0
     count: int = 1
 
     @classmethod
     def join(cls, device: torch.device, task: str, shares_gpu: bool = False) -> "Ranks":
-        """Under torchrun, with the others. Ranks that were given different tasks work alone."""
+        """Joins the other processes under torchrun. Ranks with different options work alone."""
         if not dist.is_available():
             return cls()
         if not dist.is_initialized() and "TORCHELASTIC_RUN_ID" in os.environ:
@@ -46,10 +48,12 @@ class Ranks:
 
     @property
     def group(self) -> Any:
+        """The process group, or None for a run on one process."""
         return dist.group.WORLD if self.count > 1 else None
 
     @property
     def writes(self) -> bool:
+        """Whether this is the rank that writes the run's files."""
         return self.rank == 0
 
     @property
@@ -58,11 +62,11 @@ class Ranks:
         return slice(self.rank, None, self.count)
 
     def can_share(self, samples: int) -> bool:
-        """BatchNorm needs two samples. A smaller batch is computed whole by every rank."""
+        """Whether each rank would get the two samples that BatchNorm needs."""
         return self.count > 1 and samples >= 2 * self.count
 
     def weight(self, samples: int) -> float:
-        """Of this rank's mean over its share, so that the ranks' average is the mean over all."""
+        """The factor on this rank's mean that makes the ranks' average the mean over all."""
         return len(range(samples)[self.share]) * self.count / samples
 
     def whole(self, part: Tensor, samples: int) -> Tensor:
@@ -73,6 +77,7 @@ class Ranks:
         return rows
 
     def average(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Each tensor's mean over the ranks."""
         if self.count == 1:
             return tensors
         flat = torch.cat([tensor.flatten() for tensor in tensors]).div_(self.count)
@@ -81,6 +86,7 @@ class Ranks:
         return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
     def gathered(self, value: T) -> list[T]:
+        """Every rank's value, in the order of the ranks."""
         values = [value] * self.count
         if self.count > 1:
             dist.all_gather_object(values, value)
@@ -103,7 +109,7 @@ class Ranks:
 
 
 class _Passes(nn.Module):
-    """A step may call the model several times, and train parameters that lie outside it."""
+    """Stands for a whole step, which may call the model often and train other parameters too."""
 
     def __init__(self, params: list[Tensor]) -> None:
         super().__init__()

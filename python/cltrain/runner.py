@@ -72,10 +72,10 @@ def run(
         InputError: before any weight changes, unless only training can show it.
         DivergedError: with the results so far.
     """
-    own_model = model if isinstance(model, nn.Module) else None
+    module = model if isinstance(model, nn.Module) else None
     data = None if isinstance(dataset, str | os.PathLike) else dataset
     if model is not None:
-        options["model"] = model if own_model is None else f"<{type(model).__name__}>"
+        options["model"] = model if module is None else f"<{type(model).__name__}>"
     if dataset is not None:
         options["dataset"] = dataset if data is None else stages.FROM_PYTHON
     if not isinstance(terms, Sequence) or not all(isinstance(term, Term) for term in terms):
@@ -86,10 +86,8 @@ def run(
     groups |= {group_of(plugin): given for plugin, given in (add_options or {}).items()}
     for group, given in groups.items():
         options |= {f"{group}.{name}": value for name, value in (given or {}).items()}
-    folders = (None if own is None else Path(own).expanduser() for own in (out, continue_from))
-    request = Request(
-        options, next(folders), next(folders), overwrite, resume, own_model, data, terms
-    )
+    folders = (None if path is None else Path(path).expanduser() for path in (out, continue_from))
+    request = Request(options, next(folders), next(folders), overwrite, resume, module, data, terms)
     return execute(request, progress=progress)
 
 
@@ -131,7 +129,7 @@ def execute(
         board.check_usable(out)
     if request.model is None:
         models.check_name(settings.config.model)
-    with devices.own_random_state(device), devices.configured(settings.config, device):
+    with devices.forked_random_state(device), devices.configured(settings.config, device):
         # First, since building the model already calls kernels.
         failures = kernel_check.before_training(settings, device, request.model)
         torch.manual_seed(settings.config.seed)
@@ -140,7 +138,9 @@ def execute(
                 experiment = _new(request, settings, device, ranks)
             else:
                 experiment = _restored(request, settings, device, ranks, stored, resumes)
-        experiment.record.note_failures(line for own in ranks.gathered(failures) for line in own)
+        experiment.record.note_failures(
+            line for lines in ranks.gathered(failures) for line in lines
+        )
         if ranks.writes:
             if out is not None:
                 storage.claim(out, overwrite=request.overwrite, resumes=resumes)
@@ -189,7 +189,7 @@ def _going_on(request: Request, stored: Checkpoint, *, new_tasks: bool) -> Setti
 
 
 def with_model(settings: Settings, stored: Checkpoint, model: nn.Module | None) -> Settings:
-    """With a name that finds the stored model from here."""
+    """The settings, with a name by which the stored model can be found from this folder."""
     name = settings.config.model
     if name.startswith("<") and model is None:
         raise InputError(f"the run's model came from Python: pass a new {name[1:-1]} as model=")
@@ -202,7 +202,7 @@ def with_model(settings: Settings, stored: Checkpoint, model: nn.Module | None) 
 def _new(request: Request, settings: Settings, device: torch.device, ranks: Ranks) -> Experiment:
     config, given = settings.config, "tasks" in with_preset(request.options)
     dataset = sources.load(config, request.data)
-    own, tasks = stages.load(
+    loaded, tasks = stages.load(
         [stages.first(dataset, config, tasks_given=given)], dataset, config, device
     )
     decided = settings
@@ -216,7 +216,7 @@ def _new(request: Request, settings: Settings, device: torch.device, ranks: Rank
     experiment.origin = {
         "options": resuming.stored_options(decided, experiment.settings),
         "model_source": stages.findable(config.model) if in_folder else config.model,
-        "stages": own,
+        "stages": loaded,
     }
     return experiment
 
@@ -239,22 +239,26 @@ def _restored(
         wanted = stages.extended(
             stored["stages"], record.classes, dataset, config, tasks_given=given
         )
-    own, tasks = stages.load(wanted, dataset, config, device, like, forgiving=not resumes)
+    loaded, tasks = stages.load(wanted, dataset, config, device, like, forgiving=not resumes)
     if resumes:
         stages.check_names(tasks, record.classes)
     state = checkpoint.on_device(stored["learner"], device)
     learner = Learner.restore(settings, state, request.model, ranks)
     options = stored["options"]
     if not resumes:
-        classes = [*record.classes, *(task.names for task in tasks[-len(own[-1]["plan"]) :])]
-        record = record if len(own) == len(wanted) else Record([])  # its rows cannot go on
+        classes = [*record.classes, *(task.names for task in tasks[-len(loaded[-1]["plan"]) :])]
+        record = record if len(loaded) == len(wanted) else Record([])  # Some data is gone.
         record.classes, record.ahead, record.continues = classes, {}, str(request.continue_from)
         if config.method == "joint" and tasks[0].index:
             raise InputError("joint trains on the data of all tasks, and some is not at hand")
         learner.extend(plan_of(classes, config.scenario))
         options = resuming.stored_options(settings, learner.settings)
     experiment = Experiment(learner, tasks, record)
-    experiment.origin = {"options": options, "model_source": stored["model_source"], "stages": own}
+    experiment.origin = {
+        "options": options,
+        "model_source": stored["model_source"],
+        "stages": loaded,
+    }
     experiment.go_to(stored["position"])
     if (before := len(stored["position"]["generators"])) != ranks.count and resumes:
         message = f"the run began on {before} ranks: on {ranks.count}, its rounding will differ"

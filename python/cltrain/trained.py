@@ -36,20 +36,20 @@ class Trained:
         self, path: Path, model: nn.Module | None, device: str, classes: Mapping[str, Any] = {}
     ) -> None:
         self._classes = dict(classes)
-        self._path, self._own_model, self._device = path, model, device
+        self._path, self._module, self._device = path, model, device
         self._restore()
 
     def _restore(self) -> None:
         stored, device = checkpoint.read(self._path), devices.pick(self._device)
         settings = resuming.settings_from(stored["options"], self._classes, None)
-        settings = runner.with_model(settings, stored, self._own_model)
-        with devices.own_random_state(device):
+        settings = runner.with_model(settings, stored, self._module)
+        with devices.forked_random_state(device):
             state = checkpoint.on_device(stored["learner"], device)
-            self._learner = Learner.restore(settings, state, self._own_model, Ranks())
+            self._learner = Learner.restore(settings, state, self._module, Ranks())
         strategy = self._learner.strategy
         if not strategy.tasks_done:
             raise InputError(f"{self._path} has not finished a task yet: --resume it")
-        names = [name for own in stored["record"]["classes"] for name in own]
+        names = [name for task_names in stored["record"]["classes"] for name in task_names]
         self.class_names = names[: strategy.past_classes]
         self.model, self.results = strategy.model.eval(), stored["results"]
 
@@ -81,8 +81,8 @@ class Trained:
 
     def learn(self, dataset: Any, *, out: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
         """Learns new classes, as `cltrain.run(continue_from=...)` does, and becomes that run."""
-        if self._own_model is not None:
-            options["model"] = self._own_model
+        if self._module is not None:
+            options["model"] = self._module
         options.setdefault("device", self._device)
         outcome = runner.run(
             dataset=dataset, out=out, continue_from=self._path, **self._classes | options

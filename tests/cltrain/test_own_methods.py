@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import shutil
 import sys
 from dataclasses import dataclass
@@ -205,3 +206,16 @@ def test_a_mistake_is_named_before_any_weight_changes(arrays, options, message):
     with pytest.raises(InputError, match=message):
         cltrain.run(model=model, dataset=arrays, **SMALL | {"method": "er"} | options)
     assert torch.equal(flat(model.parameters()), before)
+
+
+def test_the_page_on_writing_a_method_can_be_followed(folder):
+    page = (EXAMPLE.parents[2] / "docs" / "own_method.md").read_text("utf-8")
+    blocks = re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL)
+    Path("my_file.py").write_text(dict(blocks)["python"])
+    Path("compare.yaml").write_text(dict(blocks)["yaml"])
+    assert dict(blocks)["python"] in EXAMPLE.read_text()
+    for line in (line for kind, text in blocks if kind == "sh" for line in text.splitlines()):
+        words = line.split()[1:]
+        if "--help" not in words:
+            assert main(words + ["--epochs=1", "--train-per-class=20"] * (words[0] == "run")) == 0
+    assert "my_file:ERACE" in next(folder.glob("runs/compare/report/*.html")).read_text()

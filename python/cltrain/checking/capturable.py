@@ -115,7 +115,7 @@ class _Reads(TorchFunctionMode):
             # Given the number of classes, it reads the labels only on the CPU, to check them.
             self.trace.paused = True
             result, self.trace.paused = func(*args, **kwargs or {}), False
-            self.trace.add(torch.ops.aten.one_hot.default, [*args], [result])
+            self.trace.made.add(_address(result))
             return result
         return func(*args, **kwargs or {})
 

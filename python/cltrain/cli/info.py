@@ -11,6 +11,7 @@ from cltrain.output import display
 
 
 def main() -> int:
+    """Prints the versions, and the backend of each op on each device."""
     console = display.console()
     python = platform.python_version()
     console.print(f"clkernels {ck.__version__}, torch {torch.__version__}, Python {python}")

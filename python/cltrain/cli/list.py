@@ -16,6 +16,7 @@ def _preset(name: str) -> tuple[str, ...]:
 
 
 def main(what: str | None = None) -> int:
+    """Prints the tables of methods, data sets and presets, or one of them."""
     methods = registry.installed() | registry.built_in(registry.METHOD)
     tables: dict[str, tuple[tuple[str, ...], Sequence[tuple[str, ...]]]] = {
         "methods": (("--method", ""), [(name, entry.summary) for name, entry in methods.items()]),
@@ -28,7 +29,7 @@ def main(what: str | None = None) -> int:
         ),
         "presets": (("--preset", "method", "data set", "model"), list(map(_preset, PRESETS))),
     }
-    for (first, *others), rows in (own for name, own in tables.items() if what in (None, name)):
+    for (first, *others), rows in (t for name, t in tables.items() if what in (None, name)):
         columns = (Column(title, overflow="fold") for title in others)
         table = Table(Column(first, no_wrap=True), *columns, box=display.BOX, pad_edge=False)
         for row in rows:

@@ -11,6 +11,7 @@ from cltrain.errors import InputError
 
 
 def main(folder: str, files: list[str], device: str = "auto", **classes: str | None) -> int:
+    """Classifies the samples of each file with a trained run."""
     run = trained.load(folder, device=device, **classes)  # type: ignore[arg-type]
     lines = csv.writer(sys.stdout, delimiter="\t", lineterminator="\n")
     paths = [Path(file).expanduser() for file in files]

@@ -7,6 +7,7 @@ from cltrain.report import page, runs
 
 
 def main(folders: list[str], out: str | None = None, baseline: str | None = None) -> int:
+    """Writes one page that compares the runs in the folders."""
     paths = [Path(folder).expanduser() for folder in folders]
     comparison = runs.gather(paths, baseline)
     first = paths[0] if paths[0].is_dir() else paths[0].parent

@@ -38,6 +38,7 @@ def main(
     config: str | None = None,
     **flags: Any,
 ) -> int:
+    """Trains one run or a whole sweep, and prints the results."""
     stored = {} if config is None else sweep.read_config(Path(config).expanduser())
     stored_out = stored.pop("out", None)
     folder = Path(str(out or stored_out)).expanduser() if out or stored_out else None
@@ -98,7 +99,7 @@ def _run_all(planned: list[sweep.Planned], root: Path, overwrite: bool) -> int:
                 outcome = error.results
         outcomes.setdefault(run.name, []).append(outcome)
     display.show_sweep(outcomes, root)
-    return int(any(each["status"] == "diverged" for own in outcomes.values() for each in own))
+    return int(any(each["status"] == "diverged" for runs in outcomes.values() for each in runs))
 
 
 def _note_request(settings: Settings, folder: Path) -> None:

@@ -12,5 +12,6 @@ MANIFEST_BYTES = 1 << 30
 
 
 def check(what: str, count: int, most: int, remedy: str = "") -> None:
+    """Refuses a count that is past its limit."""
     if count > most:
         raise InputError(f"there are {count:,} {what}, and the limit is {most:,}{remedy}")

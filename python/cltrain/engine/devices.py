@@ -38,6 +38,7 @@ def shared_by_ranks(name: str) -> bool:
 
 
 def check_precision(config: Config, device: torch.device) -> None:
+    """Refuses a precision that the GPU cannot compute in."""
     on_nvidia = device.type == "cuda" and not torch.version.hip
     if (
         config.precision == "bf16"
@@ -50,7 +51,7 @@ def check_precision(config: Config, device: torch.device) -> None:
         )
 
 
-def own_random_state(device: torch.device) -> contextlib.AbstractContextManager[None]:
+def forked_random_state(device: torch.device) -> contextlib.AbstractContextManager[None]:
     """Leaves the caller's random state as it was."""
     return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
 

@@ -27,11 +27,12 @@ from cltrain.output import display, results
 from cltrain.output.board import Board
 from cltrain.strategy.component import overridden_outside
 
-# Of the first task's samples, for the statistics that standardize the inputs.
+# At most so much of the first task is read for the statistics that standardize the inputs.
 _MOST_SAMPLES, _MOST_ELEMENTS = 2000, 1 << 26
 
 
 def plan_of(names: list[list[str]], scenario: str) -> Plan:
+    """The plan for tasks that have these class names."""
     return Plan(tuple(map(len, names if scenario == "classes" else names[:1])), len(names))
 
 
@@ -61,6 +62,7 @@ class Experiment:
         model: nn.Module | None,
         ranks: Ranks | None = None,
     ) -> "Experiment":
+        """Builds a new run, and scores the untrained model for forward transfer."""
         config, first, ranks = settings.config, tasks[0].train, ranks or Ranks()
         most = max(2, min(_MOST_SAMPLES, _MOST_ELEMENTS // first.example.shape[1:].numel()))
         names, some = [task.names for task in tasks], first[:: len(first) // most + 1].inputs
@@ -80,29 +82,34 @@ class Experiment:
                 "accuracy_untrained": untrained,
                 "accuracy_before": untrained[:1],
             }
-        if ranks.rank:  # or all would drop the same units
+        if ranks.rank:  # Otherwise dropout would drop the same units on every rank.
             torch.manual_seed(config.seed + ranks.rank)
         return experiment
 
     @property
     def learned(self) -> list[Task]:
+        """The tasks that have been trained and scored."""
         return self.tasks[: len(self.record.accuracy["class_il"])]
 
     def position(self, order: Tensor) -> dict[str, Any]:
-        own = map(generators.generator_state, generators.default_generators(self.strategy.device))
+        """Where the run stands, for a checkpoint. `order` is the state of the shuffle."""
+        states = map(
+            generators.generator_state, generators.default_generators(self.strategy.device)
+        )
         return {
             "steps_in_task": self.steps_in_task,
             "order": order,
-            "generators": self.ranks.gathered(list(own)),
+            "generators": self.ranks.gathered(list(states)),
             "tracker": None if self.analysis is None else self.analysis.tracker.state_dict(),
         }
 
     def go_to(self, position: dict[str, Any]) -> None:
+        """Takes the run to a stored position."""
         self.steps_in_task = position["steps_in_task"]
         self.order.set_state(position["order"])
         if self.ranks.rank < len(by_rank := position["generators"]):
-            own = generators.default_generators(self.strategy.device)
-            for pair in zip(own, by_rank[self.ranks.rank], strict=False):
+            defaults = generators.default_generators(self.strategy.device)
+            for pair in zip(defaults, by_rank[self.ranks.rank], strict=False):
                 generators.restore_generator(*pair)
         if self.analysis is not None and self.learned:
             self.analysis.load_state_dict(position["tracker"], self.learned)
@@ -150,6 +157,7 @@ class Experiment:
             return evaluate_ahead(self.strategy, task, self.settings.config.eval_batch_size)
 
     def results(self, status: str) -> dict[str, Any]:
+        """The contents of `results.json`."""
         record, first = self.record, self.tasks[0].index
         contents = {
             "format": results.FORMAT,

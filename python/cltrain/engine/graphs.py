@@ -50,11 +50,13 @@ class Recorder:
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
                 main.wait_stream(self.stream)
-        for own in caught:
-            if "called a synchronizing" in str(own.message):
-                waits.append(f"{own.filename}, line {own.lineno}")
+        for warning in caught:
+            if "called a synchronizing" in str(warning.message):
+                waits.append(f"{warning.filename}, line {warning.lineno}")
             else:
-                warnings.warn_explicit(own.message, own.category, own.filename, own.lineno)
+                warnings.warn_explicit(
+                    warning.message, warning.category, warning.filename, warning.lineno
+                )
 
     def capture(
         self, work: Callable[[], Tensor], generators: list[torch.Generator]
@@ -65,9 +67,10 @@ class Recorder:
             for generator in generators:
                 graph.register_generator_state(generator)
         default = torch.cuda.default_generators[self.device.index]
-        states = [(own, own.clone_state()) for own in (default, *generators)]
+        states = [(generator, generator.clone_state()) for generator in (default, *generators)]
         try:
-            # The first is for a capture that fails. A loader's thread may pin memory meanwhile.
+            # The outer context restores the stream if the capture fails. The error mode allows a
+            # loader's thread to pin memory during the capture.
             with (
                 torch.cuda.stream(torch.cuda.current_stream(self.device)),
                 torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"),
@@ -124,16 +127,16 @@ class CapturedSteps:
                 self._stop(f"a step waits for the device, in {waits[0]}")
             return loss
         if kind not in self.graphs:
-            own = [column.clone() for column in columns]
+            inputs = [column.clone() for column in columns]
             try:
                 captured = self.recorder.capture(
-                    lambda: stepper.device_step(*own), stepper.generators()
+                    lambda: stepper.device_step(*inputs), stepper.generators()
                 )
             except RuntimeError as error:
                 Recorder.failure = str(error).partition("\n")[0]
                 self._stop(f"capturing a step failed: {Recorder.failure}")
                 return stepper.step(*columns)
-            self.graphs[kind] = _Graph(own, *captured)
+            self.graphs[kind] = _Graph(inputs, *captured)
         graph = self.graphs[kind]
         for fixed, column in zip(graph.columns, columns, strict=True):
             fixed.copy_(column)

@@ -13,7 +13,10 @@ from cltrain.strategy.base import Strategy
 
 
 class PlainSGD(torch.optim.SGD):
-    """The same bits, without momentum or decay. On an MLP torch's bookkeeping takes longest."""
+    """SGD without momentum or weight decay, with the same bits as torch's.
+
+    It skips torch's bookkeeping, which takes longer than the update itself on a small MLP.
+    """
 
     @torch_private.without_profiler_hook
     def step(self, closure: Any = None) -> Any:
@@ -28,6 +31,7 @@ class PlainSGD(torch.optim.SGD):
 def build(
     strategy: Strategy, settings: Settings, generator: torch.Generator
 ) -> torch.optim.Optimizer:
+    """The optimizer for the model's and the method's parameters."""
     config, params = settings.config, lifecycle.parameters(strategy)
     common: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay}
     if settings.natural is not None:
@@ -50,6 +54,7 @@ def build(
 
 
 def can_fuse(strategy: Strategy, settings: Settings) -> bool:
+    """Whether torch's fused optimizers can train these parameters."""
     sparse = any(getattr(module, "sparse", None) is True for module in strategy.model.modules())
     floats = all(param.is_floating_point() for param in lifecycle.parameters(strategy))
     return settings.natural is None and floats and not sparse
@@ -59,16 +64,17 @@ def start_momentum(optimizer: torch.optim.Optimizer) -> None:
     """Fused SGD leaves its first momentum unwritten if that step overflows. Zeros act the same."""
     for group in optimizer.param_groups:
         if group.get("fused") and group.get("momentum"):
-            for param in filter(lambda own: own.requires_grad, group["params"]):
+            for param in filter(lambda p: p.requires_grad, group["params"]):
                 optimizer.state[param].setdefault("momentum_buffer", torch.zeros_like(param))
 
 
 def state_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Without its options, which come from the run's, and may differ on another device."""
-    return {key: own for key, own in optimizer.state_dict().items() if key != "param_groups"}
+    """The optimizer's state without its options, which may differ on another device."""
+    return {key: value for key, value in optimizer.state_dict().items() if key != "param_groups"}
 
 
 def load_state(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    """Loads the optimizer's state, and keeps its present options."""
     groups = optimizer.state_dict()["param_groups"]
     optimizer.load_state_dict(state | {"param_groups": groups})
 

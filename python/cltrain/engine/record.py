@@ -56,7 +56,7 @@ class Record:
         """Its part of `results.json`."""
         done = len(self.accuracy["class_il"])
         accuracies = {"accuracy": self.accuracy} | {
-            key: {kind: [own[kind] for own in rows[:done]] for kind in self.accuracy}
+            key: {kind: [row[kind] for row in rows[:done]] for kind in self.accuracy}
             for key, rows in self.ahead.items()
         }
         return {

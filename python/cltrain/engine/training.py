@@ -80,7 +80,7 @@ def train_task(
     else:
         lifecycle.check_steps_are_not_needed(stepper.objective)
     with needing_memory(f"the end of task {task.index + 1}", _SMALLER_STATE):
-        stepper.broadcast_state()  # on BatchNorm's statistics
+        stepper.broadcast_state()  # BatchNorm's statistics differ between ranks.
         stepper.end_task(task)
         stepper.broadcast_state()
 
@@ -147,7 +147,7 @@ class _Epochs:
             yield step, Rate(stepper.optimizer, strategy.device if captures else None)
 
     def _compiled(self, step: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """A short batch, or one from a memory that is still filling, is not worth a compilation."""
+        """Compiles full steps only. A short batch is not worth a compilation of its own."""
         network, size = self.stepper.strategy.network, self.config.batch_size
         first = math.ceil(self.stepper.strategy.memory.replay_size / size)
 
@@ -158,7 +158,7 @@ class _Epochs:
         return regular_ones_compiled
 
     def _must_stop(self, look: bool = False) -> bool:
-        """Also reads the losses, when it is time. Only then can the ranks agree to stop."""
+        """Whether to stop now. Several ranks agree on that only when they read the losses."""
         if look or len(self.losses) == _STEPS_BETWEEN_UPDATES:
             self._read_losses()
             return any(self.ranks.gathered(self.observer.stop_requested()))

@@ -131,7 +131,7 @@ class Watch(Observer):
         return outcome
 
     def _write_checkpoint(self, order: Tensor, outcome: dict[str, Any]) -> None:
-        position = self.run.position(order)  # all ranks add to it
+        position = self.run.position(order)  # Every rank takes part in this call.
         if self.out is not None and self.ranks.writes:
             start = time.perf_counter()
             state = {"learner": self.run.learner.state_dict(), "position": position}

@@ -36,11 +36,11 @@ def evaluate(
 
 def percentages(predicted: Sequence[Tensor], task: Task) -> dict[str, float]:
     """From the task's test predictions among all classes, and among its own."""
-    (among_all, among_own), labels, own = predicted, task.test.labels, task.classes
+    (among_all, within_task), labels, classes = predicted, task.test.labels, task.classes
     hits = {
         "class_il": among_all == labels,
-        "task_il": among_own == labels,
-        "routing": (among_all >= own.start) & (among_all < own.stop),
+        "task_il": within_task == labels,
+        "routing": (among_all >= classes.start) & (among_all < classes.stop),
     }
     return {measure: 100 * int(hit.sum()) / len(labels) for measure, hit in hits.items()}
 

@@ -3,11 +3,13 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-# Of each task: enough for a mean, and the memory stays small.
+# So many samples of each task are enough for a mean, and take little memory.
 _MOST_SAMPLES = 256
 
 
 class FeatureShift:
+    """Compares each task's features with those in `first`, which it fills as tasks are learned."""
+
     def __init__(self, first: dict[int, Tensor]) -> None:
         self.first = first
 

@@ -1,4 +1,4 @@
-"""Gradient episodic memory: turning a gradient that would raise the loss on stored samples."""
+"""Gradient episodic memory: projecting a gradient that would raise the loss on stored samples."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -110,7 +110,7 @@ class GEM(EpisodicMemory):
     @dataclass(frozen=True)
     class Options:
         margin: Weight = 0.5
-        """The least weight of each past task's gradient in a step that is turned."""
+        """The least weight of each past task's gradient in a projected step."""
 
     name = "gem"
     capture_blocker = "GEM solves for its weights on the host"

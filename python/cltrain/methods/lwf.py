@@ -24,7 +24,7 @@ class LwF(Strategy):
         alpha: Weight = 1.0
         """Weight of the distillation."""
         temperature: Positive = 2.0
-        """Of both networks' softmax in the distillation."""
+        """The temperature of both networks' softmax in the distillation."""
 
     name = "lwf"
     needs_teacher = True

@@ -50,7 +50,7 @@ class OVAPlugin(Plugin):
         router: Literal["ova", "ce", "prototypes", "none"] = "ova"
         """ova, ce for a softmax head in its place, prototypes for their class means, or none."""
         temperature: Positive = 0.05
-        """Of the router's head."""
+        """The temperature of the router's head."""
         positive: Share = 0.6
         """The share of the OVA loss that is on a sample's own class."""
         prototypes: Size = 100

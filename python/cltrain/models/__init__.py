@@ -25,6 +25,7 @@ BUILT_IN = ["mlp", *CONVOLUTIONAL]
 
 
 def check_name(name: str) -> None:
+    """Refuses an unknown --model before any data is read."""
     if factory.is_named(name):
         factory.find(name)
     elif name not in BUILT_IN:
@@ -35,7 +36,7 @@ def check_name(name: str) -> None:
 
 def prepare(
     config: Config,
-    own: nn.Module | None,
+    given: nn.Module | None,
     some: Tensor,
     classes: int,
     seed: int,
@@ -44,8 +45,8 @@ def prepare(
     own_head: bool = False,
 ) -> tuple[Network, Transform]:
     """The model on the device of `some` samples, and what turns such samples into its inputs."""
-    model, expected = own, None
-    if own is None and config.model not in BUILT_IN and not factory.is_named(config.model):
+    model, expected = given, None
+    if given is None and config.model not in BUILT_IN and not factory.is_named(config.model):
         from cltrain.models import pretrained
 
         chosen = config if loads_weights else dataclasses.replace(config, weights="random")
@@ -66,6 +67,7 @@ def prepare(
 
 
 def build(name: str, sample_shape: Sequence[int], classes: int) -> nn.Module:
+    """A built-in model with random weights."""
     if name == "mlp":
         return mlp(sample_shape, classes)
     if len(sample_shape) != 3:

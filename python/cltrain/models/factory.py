@@ -12,6 +12,7 @@ from cltrain.errors import InputError
 
 
 def is_named(name: str) -> bool:
+    """Whether the name has the form `module:factory`."""
     return re.fullmatch(r"[^\W\d][\w.]*:[^\W\d][\w.]*", name) is not None
 
 

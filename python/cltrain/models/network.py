@@ -211,7 +211,7 @@ class Network:
     def load(self, state: Weights) -> None:
         """Takes a state dict whose head has grown more than its own, or less."""
         for name, param in self.model.named_parameters():
-            in_head = self.head is not None and any(param is own for own in self.head.parameters())
+            in_head = self.head is not None and any(param is p for p in self.head.parameters())
             if in_head and (stored := state.get(name, param)).shape[:1] != param.shape[:1]:
                 param.grad = None
                 param.set_(param.new_empty(len(stored), *param.shape[1:]))  # type: ignore[call-overload]
@@ -236,7 +236,7 @@ def _pooled(features: Tensor) -> Tensor:
 
 
 class _Last:
-    """In place of a list of calls, whose length the compiler would guard on."""
+    """Holds the last call's input. The compiler would guard on the length of a list of calls."""
 
     inputs: Any = None
 

@@ -31,6 +31,7 @@ _UNREADABLE = (
 
 
 def check_name(name: str, built_in: list[str]) -> None:
+    """Refuses a name that is no timm model, hub name or folder, and suggests the nearest."""
     if timm.is_model(name) or "/" in name or Path(name).exists():
         return
     close = difflib.get_close_matches(name.lower(), [*built_in, *timm.list_models()], n=1)
@@ -148,9 +149,9 @@ def _check_fit(file: Path, given: dict[str, Tensor], wanted: dict[str, Tensor]) 
         "missing": [key for key in wanted if key not in given and "num_batches" not in key],
         "unexpected": [key for key in given if key not in wanted],
         "of another shape": [
-            f"{key} is {tuple(torch.as_tensor(given[key]).shape)}, not {tuple(own.shape)}"
-            for key, own in wanted.items()
-            if key in given and torch.as_tensor(given[key]).shape != own.shape
+            f"{key} is {tuple(torch.as_tensor(given[key]).shape)}, not {tuple(tensor.shape)}"
+            for key, tensor in wanted.items()
+            if key in given and torch.as_tensor(given[key]).shape != tensor.shape
         ],
     }
     listed = [

@@ -57,13 +57,14 @@ class BestKeysPool(nn.Module):
 class DualPool(nn.Module):
     """DualPrompt: a shared prompt in the first blocks, then the task's own in the next ones."""
 
-    def __init__(self, width: int, tasks: int, shared: tuple[int, int], own: tuple[int, int]):
-        """`shared` and `own` are each a number of blocks and a length."""
+    def __init__(self, width: int, tasks: int, shared: tuple[int, int], per_task: tuple[int, int]):
+        """`shared` and `per_task` are each a number of blocks and a length."""
         super().__init__()
         self.task = 0
         self.keys = _uniform(tasks, width)
         self.shared = _uniform(*shared, width)
-        self.own = _uniform(tasks, *own, width)
+        # Checkpoints hold the tasks' prompts under this name.
+        self.own = _uniform(tasks, *per_task, width)
 
     @torch.no_grad()
     def extend_tasks(self, tasks: int) -> None:
@@ -74,11 +75,11 @@ class DualPool(nn.Module):
 
     def forward(self, queries: Tensor) -> Mapping[int, Tensor]:
         if self.training:
-            own = self.own[self.task].expand(len(queries), -1, -1, -1)
+            chosen = self.own[self.task].expand(len(queries), -1, -1, -1)
         else:
-            own = self.own[_cosines(queries, self.keys[: self.task + 1].detach()).argmax(1)]
+            chosen = self.own[_cosines(queries, self.keys[: self.task + 1].detach()).argmax(1)]
         shared = self.shared.expand(len(queries), -1, -1, -1)
-        return dict(enumerate([*shared.unbind(1), *own.unbind(1)]))
+        return dict(enumerate([*shared.unbind(1), *chosen.unbind(1)]))
 
     def key_loss(self, queries: Tensor) -> Tensor:
         return (1 - _cosines(queries, self.keys[self.task, None])).mean()

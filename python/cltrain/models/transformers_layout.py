@@ -29,6 +29,7 @@ _UNUSED = ("classifier.", "pooler.", "embeddings.mask_token")
 
 
 def build(config: dict[str, Any], classes: int) -> nn.Module:
+    """The timm model that has the architecture of a `config.json`, with random weights."""
     kind = config.get("model_type")
     if kind not in ("vit", "dinov2"):
         raise InputError(
@@ -60,6 +61,7 @@ def build(config: dict[str, Any], classes: int) -> nn.Module:
 
 
 def image_format(config: dict[str, Any], preprocessor: dict[str, Any]) -> ImageFormat:
+    """The size and the statistics of the images that the checkpoint was trained on."""
     size = preprocessor.get("crop_size") or config.get("image_size", 224)
     dino, channels = config["model_type"] == "dinov2", config.get("num_channels", 3)
     return ImageFormat(

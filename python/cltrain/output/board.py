@@ -8,6 +8,7 @@ from cltrain.output import storage
 
 
 def check_usable(out: Path | None) -> None:
+    """Refuses --tensorboard if it has no folder to log to, or is not installed."""
     if out is None:
         raise InputError("tensorboard needs out=, the folder to log to")
     if importlib.util.find_spec("tensorboard") is None:
@@ -15,7 +16,7 @@ def check_usable(out: Path | None) -> None:
 
 
 class Board:
-    """Logs nothing without a folder."""
+    """Logs a run's figures for TensorBoard. Without a folder it does nothing."""
 
     def __init__(self, out: Path | None, steps: int) -> None:
         self.writer = None

@@ -53,6 +53,7 @@ class Pace:
 
 
 def write(contents: Checkpoint, folder: Path) -> None:
+    """Writes the folder's checkpoint, and keeps the one before it."""
     storage.write(
         folder / storage.CHECKPOINT,
         lambda stream: torch.save({"format": FORMAT} | contents, stream),
@@ -82,7 +83,7 @@ def unloadable_kinds(state: Any) -> list[str]:
 
 
 def read(path: Path) -> Checkpoint:
-    """From a run's folder, or the file itself. Its tensors are on the CPU."""
+    """Reads the checkpoint in a run's folder, or a checkpoint file. Its tensors are on the CPU."""
     if (file := path if path.is_file() else storage.checkpoint_in(path)) is None:
         raise InputError(
             f"{path} holds no checkpoint" if path.is_dir() else f"{path} does not exist"
@@ -119,6 +120,7 @@ def read(path: Path) -> Checkpoint:
 
 
 def on_device(state: Any, device: torch.device) -> Any:
+    """The state with all its tensors on the device."""
     return (
         state if device.type == "cpu" else torch_private.map_tensors(lambda t: t.to(device), state)
     )

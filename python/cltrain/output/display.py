@@ -18,16 +18,17 @@ BOX = box.SIMPLE_HEAD
 
 
 def console(*, stderr: bool = False) -> Console:
-    """Markup is off, so that a class name or a path stays text."""
+    """A console without markup, so that a class name or a path stays text."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, quiet=is_follower())
 
 
 def is_follower() -> bool:
-    """Under torchrun, only the first rank speaks."""
+    """Whether this is a later rank under torchrun. Only the first rank prints."""
     return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "0") != "0"
 
 
 def progress_bar(*, shown: bool) -> Progress:
+    """A progress display on standard error."""
     output = console(stderr=True)
     output.quiet = not shown
     return Progress(
@@ -42,13 +43,14 @@ def progress_bar(*, shown: bool) -> Progress:
 
 
 def accuracy_titles(scenario: str) -> dict[str, str]:
-    """Where each task has all classes, the two accuracies are one."""
+    """The accuracies to show. If each task has all classes, Class-IL and Task-IL are equal."""
     if scenario == "classes":
         return {"class_il": "Class-IL", "task_il": "Task-IL"}
     return {"class_il": "Domain-IL"}
 
 
 def show_results(results: dict[str, Any], folder: Path) -> None:
+    """Prints a run's accuracy matrices and its summary."""
     output = console()
     if results["accuracy"]["class_il"]:
         titles = accuracy_titles(results["config"]["scenario"])
@@ -69,7 +71,9 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
         )
     if results.get("analysis", {}).get("expected_forgetting") is not None:
         parts = {key: results["analysis"][key] for key in DECOMPOSITION}
-        shown = {key: "undefined" if own is None else f"{own:.3f}" for key, own in parts.items()}
+        shown = {
+            key: "undefined" if value is None else f"{value:.3f}" for key, value in parts.items()
+        }
         output.print("   ".join(f"{title} {shown[key]}" for key, title in DECOMPOSITION.items()))
     if results["backends"]:
         output.print(
@@ -87,6 +91,7 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
 
 
 def show_sweep(outcomes: dict[str, list[dict[str, Any]]], folder: Path) -> None:
+    """Prints a row for each setting of a sweep, with the mean and spread over its seeds."""
     first = next(iter(outcomes.values()))[0]
     titles = accuracy_titles(first["config"]["scenario"])
     table = Table(Column("setting", overflow="fold"), "seeds", *titles.values(), box=BOX)

@@ -26,6 +26,7 @@ class Estimate(NamedTuple):
 
 
 def estimate(values: Iterable[float | None], digits: int = 2) -> Estimate:
+    """The mean and the standard deviation. Both are undefined if any value is."""
     listed = list(values)
     known = [value for value in listed if value is not None]
     if not known or len(known) < len(listed):

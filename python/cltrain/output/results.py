@@ -22,7 +22,7 @@ DECOMPOSITION = {
 
 
 def metrics(results: dict[str, Any]) -> dict[str, dict[str, float | None]]:
-    """For each kind of accuracy, from `accuracy`, `accuracy_before` and `accuracy_untrained`."""
+    """Forgetting, transfer and the other metrics, for each kind of accuracy."""
     from clkernels.analysis import accuracy_metrics  # loads torch
 
     before, untrained = (results.get(f"accuracy_{key}") or {} for key in ("before", "untrained"))
@@ -37,12 +37,12 @@ def metrics(results: dict[str, Any]) -> dict[str, dict[str, float | None]]:
 def summarize(accuracy: dict[str, list[list[float]]]) -> dict[str, float | None]:
     """Means over tasks after the last one. What is undefined is None."""
     by_kind = metrics({"accuracy": accuracy})
-    summary = {kind: own["final_accuracy"] for kind, own in by_kind.items()}
+    summary = {kind: figures["final_accuracy"] for kind, figures in by_kind.items()}
     return summary | {"forgetting": by_kind["class_il"]["forgetting"]}
 
 
 def read(file: Path) -> dict[str, Any]:
-    """Checks all that a report or a sweep reads."""
+    """Reads a `results.json`, and checks every key that a report or a sweep uses."""
     try:
         if file.stat().st_size > _MOST_BYTES:
             raise InputError(f"{file} is larger than the limit of {_MOST_BYTES} bytes")
@@ -99,10 +99,10 @@ def _is_analysis(analysis: Any, results: dict[str, Any]) -> bool:
 
 
 def _is_config(config: Any, _: dict[str, Any]) -> bool:
-    parts = [own for key, own in config.items() if key.endswith("_options")]
+    parts = [part for key, part in config.items() if key.endswith("_options")]
     parts += config.get("add_options", {}).values()
     named = isinstance(config["method"], str) and type(config["seed"]) is int
-    return named and all(isinstance(own, dict) for own in parts)
+    return named and all(isinstance(part, dict) for part in parts)
 
 
 _REQUIREMENTS: dict[str, Callable[[Any, dict[str, Any]], bool]] = {
@@ -127,6 +127,7 @@ _REQUIREMENTS: dict[str, Callable[[Any, dict[str, Any]], bool]] = {
 
 
 def write(results: dict[str, Any], folder: Path) -> None:
+    """Writes the folder's `results.json`."""
     text = json.dumps(results, indent=1, ensure_ascii=False) + "\n"
     # A path's undecodable bytes become the escapes that JSON itself has for them.
     data = text.encode(errors="backslashreplace")

@@ -16,7 +16,7 @@ TENSORBOARD = "tensorboard"
 
 
 def claim(folder: Path, *, overwrite: bool, resumes: bool = False) -> None:
-    """Fails before training, not after it, if the results could not be written."""
+    """Prepares the folder, so that a run that could not write to it fails before training."""
     if not (overwrite or resumes):
         check_unused(folder)
     try:
@@ -32,6 +32,7 @@ def claim(folder: Path, *, overwrite: bool, resumes: bool = False) -> None:
 
 
 def check_unused(folder: Path) -> None:
+    """Refuses a folder that holds the results or the checkpoints of a run."""
     if any((folder / name).exists() for name in (RESULTS, CHECKPOINT, PREVIOUS)):
         goes_on = ", --resume" if checkpoint_in(folder) else ""
         raise InputError(
@@ -40,13 +41,14 @@ def check_unused(folder: Path) -> None:
 
 
 def checkpoint_in(folder: Path) -> Path | None:
-    """A run that is killed between two renames leaves only the previous one."""
+    """The latest checkpoint. A run killed between two renames leaves only the previous one."""
     return next(
         (file for name in (CHECKPOINT, PREVIOUS) if (file := folder / name).is_file()), None
     )
 
 
 def write(file: Path, fill: Callable[[BinaryIO], object], *, keep_as: str | None = None) -> None:
+    """Writes a file whole or not at all. The file that it replaces may be kept as `keep_as`."""
     partial = file.with_name(file.name + ".partial")
     try:
         with partial.open("wb") as stream:

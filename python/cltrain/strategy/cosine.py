@@ -1,3 +1,5 @@
+"""The cosine schedule."""
+
 import math
 
 

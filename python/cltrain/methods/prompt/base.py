@@ -63,7 +63,7 @@ class PromptStrategy(Strategy):
         return self._queries[samples]
 
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
-        optimizer.state.clear()  # or momentum would go on moving the last task's head and prompts
+        optimizer.state.clear()  # Momentum would go on moving the last task's head and prompts.
 
     def training_samples(self, task: Task) -> Samples:
         if self.transform.augments:

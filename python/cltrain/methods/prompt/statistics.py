@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class ClassStatistics:
-    """Of normalised features. Its memory does not grow with the samples."""
+    """Gaussians of the normalised features. Their size does not grow with the samples."""
 
     def __init__(self, width: int, shrinkage: float, device: torch.device) -> None:
         self.shrinkage = shrinkage

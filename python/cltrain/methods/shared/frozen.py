@@ -44,7 +44,7 @@ class FrozenFeatures(Strategy):
         return step
 
     def outputs(self, samples: Samples, batch_size: int) -> Iterator[Outputs]:
-        """A task is scored after each later one too, but goes through the network once."""
+        """The samples go through the network once, however often they are scored."""
         if samples not in self._known:
             parts = super().outputs(samples, min(batch_size, FEATURE_BATCH))
             self._known[samples] = Outputs.joined(list(parts))

@@ -1,0 +1,141 @@
+"""Each private API of torch that we use still does what we rely on."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+from clkernels import torch_private
+
+ROOT = Path(__file__).parents[1]
+MODULE = Path(torch_private.__file__)
+
+
+def test_no_other_module_uses_a_private_name_of_torch():
+    private = re.compile(r"\b(torch(\.\w+)*|forward_ad)\._(?!_|foreach_)|\._(buffers|values)\b")
+    files = [*ROOT.glob("clkernels/**/*.py"), *ROOT.glob("python/cltrain/**/*.py")]
+    assert [f.name for f in files if private.search(f.read_text("utf-8"))] == [MODULE.name]
+
+
+def test_each_name_has_a_test():
+    body = ast.parse(MODULE.read_text("utf-8")).body
+    names = [n.name for n in body if isinstance(n, ast.FunctionDef)]
+    names += [n.targets[0].id for n in body if isinstance(n, ast.Assign)]
+    assert [name for name in names if f"test_{name}" not in globals()] == []
+
+
+def test_below_autograd():
+    with torch_private.below_autograd():
+        assert not (2 * torch.ones(1, requires_grad=True)).requires_grad
+
+
+def test_any_requires_grad():
+    plain, trained = torch.ones(1), torch.ones(1, requires_grad=True)
+    assert torch_private.any_requires_grad(plain, 3, [plain, trained])
+    assert not torch_private.any_requires_grad(plain, None, [plain])
+
+
+class Noting(torch_private.dispatch_mode_class()):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.op = op
+        return op(*args, **kwargs or {})
+
+
+def test_dispatch_mode_class():
+    with Noting() as mode:
+        torch.ones(1).neg()
+    assert mode.op is torch.ops.aten.neg.default
+
+
+def test_dispatch_modes():
+    with Noting():
+        assert torch_private.dispatch_modes() == 1
+    assert torch_private.dispatch_modes() == 0
+
+
+def test_has_storage():
+    found = [torch_private.has_storage(torch.ones(2))]
+    torch.vmap(lambda row: found.append(torch_private.has_storage(row)) or row)(torch.ones(2, 2))
+    assert found == [True, False]
+
+
+def test_retains_graph():
+    found, leaf = [], torch.ones((), requires_grad=True)
+    leaf.register_hook(lambda _: found.append(torch_private.retains_graph()))
+    for retain in (True, False):
+        (2 * leaf).backward(retain_graph=retain)
+    assert found == [True, False]
+
+
+def test_key_after_autograd():
+    keys = torch._C._dispatch_keys(torch.ones(1, requires_grad=True))
+    keys = keys.remove(torch._C.DispatchKey.ADInplaceOrView)
+    assert torch_private.key_after_autograd(keys) == "CPU"
+
+
+def test_in_forward_mode():
+    with forward_ad.dual_level():
+        assert torch_private.in_forward_mode()
+    assert not torch_private.in_forward_mode()
+
+
+def test_dlpack_exchange_api():
+    assert type(torch_private.dlpack_exchange_api()).__name__ == "PyCapsule"
+
+
+def test_sparse_values():
+    tensor = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (3,), check_invariants=True)
+    assert torch_private.sparse_values(tensor).tolist() == [1, 2]
+
+
+def test_own_buffers():
+    norm = torch.nn.BatchNorm1d(2)
+    assert torch_private.own_buffers(norm)["running_mean"] is norm.running_mean
+
+
+def test_map_tensors():
+    tree = {"a": [torch.ones(2), 3], "b": (torch.ones(1), None)}
+    assert torch_private.map_tensors(len, tree) == {"a": [2, 3], "b": (1, None)}
+
+
+def test_leaves():
+    assert torch_private.leaves(({"a": [1, 2]}, 3)) == [1, 2, 3]
+
+
+def test_compiler_is_loaded():
+    code = "import torch; from clkernels.torch_private import compiler_is_loaded as loaded\n"
+    code += "assert not loaded(); torch.compile(abs); assert loaded()"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_recompile_limit():
+    traced = []
+    double = torch.compile(
+        lambda x: 2 * x, dynamic=False, backend=lambda g, _: traced.append(g) or g
+    )
+    with torch_private.recompile_limit(12):
+        for size in range(2, 14):
+            double(torch.ones(size))
+    assert len(traced) == 12
+
+
+def test_without_profiler_hook():
+    def step(self, closure=None):
+        pass
+
+    bare = type("Bare", (torch.optim.SGD,), {"step": torch_private.without_profiler_hook(step)})
+    bare([torch.ones(1, requires_grad=True)])
+    assert bare.step is step
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
+def test_end_allocating_to_pool():
+    assert "tuple" in torch._C._cuda_endAllocateToPool.__doc__.lower()
+    if torch.cuda.is_available():
+        with pytest.raises(RuntimeError):
+            torch_private.end_allocating_to_pool(torch.device("cuda:0"), (0, 12345))
