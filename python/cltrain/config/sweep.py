@@ -26,17 +26,19 @@ class _Seeds:
 
 
 class Planned(NamedTuple):
+    """One run of a sweep."""
+
     name: str
-    """Of the point of the sweep, which its seeds share."""
+    """The name of its point in the sweep, which all seeds of that point share."""
     folder: Path
-    """Within the sweep's folder."""
+    """Its folder, relative to that of the sweep."""
     options: dict[str, Any]
     settings: Settings
 
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        """YAML itself would let the later of two equal keys win."""
+        """Refuses a key that is given twice, where YAML would let the later one win."""
         seen = set()
         for key, _ in node.value:
             if (name := _option_name(key.value)) in seen:
@@ -68,17 +70,17 @@ def read_config(file: Path) -> dict[str, Any]:
 
 
 def _flattened(contents: Any) -> dict[str, Any]:
-    """Also takes a part's options nested, as `results.json` holds them."""
+    """The options with dotted keys. A part's options may be nested, as in `results.json`."""
     if not isinstance(contents, dict):
         raise InputError("it must hold lines of the form `option: value`, as must a sweep")
     options: dict[str, Any] = {}
     for key, value in contents.items():
         name = _option_name(key)
         if name == "add_options" and isinstance(value, dict):
-            options |= _flattened({f"{part}_options": own for part, own in value.items()})
+            options |= _flattened({f"{part}_options": inner for part, inner in value.items()})
         elif name.endswith("_options") and isinstance(value, dict):
             part = name.removesuffix("_options")
-            options |= {f"{part}.{_option_name(own)}": item for own, item in value.items()}
+            options |= {f"{part}.{_option_name(inner)}": item for inner, item in value.items()}
         elif isinstance(value, dict) and name != "sweep":
             raise InputError(f"{key} takes a value: write its options as `{key}.name: value`")
         else:
@@ -110,13 +112,13 @@ def plan(
     if not seeds:
         raise InputError("--seeds needs a list such as 0,1,2")
     axes = [_axes(grid, flags) for grid in grids or [{}]]
-    count = len(seeds) * sum(math.prod(map(len, own.values())) for own in axes)
+    count = len(seeds) * sum(math.prod(map(len, axis.values())) for axis in axes)
     if count > MOST_RUNS:
         raise InputError(f"the sweep has {count} runs, and the limit is {MOST_RUNS}")
     points: dict[str, tuple[str, dict[str, Any]]] = {}
-    for own in axes:
-        for values in itertools.product(*own.values()):
-            point = dict(zip(own, values, strict=True))
+    for axis in axes:
+        for values in itertools.product(*axis.values()):
+            point = dict(zip(axis, values, strict=True))
             name = ",".join(f"{key}={_shown(value)}" for key, value in point.items())
             try:
                 points.setdefault(repr(resolve(options | point)), (name, point))
@@ -132,7 +134,7 @@ def plan(
 
 
 def _axes(grid: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, list[Any]]:
-    axes = {key: own if isinstance(own, list) else [own] for key, own in grid.items()}
+    axes = {key: given if isinstance(given, list) else [given] for key, given in grid.items()}
     for key, values in axes.items():
         if key in ("seed", "seeds"):
             raise InputError("a sweep's seeds go beside it, as `seeds: [0, 1, 2]`")
@@ -146,11 +148,11 @@ def _shown(value: Any) -> str:
 
 
 def _folder_names(names: list[str]) -> list[str]:
-    """Safe on any file system, and distinct even where case is ignored."""
+    """A folder name for each point, valid on any file system and distinct if case is ignored."""
     folders: dict[str, str] = {}
     for name in names:
         stem = re.sub(r"[^\w.,=+-]", "_", name, flags=re.ASCII)[:_LONGEST_NAME]
         numbered = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
-        folder = next(own for own in numbered if own.lower() not in folders)
+        folder = next(candidate for candidate in numbered if candidate.lower() not in folders)
         folders[folder.lower()] = folder
     return list(folders.values())

@@ -31,20 +31,25 @@ _OTHER_NAMES = [
 
 
 def read_npz(path: Path, wanted: tuple[str, ...] = (*KEYS, "class_names")) -> dict[str, Any]:
-    """Other arrays are only named, for the message about a missing one. With none wanted: all."""
+    """The wanted arrays of an npz file by their usual names, or all of them if none is wanted.
+
+    Any other array is listed with the value None, so that a message can say what the file holds.
+    """
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             names = {name.lower(): name for name in archive.files}
             if wanted and not names.keys() & KEYS:
-                other = next((own for own in _OTHER_NAMES if names.keys() >= set(own)), ())
-                names |= {key: names[own] for key, own in zip(KEYS, other, strict=False)}
+                other = next(
+                    (spelling for spelling in _OTHER_NAMES if names.keys() >= set(spelling)), ()
+                )
+                names |= {key: names[spelling] for key, spelling in zip(KEYS, other, strict=False)}
             for part in ("val", "valid") if wanted and not names.keys() & KEYS[2:] else ():
                 names |= {f"{v}_test": names[key] for v in "xy" if (key := f"{v}_{part}") in names}
             used = {key: name for key, name in names.items() if key in wanted or not wanted}
             members = (
-                own
-                for own in zipfile.ZipFile(file).infolist()
-                if own.filename[:-4] in used.values()
+                member
+                for member in zipfile.ZipFile(file).infolist()
+                if member.filename[:-4] in used.values()
             )
             room.check_unpacked(path, sum(member.file_size for member in members))
             return dict.fromkeys(names) | {key: archive[name] for key, name in used.items()}
@@ -58,12 +63,14 @@ def read_npz(path: Path, wanted: tuple[str, ...] = (*KEYS, "class_names")) -> di
 
 
 def idx_path(folder: Path, stem: str) -> Path | None:
+    """The IDX file of that name in the folder, packed or not, or None if there is none."""
     # Browsers unpack the files, and some mirrors spell them "train-images.idx3-ubyte".
     names = (f"{stem}.gz", stem, stem.replace("-idx", ".idx"))
     return next((folder / name for name in names if (folder / name).is_file()), None)
 
 
 def read_idx(folder: Path, stem: str) -> np.ndarray:
+    """Reads one of the four IDX files of MNIST or Fashion-MNIST."""
     if (path := idx_path(folder, stem)) is None:
         raise InputError(f"{folder} holds some of the four data files, but not {stem}.gz")
     try:
@@ -74,7 +81,7 @@ def read_idx(folder: Path, stem: str) -> np.ndarray:
             room.check_unpacked(path, count := math.prod(shape))
             values = np.frombuffer(file.read(count + 1), np.uint8)
         if len(values) != count:
-            raise ValueError(f"it does not hold the {count} values that it announces")
+            raise ValueError(f"it does not hold the {count} values that its header gives")
     except InputError:
         raise
     except DAMAGED as error:

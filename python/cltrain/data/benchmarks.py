@@ -17,8 +17,11 @@ def _pairs(file: Path, separator: str | None = None) -> list[list[str]]:
 
 
 def _in_words(entries: list[Entry], words: dict[str, str]) -> Listing:
-    """WordNet's codes keep the usual order. Where two share a word, the code tells them apart."""
-    names = {label: words[label] for label in {own.label for own in entries} & words.keys()}
+    """Names the classes by WordNet's words, in the order of their codes.
+
+    Where two classes share a word, their codes are added to tell them apart.
+    """
+    names = {label: words[label] for label in {entry.label for entry in entries} & words.keys()}
     shared = [word for word in set(names.values()) if list(names.values()).count(word) > 1]
     return Listing(
         entries, {k: f"{word} ({k})" if word in shared else word for k, word in names.items()}
@@ -26,7 +29,7 @@ def _in_words(entries: list[Entry], words: dict[str, str]) -> Listing:
 
 
 def _tiny_imagenet(root: Path) -> Listing:
-    """Its test images have no labels, so the field scores on its validation images."""
+    """Scores on the validation images, as the field does, since the test images have no labels."""
     images = root / "val" / "images"
     if images.is_dir():
         if not (listed := _pairs(root / "val" / "val_annotations.txt")):
@@ -39,11 +42,13 @@ def _tiny_imagenet(root: Path) -> Listing:
 
 
 def _mini_imagenet(root: Path) -> Listing:
-    """Its three parts differ in their classes. All are used, with 100 of 600 images held out."""
+    """Pools the three parts, which differ in their classes, and holds out 100 of 600 images."""
     if (root / "images").is_dir() and (tables := sorted(root.glob("*.csv"))):
-        entries = [own for table in tables for own in manifest.read(table, root / "images").entries]
+        entries = [
+            entry for table in tables for entry in manifest.read(table, root / "images").entries
+        ]
     elif (root / "images").is_dir() and not folders.subfolders(root / "images"):
-        entries = [Entry(own, Path(own).name[:9]) for own in folders.images_in(root / "images")]
+        entries = [Entry(path, Path(path).name[:9]) for path in folders.images_in(root / "images")]
     else:
         entries = folders.read(root).entries
     trained = {entry.label for entry in entries if entry.part == "train"}
@@ -53,14 +58,15 @@ def _mini_imagenet(root: Path) -> Listing:
 
 
 def _imagenet_r(root: Path) -> Listing:
+    """Takes the class names from README.txt."""
     words = {code: word for code, word, *_ in _pairs(root / "README.txt")}
     return _in_words(folders.read(root).entries, words)
 
 
 def _domainnet(root: Path) -> Listing:
-    """The classes of all domains that are there, together."""
+    """Pools the classes of all the domains that are present."""
     entries = []
-    for domain in filter(lambda own: (root / own).is_dir(), _DOMAINS):
+    for domain in filter(lambda name: (root / name).is_dir(), _DOMAINS):
         lists = {part: _pairs(root / f"{domain}_{part}.txt") for part in ("train", "test")}
         if any(lists.values()) and not all(lists.values()):
             raise InputError(
@@ -76,9 +82,11 @@ def _domainnet(root: Path) -> Listing:
 
 
 class Benchmark(NamedTuple):
+    """How to recognise and read one published benchmark."""
+
     read: Callable[[Path], Listing]
     folders: tuple[str, ...]
-    """Its usual names."""
+    """The usual names of its folder."""
     is_in: Callable[[Path], bool]
     """Whether a folder of any name has its layout."""
 
@@ -108,11 +116,12 @@ BENCHMARKS = {
 
 
 def squeezed(name: str) -> str:
+    """The name in lower case and without separators, so that its spellings compare equal."""
     return name.lower().replace("-", "").replace("_", "")
 
 
 def locate(name: str, data_dir: Path) -> Path | None:
-    """Within the folder, or the folder itself."""
+    """The benchmark's folder, which is `data_dir` or lies in it, or None if it is not there."""
     benchmark, inside = BENCHMARKS[name], folders.subfolders(data_dir) if data_dir.is_dir() else []
     for folder in inside:
         if squeezed(folder.name) in map(squeezed, benchmark.folders):

@@ -17,13 +17,15 @@ from cltrain.errors import InputError
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")
 HELD_OUT = 0.2
-"""Of each class, where a data set has no test part."""
+"""The share of each class that is scored on, if a data set has no test part."""
 
 Arrays = Mapping[str, Any] | tuple[Any, ...] | list[Any]
 
 
 @dataclass
 class Dataset:
+    """The training and test samples of a data set, before they are cut into tasks."""
+
     train: Samples
     test: Samples
     class_names: list[str]
@@ -34,7 +36,7 @@ class Dataset:
     """Whether every streamed sample is known to be readable."""
 
     def checksums(self) -> dict[str, str]:
-        """They tell data sets apart that have the same name."""
+        """A checksum of each part, which tells apart data sets that have the same name."""
         for part, samples in (("train", self.train), ("test", self.test)):
             if part not in self.sums:
                 value = 0
@@ -46,7 +48,7 @@ class Dataset:
 
     @classmethod
     def of(cls, parts: list[Samples], names: list[str], sums: dict[str, str]) -> "Dataset":
-        """Without a second part, a share of the first is held out to be scored on."""
+        """Builds a data set from its parts. If there is only one, a share of it is held out."""
         if len(parts) == 1:
             held = torch.from_numpy(held_out(parts[0].labels.numpy()))
             parts = [parts[0][~held], parts[0][held]]
@@ -54,7 +56,7 @@ class Dataset:
 
     @classmethod
     def from_arrays(cls, arrays: Arrays, *, images: bool = False) -> "Dataset":
-        """With `images`, inputs of any dtype that have three or four dimensions become NCHW."""
+        """Checks arrays and builds a data set. With `images`, 3-D and 4-D inputs become NCHW."""
         if not isinstance(arrays, Mapping):
             if not isinstance(arrays, tuple | list) or len(arrays) not in (2, len(KEYS)):
                 raise InputError(f"a data set is a name, a path, a Dataset, or ({', '.join(KEYS)})")
@@ -80,19 +82,19 @@ class Dataset:
 def numbered(
     given: list[Any], names: Sequence[Any] | None, counts: list[int] | None = None
 ) -> tuple[list[Tensor], list[str]]:
-    """The training and maybe the test labels as numbers from 0, and the classes' names."""
+    """The labels of each part as numbers from 0, and the names of the classes."""
     parts = list(map(_labels, KEYS[1::2], given, counts or map(len, given)))
     classes = np.unique(parts[0])
     limits.check("classes", len(classes), limits.CLASSES, ": are the labels classes?")
     if unseen := sorted(set(parts[-1].tolist()) - set(classes.tolist())):
         raise InputError(f"y_test has labels that y_train lacks: {unseen[:10]}")
-    return [torch.from_numpy(np.searchsorted(classes, own)) for own in parts], _names(
+    return [torch.from_numpy(np.searchsorted(classes, labels)) for labels in parts], _names(
         classes, names
     )
 
 
 def held_out(labels: np.ndarray, share: float = HELD_OUT) -> np.ndarray:
-    """Which samples are scored on. No seed changes that, and no other class's samples do."""
+    """A mask of the samples to score on. It depends on no seed and on no other class."""
     held = np.zeros(len(labels), bool)
     for rows in np.split(labels.argsort(kind="stable"), np.bincount(labels).cumsum()[:-1]):
         count = min(len(rows) - 1, max(1, round(share * len(rows))))
@@ -101,6 +103,7 @@ def held_out(labels: np.ndarray, share: float = HELD_OUT) -> np.ndarray:
 
 
 def as_inputs(key: str, array: Any, images: bool) -> Tensor:
+    """Checks an array of samples, and converts it to the form in which samples are stored."""
     try:
         inputs = (
             array.detach()

@@ -1,4 +1,4 @@
-"""Domain-incremental tasks: all classes each time, seen through a change of the task's own."""
+"""Domain-incremental tasks: each has all classes, under its own permutation or rotation."""
 
 import functools
 import math
@@ -14,7 +14,7 @@ _ROTATED_AT_ONCE = 4096
 
 
 def changes(scenario: str, tasks: int, inputs: Tensor, seed: int) -> list[Change]:
-    """One for each task, for its training and its test samples alike. The seed fixes them."""
+    """The permutation or rotation of each task, for its training and test samples alike."""
     generator = torch.Generator().manual_seed(seed)
     if scenario == "permuted":
         places = math.prod(inputs.shape[2 if inputs.dim() == 4 else 1 :])
@@ -29,14 +29,14 @@ def changes(scenario: str, tasks: int, inputs: Tensor, seed: int) -> list[Change
 
 
 def _permuted(order: Tensor, inputs: Tensor) -> Tensor:
-    """A pixel's channels stay together."""
+    """Permutes the pixels, and keeps the channels of each pixel together."""
     return (
         inputs.reshape(-1, len(order)).index_select(1, order.to(inputs.device)).view(inputs.shape)
     )
 
 
 def rotated(angle: float, images: Tensor) -> Tensor:
-    """Anticlockwise about the centre, with black corners."""
+    """Rotates images anticlockwise about their centre. The corners become black."""
     _, _, height, width = images.shape
     cos, sin = math.cos(angle), math.sin(angle)
     turn = torch.tensor([[[cos, -sin * height / width, 0], [sin * width / height, cos, 0]]])

@@ -1,4 +1,4 @@
-"""Image files of any size and mode, as bytes of one shape."""
+"""Decoding image files of any size and mode into uint8 arrays of one shape."""
 
 import contextlib
 import statistics
@@ -32,6 +32,7 @@ _DAMAGED = (OSError, ValueError, SyntaxError, EOFError, struct.error)
 
 
 def is_image(path: Path) -> bool:
+    """Whether the name is that of an image file which is not hidden."""
     return path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
 
 
@@ -39,7 +40,7 @@ def is_image(path: Path) -> bool:
 def _opened(path: str) -> Iterator[Image.Image]:
     Image.init()
     try:
-        with Image.open(path, formats=[own for own in _FORMATS if own in Image.OPEN]) as image:
+        with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
             if image.width * image.height > limits.PIXELS:
                 raise Image.DecompressionBombError
             yield image
@@ -62,6 +63,7 @@ def _under_our_limit() -> Iterator[None]:
 
 
 def header_of(image: Image.Image) -> Header:
+    """What an image's header says, which can be read without decoding its pixels."""
     colour = Image.getmodebase(image.mode) != "L"
     if image.mode == "P" and image.palette and image.palette.mode == "RGB":
         entries = np.frombuffer(image.palette.getdata()[1], np.uint8)
@@ -70,6 +72,8 @@ def header_of(image: Image.Image) -> Header:
 
 
 def headers(paths: Iterable[str]) -> list[Header]:
+    """The header of each image file."""
+
     def read(path: str) -> Header:
         with _opened(path) as image:
             return header_of(image)
@@ -79,7 +83,7 @@ def headers(paths: Iterable[str]) -> list[Header]:
 
 
 def common_shape(found: Sequence[Header], image_size: int | None) -> Shape:
-    """Images of one small size stay as they are. Others become squares of their typical size."""
+    """The shape in which to store images: their own if it is small and shared, or a square."""
     channels, most = 3 if any(colour for colour, _, _ in found) else 1, image_size or _USUAL_SIDE
     sizes = {(height, width) for _, height, width in found}
     if len(sizes) == 1 and max(next(iter(sizes))) <= most:
@@ -89,7 +93,7 @@ def common_shape(found: Sequence[Header], image_size: int | None) -> Shape:
 
 
 def conformed(image: Image.Image, shape: Shape) -> np.ndarray:
-    """Upright, white where it is transparent, scaled to cover the shape, and cut to it."""
+    """The image as CHW bytes: upright, white where transparent, scaled and cropped to the shape."""
     channels, height, width = shape
     image.draft(None, (2 * max(height, width),) * 2)  # a large JPEG decodes at a fraction
     image = ImageOps.exif_transpose(image) or image
@@ -108,6 +112,7 @@ def conformed(image: Image.Image, shape: Shape) -> np.ndarray:
 
 
 def check_takes_images(example: Tensor) -> Shape:
+    """The shape of a model's stored samples. It raises if image files cannot be given that form."""
     if example.dtype != torch.uint8 or example.dim() != 4 or example.shape[1] not in (1, 3):
         raise InputError(
             f"the model learned from {example.dtype} samples of {tuple(example.shape[1:])}, so it "
@@ -118,10 +123,13 @@ def check_takes_images(example: Tensor) -> Shape:
 
 @dataclass(frozen=True)
 class FileReader:
+    """Decodes the image files at the given rows into one batch."""
+
     paths: Sequence[str]
     shape: Shape
 
     def __call__(self, rows: Tensor) -> Tensor:
+        """The images at those rows, as uint8 NCHW."""
         batch = np.empty((len(rows), *self.shape), np.uint8)
 
         def read(place: int, row: int) -> None:

@@ -24,11 +24,13 @@ PARTS = {
     **dict.fromkeys(["test", "testing"], "test"),
     **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "validation"),
 }
-# The headers that choose the stored shape. Every file is checked when it is read.
+# At most so many headers choose the stored shape. Every file is checked when it is decoded.
 _SURVEYED = 20_000
 
 
 class Entry(NamedTuple):
+    """One image file, with its label and the part of the split that it belongs to."""
+
     path: str
     label: str
     part: str = "train"
@@ -36,15 +38,19 @@ class Entry(NamedTuple):
 
 @dataclass
 class Listing:
+    """The image files that a folder or a manifest lists, before any is decoded."""
+
     entries: list[Entry]
     names: Mapping[str, str] = field(default_factory=dict)
-    """What to call a label, where it is only a code."""
+    """The class name for each label that is only a code."""
     tasks: list[list[str]] | None = None
     held_out: float = HELD_OUT
 
     def dataset(self, config: Config, like: Tensor | None) -> Dataset:
-        """`like` has the shape that a model has learned from."""
-        parts = {part: [own for own in self.entries if own.part == part] for part in PARTS.values()}
+        """The data set of these files. `like` has any shape that a model has learned from."""
+        parts = {
+            part: [entry for entry in self.entries if entry.part == part] for part in PARTS.values()
+        }
         train, test = parts["train"], parts["test"] or parts["validation"]
         if not train:
             raise InputError("there are no training images")
@@ -58,17 +64,22 @@ class Listing:
         if not test:
             held = held_out(np.array([numbers[entry.label] for entry in train]), self.held_out)
             train, test = (
-                [e for e, own in zip(train, held, strict=True) if own == side] for side in (0, 1)
+                [e for e, is_held in zip(train, held, strict=True) if is_held == side]
+                for side in (0, 1)
             )
         if like is None:
             some = (train + test)[:: len(train + test) // _SURVEYED + 1]
-            shape = images.common_shape(images.headers(own.path for own in some), config.image_size)
+            shape = images.common_shape(
+                images.headers(entry.path for entry in some), config.image_size
+            )
         else:
             shape = images.check_takes_images(like)
 
         def samples(entries: list[Entry]) -> Samples:
-            origin = Origin(images.FileReader([own.path for own in entries], shape), config.workers)
-            labels = torch.tensor([numbers[own.label] for own in entries], dtype=torch.int64)
+            origin = Origin(
+                images.FileReader([entry.path for entry in entries], shape), config.workers
+            )
+            labels = torch.tensor([numbers[entry.label] for entry in entries], dtype=torch.int64)
             example = torch.empty(0, *shape, dtype=torch.uint8)
             return Streamed(origin, torch.arange(len(entries)), example, labels)
 
@@ -76,19 +87,19 @@ class Listing:
             samples(train),
             samples(test),
             [self.names.get(label, label) for label in classes],
-            [[numbers[label] for label in own] for own in self.tasks or []],
+            [[numbers[label] for label in task] for task in self.tasks or []],
             {"train": _checksum(train), "test": _checksum(test)},
         )
 
 
 def as_label(text: str) -> str:
-    """macOS spells an accent in a file's name as two characters."""
+    """The text in Unicode's composed form, since macOS stores an accent as two characters."""
     whole = text.encode(errors="surrogateescape").decode(errors="replace")
     return unicodedata.normalize("NFC", whole)
 
 
 def in_natural_order(labels: Iterable[str]) -> list[str]:
-    """Whole numbers by their value, as in an npz file, and anything else as text."""
+    """Sorts whole numbers by their value, as in an npz file, and anything else as text."""
     labels = sorted(labels)
     return (
         sorted(labels, key=int) if all(re.fullmatch(r"-?\d{1,18}", s) for s in labels) else labels
@@ -96,7 +107,7 @@ def in_natural_order(labels: Iterable[str]) -> list[str]:
 
 
 def _checksum(entries: list[Entry]) -> str:
-    """Of labels, file names and sizes: reading a streamed set for it would take too long."""
+    """A checksum of labels, file names and sizes. Decoding a streamed set would take too long."""
     value = 0
     for path, label, _ in entries:
         try:

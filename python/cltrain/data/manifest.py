@@ -31,12 +31,14 @@ _ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252"]
 
 
 class Row(NamedTuple):
+    """One row of a manifest: its line number, and its cells by column."""
+
     line: int
     cells: dict[str, str]
 
 
 def read(file: Path, images: Path | None = None) -> Listing:
-    """A relative path starts at `images`, or else at the manifest's own folder."""
+    """Reads a manifest. A relative path starts at `images`, or else at the manifest's folder."""
     try:
         rows = list(_rows(file))
         entries = [_entry(row, images or file.parent) for row in rows]
@@ -64,8 +66,8 @@ def _rows(file: Path) -> Iterator[Row]:
                 f"line {reader.line_num} has more cells than the header: put quotes around a cell "
                 "that holds the separator"
             )
-        own = {name: cells[place] if place < len(cells) else "" for name, place in places.items()}
-        yield Row(reader.line_num, own)
+        named = {name: cells[place] if place < len(cells) else "" for name, place in places.items()}
+        yield Row(reader.line_num, named)
 
 
 def _text(file: Path) -> str:
@@ -97,11 +99,11 @@ def _below_header(text: str) -> tuple["csv._reader", list[str]]:  # type: ignore
 
 def _places(cells: list[str]) -> dict[str, int]:
     plain = [re.sub(r"[\W_]", "", cell).lower() for cell in cells]
-    found = {name: [own for own in known if own in plain] for name, known in _HEADINGS.items()}
+    found = {name: [h for h in known if h in plain] for name, known in _HEADINGS.items()}
     if found["path"] and found["label"]:
-        for heading in (own[0] for own in found.values() if own and plain.count(own[0]) > 1):
+        for heading in (h[0] for h in found.values() if h and plain.count(h[0]) > 1):
             raise InputError(f"its header has two columns called {heading}")
-    return {name: plain.index(own[0]) for name, own in found.items() if own}
+    return {name: plain.index(headings[0]) for name, headings in found.items() if headings}
 
 
 def _entry(row: Row, folder: Path) -> Entry:
@@ -115,8 +117,8 @@ def _entry(row: Row, folder: Path) -> Entry:
         )
     given = row.cells["path"]
     spellings = (
-        os.path.join(folder, os.path.expanduser(unicodedata.normalize(form, own)))
-        for own in (given, given.replace("\\", "/"))
+        os.path.join(folder, os.path.expanduser(unicodedata.normalize(form, spelling)))
+        for spelling in (given, given.replace("\\", "/"))
         for form in ("NFC", "NFD")
     )
     if (path := next(filter(os.path.isfile, spellings), None)) is None:
@@ -130,7 +132,7 @@ def _whole(text: str) -> str:
 
 
 def _check_spellings(rows: list[Row], entries: list[Entry]) -> None:
-    """Single letters apart: there A and a are two classes."""
+    """Refuses labels that differ only in case, except single letters, where A and a may differ."""
     first: dict[str, tuple[str, int]] = {}
     for row, (_, label, _) in zip(rows, entries, strict=True):
         spelling, line = first.setdefault(
@@ -144,7 +146,7 @@ def _check_spellings(rows: list[Row], entries: list[Entry]) -> None:
 
 
 def _tasks(rows: list[Row], entries: list[Entry]) -> list[list[str]]:
-    """Numbered tasks go by their numbers, and named ones as they first appear."""
+    """Each task's labels. Numbered tasks go by their numbers, and named ones as they appear."""
     of_label: dict[str, tuple[str, int]] = {}
     for row, entry in zip(rows, entries, strict=True):
         if task := _whole(row.cells["task"].casefold()):

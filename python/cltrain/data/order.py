@@ -19,18 +19,18 @@ def plan(
     *,
     tasks_given: bool = True,
 ) -> list[list[int]]:
-    """For each task, its classes' numbers in the data set. `classes` limits them."""
+    """Each task's classes, by their numbers in the data set. Only `classes` are used, if given."""
     wanted = set(range(len(dataset.class_names)) if classes is None else classes)
-    own = [kept for task in dataset.tasks or [] if (kept := [c for c in task if c in wanted])]
-    order = _ordered([c for task in own for c in task] or sorted(wanted), dataset, config)
+    listed = [kept for task in dataset.tasks or [] if (kept := [c for c in task if c in wanted])]
+    order = _ordered([c for task in listed for c in task] or sorted(wanted), dataset, config)
     if config.scenario != "classes":
         return [order] * config.tasks[0]
-    if tasks_given and config.tasks != (len(own),):
+    if tasks_given and config.tasks != (len(listed),):
         sizes = _task_sizes(config.tasks, len(order))
-    elif own:
+    elif listed:
         if config.class_order or config.class_seed is not None:
             raise InputError("the manifest sets the tasks: to order the classes anew, give --tasks")
-        sizes = list(map(len, own))
+        sizes = list(map(len, listed))
     else:
         sizes = _task_sizes((min(config.tasks[0], len(order)),), len(order))
     limits.check("tasks", len(sizes), limits.TASKS)
@@ -39,7 +39,7 @@ def plan(
 
 def _ordered(classes: list[int], dataset: Dataset, config: Config) -> list[int]:
     if config.class_seed is not None:
-        # The generator of iCaRL's code and its heirs, so that 1993 gives their order.
+        # iCaRL's code and many after it use this generator, so the seed 1993 gives their order.
         return np.random.RandomState(config.class_seed % 2**32).permutation(classes).tolist()
     if not config.class_order:
         return classes

@@ -1,4 +1,4 @@
-"""How much data may be held."""
+"""How much data may be held in memory."""
 
 import os
 
@@ -10,6 +10,7 @@ from cltrain.errors import InputError
 
 
 def memory_of(device: torch.device) -> int:
+    """The total memory of a device, in bytes."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     if not hasattr(os, "sysconf"):
@@ -18,11 +19,16 @@ def memory_of(device: torch.device) -> int:
 
 
 def streams(asked: bool | None, size: int, device: torch.device) -> bool:
-    """Held data may take a quarter of the memory: a method may copy it, and training needs some."""
+    """Whether to stream data of this size, unless the user has chosen.
+
+    Held data may take a quarter of the memory, because a method may copy it and training needs
+    some.
+    """
     return 4 * size > memory_of(device) if asked is None else asked
 
 
 def check_unpacked(name: object, size: int) -> None:
+    """Refuses an archive whose contents are past the limit, or would not fit in memory."""
     if size > (most := min(limits.UNPACKED_BYTES, memory_of(torch.device("cpu")))):
         raise InputError(
             f"{name} unpacks to {in_units(size)}, and the limit here is {in_units(most)}: give the "

@@ -16,13 +16,15 @@ Change = Callable[[Tensor], Tensor]
 Reader = Callable[[Tensor], Tensor]
 """From row numbers to those samples' inputs, on the CPU."""
 
-# Shuffled batches are gathered this many bytes at a time, which stay in the cache.
+# Shuffled batches are gathered in blocks of this size, which fit in the processor's cache.
 _BLOCK_BYTES = 1 << 19
 _LOADED_AT_ONCE = 256
 _MOST_WORKERS = 8
 
 
 class Samples:
+    """Inputs with their labels, held in tensors. Index it with a slice, row numbers or a mask."""
+
     def __init__(self, inputs: Tensor, labels: Tensor, queries: Tensor | None = None) -> None:
         self._inputs = inputs
         self.labels = labels
@@ -31,15 +33,17 @@ class Samples:
 
     @property
     def inputs(self) -> Tensor:
+        """All inputs as they are stored: before scaling, standardizing and augmentation."""
         return self._inputs
 
     @property
     def example(self) -> Tensor:
-        """No samples, but their shape, dtype and device."""
+        """An empty batch, which has the shape, dtype and device of the inputs."""
         return self._inputs[:0]
 
     @property
     def nbytes(self) -> int:
+        """The memory that the inputs take when they are held."""
         return len(self) * self.example.shape[1:].numel() * self.example.element_size()
 
     def __len__(self) -> int:
@@ -54,26 +58,31 @@ class Samples:
 
     @staticmethod
     def joined(parts: Sequence["Samples"]) -> "Samples":
+        """The samples of all parts, one after another."""
         return Samples(
             *(torch.cat([getattr(p, key) for p in parts]) for key in ("inputs", "labels"))
         )
 
     def annotated(self, labels: Tensor, queries: Tensor | None = None) -> "Samples":
+        """The same inputs with other labels and queries."""
         return Samples(self._inputs, labels, queries)
 
     def changed(self, change: Change) -> "Samples":
+        """The samples with a function applied to their inputs."""
         return Samples(change(self._inputs), self.labels)
 
     def to(self, device: torch.device) -> "Samples":
+        """The inputs and labels on that device."""
         return Samples(self._inputs.to(device), self.labels.to(device))
 
     def held(self) -> "Samples":
+        """The samples with all of their inputs in memory."""
         return self
 
     def batches(
         self, size: int | list[int], shuffle: torch.Generator | None = None, skip: int = 0
     ) -> Iterator[tuple[Tensor, ...]]:
-        """Inputs, labels and any queries, but for the first `skip` batches."""
+        """Yields tuples of inputs, labels and any queries, leaving out the first `skip` batches."""
         columns = [self._inputs, *self._annotations()]
         if shuffle is None:
             batches = zip(*(column.split(size) for column in columns), strict=True)
@@ -93,23 +102,25 @@ def _gathered(
     columns: list[Tensor], order: Tensor, sizes: list[int], together: int
 ) -> Iterator[tuple[Tensor, ...]]:
     blocks = [sizes[start : start + together] for start in range(0, len(sizes), together)]
-    for own, rows in zip(blocks, order.split(list(map(sum, blocks))), strict=True):
+    for block, rows in zip(blocks, order.split(list(map(sum, blocks))), strict=True):
         yield from zip(
-            *(column.index_select(0, rows).split(own) for column in columns), strict=True
+            *(column.index_select(0, rows).split(block) for column in columns), strict=True
         )
 
 
 @dataclass(frozen=True)
 class Origin:
+    """Where streamed samples are read from."""
+
     read: Reader
     workers: int | None
-    """None leaves their number to `workers_for`."""
+    """The number of processes that read ahead. If it is None, `workers_for` chooses."""
 
     def workers_for(self, device: torch.device) -> int:
-        """A GPU would idle while its thread decodes images. A CPU has no cores to spare."""
+        """How many processes read ahead: some for a GPU, which would idle, and none for a CPU."""
         if self.workers is not None:
             return self.workers
-        # Elsewhere a worker imports the user's script again, which may not be written for that.
+        # Without fork, a worker imports the user's script again, which may start another run.
         forks = multiprocessing.get_all_start_methods()[0] == "fork"
         if device.type == "cpu" or not forks or multiprocessing.current_process().daemon:
             return 0
@@ -118,7 +129,7 @@ class Origin:
 
 
 class Streamed(Samples):
-    """Holds only row numbers and labels. Asking for `inputs` reads them all."""
+    """Samples that are read when needed. Only row numbers and labels are held."""
 
     def __init__(
         self,
@@ -133,6 +144,7 @@ class Streamed(Samples):
 
     @property
     def inputs(self) -> Tensor:
+        """Reads all inputs into one tensor."""
         inputs = self.example.new_empty(len(self), *self.example.shape[1:])
         for part, (batch, *_) in zip(
             inputs.split(_LOADED_AT_ONCE), self.batches(_LOADED_AT_ONCE), strict=False
@@ -141,9 +153,9 @@ class Streamed(Samples):
         return inputs
 
     def __getitem__(self, rows: Tensor | slice) -> Samples:
-        own = self.rows[rows.cpu() if isinstance(rows, Tensor) else rows]
+        picked = self.rows[rows.cpu() if isinstance(rows, Tensor) else rows]
         queries = None if self.queries is None else self.queries[rows]
-        return Streamed(self.origin, own, self.example, self.labels[rows], queries)
+        return Streamed(self.origin, picked, self.example, self.labels[rows], queries)
 
     def __add__(self, other: Samples) -> Samples:
         read = _Joined(_reader_of(self), _reader_of(other), len(self))
@@ -154,20 +166,25 @@ class Streamed(Samples):
         return self._through(read, torch.cat([other.labels, self.labels]))
 
     def annotated(self, labels: Tensor, queries: Tensor | None = None) -> Samples:
+        """The same stream with other labels and queries."""
         return Streamed(self.origin, self.rows, self.example, labels, queries)
 
     def changed(self, change: Change) -> Samples:
+        """A stream that applies the function to each batch as it is read."""
         return self._through(_Composed(_reader_of(self), change), self.labels)
 
     def to(self, device: torch.device) -> Samples:
+        """A stream whose batches arrive on that device."""
         return Streamed(self.origin, self.rows, self.example.to(device), self.labels.to(device))
 
     def held(self) -> Samples:
+        """Reads all inputs into memory."""
         return Samples(self.inputs, self.labels, self.queries)
 
     def batches(
         self, size: int | list[int], shuffle: torch.Generator | None = None, skip: int = 0
     ) -> Iterator[tuple[Tensor, ...]]:
+        """Yields the same batches as held samples would, reading each in turn."""
         count, device = len(self), self.labels.device
         order = torch.arange(count) if shuffle is None else torch.randperm(count, generator=shuffle)
         wanted = self.rows[order].split(size)[skip:] if count else ()
@@ -176,7 +193,7 @@ class Streamed(Samples):
             batch_size=None,
             num_workers=self.origin.workers_for(device) if len(wanted) > 1 else 0,
             pin_memory=device.type == "cuda",
-            # Its own, or making a loader would move the generator that dropout draws from.
+            # Without its own generator, a loader would advance the one that dropout draws from.
             generator=torch.Generator().manual_seed(int(order[0]) if count else 0),
         )
         annotations = [
@@ -234,7 +251,7 @@ class _Joined:
     def __call__(self, rows: Tensor) -> Tensor:
         later = rows >= self.boundary
         wanted = (self.first, rows[~later]), (self.second, rows[later] - self.boundary)
-        inputs = torch.cat([read(own) for read, own in wanted if len(own)])
+        inputs = torch.cat([read(picked) for read, picked in wanted if len(picked)])
         return inputs[later.argsort(stable=True).argsort()]
 
 

@@ -24,12 +24,15 @@ _TORCHVISION = {
 
 
 def name_of(dataset: str) -> str | None:
-    """None for a path."""
+    """The usual spelling of a named data set, or None if `dataset` is a path."""
     return next((name for name in DATASETS if squeezed(name) == squeezed(dataset)), None)
 
 
 def load(config: Config, given: Any = None, like: Tensor | None = None) -> Dataset:
-    """`given` is data from Python. Image files are brought to the shape of `like`."""
+    """Reads the data set that `config` names, or takes `given`, which is data from Python.
+
+    Image files get the shape of `like`, which a model has learned from.
+    """
     if given is not None:
         parts = torch_datasets.parts_of(given)
         return torch_datasets.read(parts, config, like) if parts else Dataset.from_arrays(given)
@@ -55,7 +58,9 @@ def load(config: Config, given: Any = None, like: Tensor | None = None) -> Datas
 
 def _read_path(path: Path) -> Listing | dict[str, Any]:
     if path.is_dir():
-        known = next((own for own in BENCHMARKS.values() if own.is_in(path)), None)
+        known = next(
+            (benchmark for benchmark in BENCHMARKS.values() if benchmark.is_in(path)), None
+        )
         return (known.read if known else folders.read)(path)
     if not path.exists():
         if not (path.suffix or len(path.parts) > 1):
@@ -84,6 +89,7 @@ def _read_benchmark(name: str, data_dir: Path) -> tuple[Path, Listing | dict[str
 
 
 def read_named(name: str, folder: Path) -> dict[str, Any]:
+    """The arrays of one of torchvision's data sets, which is downloaded if it is missing."""
     import torchvision  # takes seconds, which a run on an npz file need not pay
 
     source, stems = getattr(torchvision.datasets, _TORCHVISION[name]), archives.IDX_FILES

@@ -1,4 +1,4 @@
-"""The data of a run: one data set, and another for each time that it went on to new tasks."""
+"""The stages of a run's data: the first data set, and one more for each --continue-from."""
 
 import dataclasses
 import warnings
@@ -17,10 +17,12 @@ from cltrain.errors import InputError, Notice
 
 FROM_PYTHON = "<tensors>"
 OPTIONS = ("dataset", "data_dir", "train_per_class", "test_per_class", "validation")
-"""Those that say where a stage's samples come from."""
+"""The options that say where a stage's samples come from."""
 
 
 class Stage(TypedDict):
+    """What a checkpoint holds about one data set, so that its tasks can be built again."""
+
     options: dict[str, Any]
     checksums: dict[str, str]
     plan: list[list[int]]
@@ -30,6 +32,7 @@ class Stage(TypedDict):
 
 
 def first(dataset: Dataset, config: Config, *, tasks_given: bool) -> Stage:
+    """The stage of a new run."""
     return _stage(dataset, config, order.plan(dataset, config, tasks_given=tasks_given), (0, 0))
 
 
@@ -44,14 +47,14 @@ def _stage(
 
 
 def findable(path: str) -> str:
-    """From any folder."""
+    """The path in a form that works from any current folder."""
     return path if path.startswith("~") else str(Path(path).absolute())
 
 
 def moved(stages: list[Stage], dataset: Dataset, config: Config) -> list[Stage]:
-    """The same data may lie elsewhere by now."""
+    """The stages with the data's present location. Data that has changed is refused."""
     last = stages[-1]
-    if changed := [p for p, own in dataset.checksums().items() if own != last["checksums"][p]]:
+    if changed := [p for p, crc in dataset.checksums().items() if crc != last["checksums"][p]]:
         raise InputError(
             f"the {changed[0]} samples of {config.dataset} are not those that the run began with: "
             "give the same --dataset, or start anew with another --out"
@@ -59,8 +62,10 @@ def moved(stages: list[Stage], dataset: Dataset, config: Config) -> list[Stage]:
     where = _stage(dataset, config, [], (0, 0))["options"]
     place = {name: where[name] for name in ("dataset", "data_dir")}
     return [
-        own | {"options": own["options"] | place} if own["checksums"] == last["checksums"] else own
-        for own in stages
+        stage | {"options": stage["options"] | place}
+        if stage["checksums"] == last["checksums"]
+        else stage
+        for stage in stages
     ]
 
 
@@ -72,7 +77,7 @@ def extended(
     *,
     tasks_given: bool,
 ) -> list[Stage]:
-    """With the data set's new classes as further tasks. `known` has each earlier task's names."""
+    """Adds a stage for the new classes of `dataset`. `known` has each earlier task's names."""
     numbers = {name: number for number, name in enumerate(dataset.class_names)}
     learned = {name for names in known for name in names}
     new = [number for number, name in enumerate(dataset.class_names) if name not in learned]
@@ -92,11 +97,11 @@ def extended(
     earlier = []
     for stage in stages:
         names = known[stage["start"][0] :][: len(stage["plan"])]
-        here = [name for own in names for name in own if name in numbers]
+        here = [name for task in names for name in task if name in numbers]
         if len(here) == sum(map(len, names)):  # as when a class's folder was added to the others
-            own = dataclasses.replace(config, **{n: stage["options"][n] for n in OPTIONS[2:]})
+            stored = dataclasses.replace(config, **{n: stage["options"][n] for n in OPTIONS[2:]})
             stage = _stage(
-                dataset, own, [[numbers[n] for n in task] for task in names], stage["start"]
+                dataset, stored, [[numbers[n] for n in task] for task in names], stage["start"]
             )
         elif here:
             raise InputError(
@@ -123,13 +128,15 @@ def load(
     *,
     forgiving: bool = False,
 ) -> tuple[list[Stage], list[Task]]:
-    """Stages and their tasks. If data is gone, `forgiving` leaves out all but the last."""
+    """The stages and their tasks. If earlier data is gone, `forgiving` keeps only the last."""
     tasks: list[Task] = []
     for stage in stages:
-        own = dataclasses.replace(config, **stage["options"])
+        stage_config = dataclasses.replace(config, **stage["options"])
         try:
             dataset = (
-                latest if stage["checksums"] == latest.checksums() else _earlier(stage, own, like)
+                latest
+                if stage["checksums"] == latest.checksums()
+                else _earlier(stage, stage_config, like)
             )
         except InputError as error:
             if not forgiving:
@@ -137,14 +144,16 @@ def load(
             message = f"{error}. Past classes are still predicted, but their tasks are not scored"
             warnings.warn(message, Notice, stacklevel=2)
             return load(stages[-1:], latest, config, device, like)
-        _check_alike(dataset.train.example, like, own.dataset)
-        tasks += split(dataset, own, device, stage["plan"], Start(*stage["start"], *tasks[-1:]))
+        _check_alike(dataset.train.example, like, stage_config.dataset)
+        tasks += split(
+            dataset, stage_config, device, stage["plan"], Start(*stage["start"], *tasks[-1:])
+        )
     return stages, tasks
 
 
 def _earlier(stage: Stage, config: Config, like: Tensor | None) -> Dataset:
     if config.dataset == FROM_PYTHON:
-        raise InputError("the data of earlier tasks came from Python, and is not at hand")
+        raise InputError("the data of earlier tasks came from Python, and is not available")
     dataset = sources.load(config, None, like)
     if dataset.checksums() != stage["checksums"]:
         raise InputError(f"{config.dataset}, the data of earlier tasks, has changed")
@@ -152,6 +161,7 @@ def _earlier(stage: Stage, config: Config, like: Tensor | None) -> Dataset:
 
 
 def check_names(tasks: list[Task], known: list[list[str]]) -> None:
+    """Refuses tasks whose classes have other names than those that the run knows."""
     for task in tasks:
         for now, before in zip(task.names, known[task.index], strict=True):
             if now != before:

@@ -17,12 +17,14 @@ _CHECKED_AT_ONCE = 256
 
 @dataclass(frozen=True, eq=False)
 class Task:
+    """One task of a run: its classes, and its training and test samples."""
+
     index: int
     classes: range
     """Labels count the classes in the order in which they are learned."""
     names: list[str]
     stored: Samples
-    """The training samples, before any change."""
+    """The training samples, before any permutation or rotation."""
     test: Samples
     """What the task is scored on: held-out training samples, under --validation."""
     previous: "Task | None" = field(default=None, repr=False)
@@ -32,6 +34,7 @@ class Task:
 
     @property
     def train(self) -> Samples:
+        """The training samples, with the task's permutation or rotation applied."""
         if self.change is None:
             return self.stored
         if self.index not in self.latest:
@@ -40,7 +43,7 @@ class Task:
         return self.latest[self.index]
 
     def so_far(self) -> list["Task"]:
-        """This one, and the earlier ones whose data is at hand."""
+        """The earlier tasks whose data is available, followed by this one."""
         tasks = [self]
         while (previous := tasks[-1].previous) is not None:
             tasks.append(previous)
@@ -49,7 +52,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Start:
-    """Where a data set's tasks lie in a run that has had others."""
+    """The first task index and first label of a data set, in a run that has had other data sets."""
 
     task: int = 0
     label: int = 0
@@ -63,7 +66,7 @@ def split(
     plan: list[list[int]] | None = None,
     start: Start | None = None,
 ) -> list[Task]:
-    """`plan` has each task's classes, by their numbers in the data set."""
+    """Cuts a data set into tasks. `plan` has each task's classes, by the data set's numbers."""
     plan, start = plan or order.plan(dataset, config), start or Start()
     if config.scenario == "classes":
         return _by_class(dataset, config, plan, device, start)
@@ -91,20 +94,20 @@ def _by_class(
         scored, test = dataset.train, [rows[n:] for rows, n in zip(train, kept, strict=True)]
         train = [rows[:n] for rows, n in zip(train, kept, strict=True)]
     for index, classes in enumerate(plan, start.task + 1):
-        if not any(len(test[own]) for own in classes):
-            listed = ", ".join(dataset.class_names[own] for own in classes)
+        if not any(len(test[number]) for number in classes):
+            listed = ", ".join(dataset.class_names[number] for number in classes)
             raise InputError(
                 f"task {index} has no samples to be scored on: its classes are {listed}"
             )
-    used = sum(len(train[own]) + len(test[own]) for classes in plan for own in classes)
+    used = sum(len(train[number]) + len(test[number]) for classes in plan for number in classes)
     streams = room.streams(config.stream, used * dataset.train[:1].nbytes, device)
 
     def samples(source: Samples, rows: list[Tensor], labels: range) -> Samples:
         numbers = torch.tensor(labels).repeat_interleave(torch.tensor(list(map(len, rows))))
-        own = source[torch.cat(rows)].annotated(numbers).to(device)
-        if streams and isinstance(own, Streamed) and not dataset.was_read:
-            collections.deque(own.batches(_CHECKED_AT_ONCE), 0)  # a bad file is named now
-        return own if streams else own.held()
+        picked = source[torch.cat(rows)].annotated(numbers).to(device)
+        if streams and isinstance(picked, Streamed) and not dataset.was_read:
+            collections.deque(picked.batches(_CHECKED_AT_ONCE), 0)  # a bad file is named now
+        return picked if streams else picked.held()
 
     tasks, previous, first = [], start.previous, start.label
     for index, classes in enumerate(plan, start.task):
@@ -113,7 +116,7 @@ def _by_class(
             [dataset.class_names[c] for c in classes],
         )
         parts = (
-            samples(source, [rows[own] for own in classes], labels)
+            samples(source, [rows[number] for number in classes], labels)
             for source, rows in ((dataset.train, train), (scored, test))
         )
         tasks.append(previous := Task(index, labels, names, next(parts), next(parts), previous))

@@ -24,22 +24,23 @@ _LABEL_KEYS = ("label", "labels", "target", "y")
 
 
 def parts_of(given: Any) -> list[Any] | None:
-    """The training set and maybe a test set, or None where `given` holds no such thing."""
+    """The training `Dataset` and maybe a test one, or None if `given` holds no `Dataset`."""
     if isinstance(given, Mapping):
         given = [given[key] for key in ("train", "test") if key in given]
     parts = list(given) if isinstance(given, tuple | list) else [given]
     fits = (
-        isinstance(own, data.Dataset)
+        isinstance(part, data.Dataset)
         or (
-            hasattr(own, "__getitem__")
-            and not isinstance(own, Tensor | np.ndarray | list | tuple | str | Mapping)
+            hasattr(part, "__getitem__")
+            and not isinstance(part, Tensor | np.ndarray | list | tuple | str | Mapping)
         )
-        for own in parts
+        for part in parts
     )
     return parts if len(parts) in (1, 2) and all(fits) else None
 
 
 def read(parts: list[Any], config: Config, like: Tensor | None) -> Dataset:
+    """Reads every item of the training `Dataset`, and of the test one if there is one."""
     some = [_pair(item)[0] for item in itertools.islice(_items(parts[0], _SURVEYED), _SURVEYED)]
     if not some:
         raise InputError("the data set has no samples")
@@ -49,9 +50,9 @@ def read(parts: list[Any], config: Config, like: Tensor | None) -> Dataset:
     elif isinstance(some[0], Image.Image):
         shape = images.common_shape(list(map(images.header_of, some)), config.image_size)
     example = _as_tensor(some[0], shape, 0)[:0]
-    found = [_read_once(_Reader(own, shape, example), config) for own in parts]
-    labels, names = numbered([own for _, own, _ in found], _class_names(parts[0]))
-    samples = [own.annotated(numbers) for (own, _, _), numbers in zip(found, labels, strict=True)]
+    found = [_read_once(_Reader(part, shape, example), config) for part in parts]
+    labels, names = numbered([given for _, given, _ in found], _class_names(parts[0]))
+    samples = [part.annotated(numbers) for (part, _, _), numbers in zip(found, labels, strict=True)]
     return Dataset.of(samples, names, {"train": found[0][2], "test": found[-1][2]})
 
 
@@ -73,7 +74,7 @@ def _pair(item: Any) -> tuple[Any, Any]:
 
 
 def _as_tensor(value: Any, shape: images.Shape | None, row: int) -> Tensor:
-    """As a batch of one."""
+    """One item's input as a batch of one."""
     if isinstance(value, Image.Image) and shape is not None:
         return torch.tensor(images.conformed(value, shape))[None]
     batch = value[None].cpu() if isinstance(value, Tensor) else np.asarray(value)[None]

@@ -16,7 +16,7 @@ PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float
 
 
 class ImageFormat(NamedTuple):
-    """What a pretrained model was trained on."""
+    """The side, mean and standard deviation of the images that a pretrained model takes."""
 
     size: int
     mean: Sequence[float]
@@ -29,7 +29,7 @@ class Transform:
     def __init__(
         self, some: Tensor, config: Config, seed: int, expected: ImageFormat | None = None
     ) -> None:
-        """`some` are samples of the first task alone, as later ones have not arrived."""
+        """`some` are samples of the first task only, so that later tasks do not leak in."""
         images = some.dim() == 4
         self._fused = images and some.dtype == torch.uint8
         colour = self._fused and some.shape[1] == 3
@@ -70,13 +70,15 @@ class Transform:
         self._resizes = self.size is not None and some.shape[2:] != (self.size, self.size)
 
     def plain(self, stored: Tensor) -> Tensor:
+        """The model's fp32 inputs for stored samples, without augmentation."""
         return self._assembled([stored], [None], False, torch.float32)
 
     def augmented(self, stores: list[Tensor], rows: list[Tensor | None]) -> Tensor:
-        """Those rows of each store, as one batch for a training step."""
+        """The given rows of each store, augmented and joined into one batch for a training step."""
         return self._assembled(stores, rows, bool(self.augments), self._dtype)
 
     def state_dict(self) -> dict[str, Any]:
+        """The statistics that standardize the inputs, and the state of the random crops."""
         return {
             "statistics": (self._mean, self._spread),
             "rng": self._rng.clone(),
@@ -84,6 +86,7 @@ class Transform:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restores what `state_dict` returned."""
         self._mean, self._spread = state["statistics"]
         self._rng.copy_(state["rng"])
         restore_generator(self.generator, state["generator"])
@@ -120,7 +123,7 @@ class Transform:
         self, stores: list[Tensor], rows: list[Tensor | None], random: bool
     ) -> Tensor:
         pairs = zip(stores, rows, strict=True)
-        stored = torch.cat([own if r is None else own.index_select(0, r) for own, r in pairs])
+        stored = torch.cat([store if r is None else store.index_select(0, r) for store, r in pairs])
         inputs = _scaled(self._crop_and_flip(stored) if random else stored)
         if self._mean is None or self._spread is None:
             return inputs

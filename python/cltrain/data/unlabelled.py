@@ -1,4 +1,4 @@
-"""What a user wants predictions for, as samples like those that the model learned from."""
+"""Converting the inputs of `predict` to samples like those that the model learned from."""
 
 import os
 from pathlib import Path
@@ -18,17 +18,18 @@ ARRAY_SUFFIXES = (".npy", ".npz")
 
 
 def samples(given: Any, like: Tensor) -> Samples:
+    """Converts image files, PIL images or an array to samples of the shape and dtype of `like`."""
     given = [given] if isinstance(given, str | os.PathLike | Image.Image) else given
     listed = isinstance(given, list | tuple)
     if listed and not given:
         return Samples(like, torch.zeros(0, dtype=torch.int64))
-    if listed and all(isinstance(own, str | os.PathLike) for own in given):
+    if listed and all(isinstance(item, str | os.PathLike) for item in given):
         reader = images.FileReader(list(map(os.fspath, given)), images.check_takes_images(like))
         rows = torch.arange(len(given))
         return Streamed(Origin(reader, 0), rows, like.cpu(), rows)
-    if listed and all(isinstance(own, Image.Image) for own in given):
+    if listed and all(isinstance(item, Image.Image) for item in given):
         shape = images.check_takes_images(like)
-        inputs = torch.tensor(np.stack([images.conformed(own.copy(), shape) for own in given]))
+        inputs = torch.tensor(np.stack([images.conformed(item.copy(), shape) for item in given]))
     else:
         try:
             array = given if isinstance(given, Tensor) else np.asarray(given)
@@ -39,7 +40,7 @@ def samples(given: Any, like: Tensor) -> Samples:
 
 
 def _like(array: Any, like: Tensor) -> Tensor:
-    """A batch or a single sample, in the stored layout or in one that training would convert."""
+    """Converts a batch or a single sample, in any layout that training takes."""
     failure = None
     for batch in (array, array[None]):
         for as_images in (False, True):
@@ -59,7 +60,7 @@ def _like(array: Any, like: Tensor) -> Tensor:
 
 
 def read_array(file: Path) -> np.ndarray:
-    """Of an npz file: its only array, or its test inputs."""
+    """Reads an npy file, or the only array or the test inputs of an npz file."""
     if not file.is_file():
         raise InputError(f"{file} does not exist")
     if file.suffix.lower() == ".npy":

@@ -36,18 +36,22 @@ _MOST_NUMBERED_TASKS = 12
 
 
 class Picture(NamedTuple):
+    """One figure of the report, with its caption and the stem of its files' names."""
+
     stem: str
     caption: str
     png: bytes
     pdf: bytes
 
     def files(self) -> dict[str, bytes]:
+        """The contents of its PNG and PDF files, by name."""
         return {f"{self.stem}.png": self.png, f"{self.stem}.pdf": self.pdf}
 
 
 def build(groups: Sequence[Group]) -> dict[str, Picture]:
+    """Draws all figures of the report, and returns them by stem."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables show such a name whole
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables show such a name
         return {stem: Picture(stem, text, *_saved(figure)) for stem, text, figure in _drawn(groups)}
 
 
@@ -75,7 +79,7 @@ def _drawn(groups: Sequence[Group]) -> Iterator[tuple[str, str, Figure]]:
 def _saved(figure: Figure) -> tuple[bytes, bytes]:
     png, pdf = io.BytesIO(), io.BytesIO()
     figure.savefig(png, format="png", dpi=150)
-    figure.set_layout_engine("none")  # it is laid out now
+    figure.set_layout_engine("none")  # saving the PNG has laid it out
     figure.savefig(pdf, format="pdf")
     return png.getvalue(), pdf.getvalue()
 
@@ -128,7 +132,7 @@ def _curves(groups: Sequence[Group]) -> Figure:
     for axes, (key, title) in zip(panels, titles.items(), strict=True):
         for group, style in _styled(groups):
             curves = np.array(
-                [[np.mean(row) for row in own["accuracy"][key]] for own in group.outcomes]
+                [[np.mean(row) for row in outcome["accuracy"][key]] for outcome in group.outcomes]
             )
             tasks, mean = np.arange(1, curves.shape[1] + 1), curves.mean(0)
             axes.plot(tasks, mean, label=_label(group, 48), **style)
@@ -153,7 +157,7 @@ def _matrices(groups: Sequence[Group], key: str) -> Figure:
         matrix = np.full((tasks, tasks), np.nan)
         for after in range(tasks):
             matrix[after, : after + 1] = np.mean(
-                [own["accuracy"][key][after] for own in group.outcomes], 0
+                [outcome["accuracy"][key][after] for outcome in group.outcomes], 0
             )
         edges = (0.5, tasks + 0.5, tasks + 0.5, 0.5)
         image = axes.imshow(matrix, cmap="Blues", vmin=0, vmax=100, extent=edges)
@@ -181,9 +185,10 @@ def _matrices(groups: Sequence[Group], key: str) -> Figure:
 
 
 def _parts(group: Group) -> dict[str, float]:
-    """The signed means, or nothing where one is undefined."""
+    """The signed means of the parts of forgetting, or an empty dict if one is undefined."""
     means = {
-        key: estimate(own[key] for own in tables.analyses(group)).mean for key in DECOMPOSITION
+        key: estimate(analysis[key] for analysis in tables.analyses(group)).mean
+        for key in DECOMPOSITION
     }
     known = {key: mean for key, mean in means.items() if mean is not None}
     return known if len(known) == len(means) else {}
@@ -194,11 +199,11 @@ def _decomposition(groups: Sequence[Group]) -> Figure:
     axes, rows = figure.subplots(), np.arange(len(groups))
     above, below = np.zeros((2, len(groups)))
     for key, colour in zip(("igg", "empirical_forgetting", "cgg"), _COLOURS, strict=False):
-        values = np.array([own[key] for own in parts])
+        values = np.array([means[key] for means in parts])
         start = np.where(values < 0, below, above)
         axes.barh(rows, values, 0.65, start, color=colour, label=DECOMPOSITION[key])
         above, below = above + values.clip(min=0), below + values.clip(max=0)
-    sums = [own["expected_forgetting"] for own in parts]
+    sums = [means["expected_forgetting"] for means in parts]
     axes.plot(
         sums,
         rows,
@@ -224,7 +229,11 @@ def _alignment(groups: Sequence[Group]) -> Figure:
         if _parts(group):
             cga, forgetting = (
                 np.array(
-                    [value for own in tables.analyses(group) for value in own["per_task"][key]],
+                    [
+                        value
+                        for analysis in tables.analyses(group)
+                        for value in analysis["per_task"][key]
+                    ],
                     float,
                 )
                 for key in ("cga", "empirical_forgetting")

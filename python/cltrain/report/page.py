@@ -1,4 +1,4 @@
-"""Writing the page, which holds all that it shows, and its figures and tables as files."""
+"""Writing the report: one self-contained page, and its figures and tables as separate files."""
 
 import base64
 import mimetypes
@@ -15,7 +15,7 @@ _MARK = '<meta name="generator" content="clkernels">'
 
 
 def write(comparison: Comparison, folder: Path) -> Path:
-    """An earlier report in the folder is replaced, and nothing else is."""
+    """Writes the report, and returns its page. It replaces an earlier report, and nothing else."""
     groups, page = comparison.groups, folder / "index.html"
     pictures, sheets = figures.build(groups), tables.build(groups)
     parts: list[figures.Picture | tables.Table] = [*pictures.values(), *sheets.values()]
@@ -39,10 +39,10 @@ def write(comparison: Comparison, folder: Path) -> Path:
         ours = page.is_file() and _MARK.encode() in page.read_bytes()
         if taken := [name for name in files if (folder / name).exists() and not ours]:
             raise InputError(f"{folder} holds {taken[0]} but no report: choose another --out")
-        if ours:  # or a part that this report lacks would stay, and look current
+        if ours:  # old files that this report does not replace would look current
             for name in re.findall(r'download="([\w-]+\.\w+)"', page.read_text("utf-8")):
-                for own in (name, name.replace(".pdf", ".png")):
-                    (folder / own).unlink(missing_ok=True)
+                for stale in (name, name.replace(".pdf", ".png")):
+                    (folder / stale).unlink(missing_ok=True)
         folder.mkdir(parents=True, exist_ok=True)
         for name, contents in reversed(files.items()):  # the page first, as it marks the folder
             (folder / name).write_bytes(contents)

@@ -12,11 +12,13 @@ from cltrain.errors import InputError, check_known
 from cltrain.output import results
 
 MOST_GROUPS = 100
-# They change nothing that a run learns, or only its rounding.
+# These options change what a run learns at most by rounding, so they form no new group.
 _INCIDENTAL = INCIDENTAL | {"seed", "analyze", "compile", "fused", "channels_last"}
 
 
 class Run(NamedTuple):
+    """One `results.json`: its path and its contents."""
+
     file: Path
     results: dict[str, Any]
 
@@ -30,23 +32,27 @@ class Group:
 
     @property
     def outcomes(self) -> list[dict[str, Any]]:
+        """The results of each seed."""
         return [run.results for run in self.by_seed.values()]
 
 
 class Comparison(NamedTuple):
+    """The groups of runs that a report compares, and the runs that it leaves out and why."""
+
     groups: list[Group]
-    """The first is the baseline."""
+    """The first group is the baseline."""
     left_out: list[tuple[Path, str]]
 
 
 def gather(paths: Sequence[Path], baseline: str | None) -> Comparison:
+    """Finds the runs under the paths, checks that they can be compared, and groups them."""
     files = {file.resolve(): file for path in paths for file in _files(path)}
     runs = [Run(file, results.read(file)) for file in files.values()]
     finished = [run for run in runs if run.results["status"] == "finished"]
     left_out = [
-        (file, str(own.get("error", "it has not finished")))
-        for file, own in runs
-        if own["status"] != "finished"
+        (file, str(outcome.get("error", "it has not finished")))
+        for file, outcome in runs
+        if outcome["status"] != "finished"
     ]
     if not finished:
         raise InputError(f"no run has finished. {left_out[0][0]}: {left_out[0][1]}")
@@ -83,20 +89,20 @@ def _files(path: Path) -> list[Path]:
     return found
 
 
-def dataset_name(own: dict[str, Any]) -> str:
-    """Without the folder, which may differ between machines. A Windows path also splits at "/"."""
-    return PureWindowsPath(str(own["config"].get("dataset"))).name
+def dataset_name(outcome: dict[str, Any]) -> str:
+    """The name of a run's data set without its folder, which may differ between machines."""
+    return PureWindowsPath(str(outcome["config"].get("dataset"))).name
 
 
-def _scoring(own: dict[str, Any]) -> dict[str, Any]:
-    """What the accuracies were measured on."""
-    config = own["config"]
+def _scoring(outcome: dict[str, Any]) -> dict[str, Any]:
+    """What a run's accuracies were measured on."""
+    config = outcome["config"]
     return {
-        "data set": re.sub(r"[-_]|\.npz$", "", dataset_name(own).lower()),
+        "data set": re.sub(r"[-_]|\.npz$", "", dataset_name(outcome).lower()),
         "scenario": config.get("scenario", "classes"),
-        "number of tasks": len(own["classes"]),
-        "tasks' classes": own["classes"],
-        "samples scored": own["scored_on"],
+        "number of tasks": len(outcome["classes"]),
+        "tasks' classes": outcome["classes"],
+        "samples scored": outcome["scored_on"],
         "--validation": config.get("validation"),
         "--test-per-class": None if config.get("validation") else config.get("test_per_class"),
         "--train-per-class": config.get("train_per_class") if config.get("validation") else None,
@@ -111,9 +117,9 @@ def _check_comparable(first: Run, other: Run) -> None:
     ours, theirs = _scoring(first.results), _scoring(other.results)
     part = "test" if first.results["scored_on"] == "test" else "train"
     if all(sums := [_checksum(run, part) for run in (first, other)]):
-        for scoring, own in zip((ours, theirs), sums, strict=True):
+        for scoring, checksum in zip((ours, theirs), sums, strict=True):
             del scoring["data set"]
-            scoring["data sets' checksums"] = own
+            scoring["data sets' checksums"] = checksum
     for aspect, value in ours.items():
         if theirs[aspect] != value:
             shown = "" if isinstance(value, list) else f", {theirs[aspect]} and {value}"
@@ -123,9 +129,9 @@ def _check_comparable(first: Run, other: Run) -> None:
             )
 
 
-def flat_options(own: dict[str, Any]) -> dict[str, Any]:
-    """Flat. An option that came after a run was stored had its default there."""
-    config = json.loads(json.dumps(vars(Config()))) | own["config"]
+def flat_options(outcome: dict[str, Any]) -> dict[str, Any]:
+    """A run's options with dotted keys. An option that is newer than the run gets its default."""
+    config = json.loads(json.dumps(vars(Config()))) | outcome["config"]
     nested = {
         key.removesuffix("_options"): config.pop(key)
         for key in list(config)
@@ -134,7 +140,7 @@ def flat_options(own: dict[str, Any]) -> dict[str, Any]:
     nested |= nested.pop("add", {})
     for part, options in nested.items():
         config |= {f"{part}.{name}": value for name, value in options.items()}
-    config["terms"] = own.get("terms", [])
+    config["terms"] = outcome.get("terms", [])
     return {key: value for key, value in config.items() if key not in _INCIDENTAL}
 
 
@@ -149,11 +155,11 @@ def _grouped(runs: list[Run]) -> list[Group]:
         )
     options = list(map(json.loads, alike))
     groups: list[Group] = []
-    for name, own in zip(_names(options), alike.values(), strict=True):
+    for name, members in zip(_names(options), alike.values(), strict=True):
         # One seed twice means that something else differs, such as a model given from Python.
-        repeats = len({run.results["config"]["seed"] for run in own}) < len(own)
+        repeats = len({run.results["config"]["seed"] for run in members}) < len(members)
         by_folder: dict[str, Group] = {}
-        for run in own:
+        for run in members:
             folder = run.file.parent
             folder = folder.parent if re.fullmatch(r"seed-\d+", folder.name) else folder
             label = f"{name} in {folder}" if repeats else name
@@ -171,23 +177,26 @@ def _grouped(runs: list[Run]) -> list[Group]:
 
 
 def _names(settings: list[dict[str, Any]]) -> list[str]:
-    """The method, and each option that is not as in most of the settings that have it."""
+    """A name for each setting: its method, and the options in which it differs from most others."""
 
-    def telling(key: str, own: dict[str, Any]) -> bool:
+    def is_unusual(key: str, options: dict[str, Any]) -> bool:
         family = [
-            s for s in settings if s["method"] == own["method"] or not key.startswith("method.")
+            s for s in settings if s["method"] == options["method"] or not key.startswith("method.")
         ]
         values = [repr(other[key]) for other in family if key in other]
         counts = {value: values.count(value) for value in values}
         usual = [value for value, count in counts.items() if count == max(counts.values())]
-        return key != "method" and usual != [repr(own[key])]
+        return key != "method" and usual != [repr(options[key])]
 
     def shown(value: Any) -> str:
         return "+".join(map(str, value)) or "none" if isinstance(value, list) else str(value)
 
     return [
         ", ".join(
-            [str(own["method"]), *(f"{k} {shown(v)}" for k, v in own.items() if telling(k, own))]
+            [
+                str(options["method"]),
+                *(f"{k} {shown(v)}" for k, v in options.items() if is_unusual(k, options)),
+            ]
         )
-        for own in settings
+        for options in settings
     ]

@@ -1,4 +1,4 @@
-"""The report's tables, and their CSV, Markdown and LaTeX forms. Text stays text in each."""
+"""The report's tables, and their CSV, Markdown and LaTeX forms, in which names are escaped."""
 
 import csv
 import io
@@ -45,7 +45,7 @@ def paired(group: Group, baseline: Group, key: str) -> Estimate:
     """The mean difference on the seeds that both have, with Student's 95% interval."""
     seeds = sorted(group.by_seed.keys() & baseline.by_seed.keys())
     finals = (
-        [final(own.by_seed[seed].results, key) for seed in seeds] for own in (group, baseline)
+        [final(side.by_seed[seed].results, key) for seed in seeds] for side in (group, baseline)
     )
     mean, spread, *_ = estimate(ours - theirs for ours, theirs in zip(*finals, strict=True))
     if spread is not None:
@@ -54,33 +54,39 @@ def paired(group: Group, baseline: Group, key: str) -> Estimate:
 
 
 def final(outcome: dict[str, Any], key: str) -> float:
+    """A run's mean accuracy over all tasks after the last one. `key` is class_il or task_il."""
     return statistics.fmean(outcome["accuracy"][key][-1])
 
 
 def titles(groups: Sequence[Group]) -> dict[str, str]:
+    """The title of each kind of accuracy that the runs' scenario has, by its key."""
     return accuracy_titles(groups[0].outcomes[0]["config"].get("scenario", "classes"))
 
 
 def analyses(group: Group) -> list[dict[str, Any]]:
+    """The forgetting analysis of each seed that has one."""
     return [outcome["analysis"] for outcome in group.outcomes if "analysis" in outcome]
 
 
 @dataclass(frozen=True)
 class Table:
+    """One table of the report, with its note and the stem of its files' names."""
+
     stem: str
     note: str
     head: list[str]
     rows: list[list[str | Estimate]]
 
     def files(self) -> dict[str, bytes]:
-        # With the mark of UTF-8, without which a spreadsheet misreads names that are not ASCII.
+        """The contents of its CSV, Markdown and LaTeX files, by name."""
+        # Without the byte order mark, a spreadsheet misreads names that are not ASCII.
         forms = {"csv": "\ufeff" + self._csv(), "md": self._markdown(), "tex": self._latex()}
         return {
             f"{self.stem}.{suffix}": text.encode(errors="replace") for suffix, text in forms.items()
         }
 
     def _csv(self) -> str:
-        """An estimate is two columns of plain numbers."""
+        """The table as CSV, where each estimate becomes two columns of plain numbers."""
         columns: list[list[Any]] = []
         for title, *cells in zip(self.head, *self.rows, strict=True):
             if not (estimates := [cell for cell in cells if isinstance(cell, Estimate)]):
@@ -122,6 +128,7 @@ class Table:
 
 
 def build(groups: Sequence[Group]) -> dict[str, Table]:
+    """Makes all tables of the report, and returns them by stem."""
     tables = [_side_by_side(groups), *(_metrics(groups, *item) for item in titles(groups).items())]
     if analysed := [group for group in groups if analyses(group)]:
         tables.append(_decomposition(analysed))
@@ -129,7 +136,11 @@ def build(groups: Sequence[Group]) -> dict[str, Table]:
     rows: list[Any] = [[str(task), ", ".join(names)] for task, names in enumerate(classes, 1)]
     tables.append(Table("tasks", "", ["Task", "Classes"], rows))
     first, *others = (flat_options(group.outcomes[0]) for group in groups)
-    shared = [key for key in first if all(key in own and own[key] == first[key] for own in others)]
+    shared = [
+        key
+        for key in first
+        if all(key in options and options[key] == first[key] for options in others)
+    ]
     rows = [[key, str(first[key])] for key in shared] or [["", ""]]
     tables.append(Table("options", "", ["Option", "Value"], rows))
     rows = [[g.name, str(seed), str(run.file)] for g in groups for seed, run in g.by_seed.items()]
@@ -167,7 +178,9 @@ def _metrics(groups: Sequence[Group], key: str, title: str) -> Table:
     rows: list[list[str | Estimate]] = []
     for group in groups:
         by_seed = [results.metrics(outcome)[key] for outcome in group.outcomes]
-        rows.append([group.name, *(estimate(own[name] for own in by_seed) for name in _METRICS)])
+        rows.append(
+            [group.name, *(estimate(metrics[name] for metrics in by_seed) for name in _METRICS)]
+        )
     note = (
         "Forgetting is a task's best earlier accuracy minus its last. From peak also counts the "
         "last in the best, from first starts where the task was just learned, and stepwise is the "
@@ -180,9 +193,12 @@ def _decomposition(groups: Sequence[Group]) -> Table:
     rows: list[list[str | Estimate]] = [
         [
             group.name,
-            *(estimate((own[key] for own in analyses(group)), 3) for key in DECOMPOSITION),
             *(
-                estimate((own["absolute"][key] for own in analyses(group)), 3)
+                estimate((analysis[key] for analysis in analyses(group)), 3)
+                for key in DECOMPOSITION
+            ),
+            *(
+                estimate((analysis["absolute"][key] for analysis in analyses(group)), 3)
                 for key in ("igg", "cgg")
             ),
         ]
