@@ -49,9 +49,13 @@ def reloaded(holder):
     return holder
 
 
+def options_of(curvature):
+    return {"curvature": "kfac", "rank": 3} if curvature == "low rank" else {"curvature": curvature}
+
+
 def refresh(loop, curvature):
     optimizer = ck.optim.Refresh(
-        loop.sgd, loop.model, curvature, interval=1, generator=loop.generator
+        loop.sgd, loop.model, interval=1, generator=loop.generator, **options_of(curvature)
     )
     optimizer.update_curvature(loop.batches)
     ck.nn.grow_linear(loop.model[-1], 5, optimizer)
@@ -61,7 +65,7 @@ def refresh(loop, curvature):
 
 def natural_gradient(loop, curvature):
     optimizer = ck.optim.NaturalGradient(
-        loop.model.parameters(), loop.model, 0.01, curvature=curvature, generator=loop.generator
+        loop.model.parameters(), loop.model, 0.01, generator=loop.generator, **options_of(curvature)
     )
     optimizer.update_curvature(loop.batches)
     reloaded(optimizer)
@@ -69,7 +73,7 @@ def natural_gradient(loop, curvature):
 
 
 def weight_penalty(loop, curvature):
-    penalty = ck.objective.WeightPenalty(loop.model, curvature)
+    penalty = ck.objective.WeightPenalty(loop.model, **options_of(curvature))
     penalty.update(loop.batches)
     reloaded(penalty)
 
@@ -180,7 +184,7 @@ def tracker(loop):
     return lambda: [figures]
 
 
-CURVATURES = "diagonal", "kfac", "ekfac"
+CURVATURES = "diagonal", "kfac", "ekfac", "low rank"
 USES = [(use, kind) for use in (refresh, natural_gradient, weight_penalty) for kind in CURVATURES]
 USES += [(use,) for use in (schedules, potentials, replay_buffer, progressive_etf, koppa, tracker)]
 

@@ -39,3 +39,33 @@ def test_kfac_ascent(compare, device, size):
         },
         rounds=5 if size == "large" else 31,
     )
+
+
+def test_low_rank_kfac_ascent(compare, device):
+    name, shapes = workloads.parameter_shapes(device)
+    shapes = [(s[0], s[1:].numel()) for s in shapes if len(s) in (2, 4)]
+    weights, grads, scales = workloads.ascent_operands(shapes, device)
+
+    def factor(scales, rank, dtype):
+        """The time does not depend on the values, but the last scales must be the least."""
+        vectors = (torch.randn(n, min(n, rank), device=device) / n for n in scales.shape[::-1])
+        kept = scales[: rank + 1, : rank + 1].sort(0, True).values.sort(1, True).values
+        return *(side.to(dtype) for side in vectors), kept
+
+    def step(rank, dtype):
+        factors = [factor(layer, rank, dtype) for layer in scales]
+        options = {"lr": 1e-3, "damping": 1.0, "bf16_products": dtype is torch.bfloat16}
+        return factors, lambda: ck.kfac_ascent_(weights, grads, factors, **options)
+
+    (low, ours), (full, _) = step(256, torch.float32), step(1 << 20, torch.float32)
+    sizes = [round(sum(part.nbytes for f in each for part in f) / 1e6) for each in (low, full)]
+    compare(
+        f"`kfac_ascent_` with noise at rank 256 ({sizes[0]} MB of factors), {name}",
+        {
+            timing.OURS: ours,
+            "rank 256, bf16 products": step(256, torch.bfloat16)[1],
+            "full, bf16 products": step(1 << 20, torch.bfloat16)[1],
+            f"full, per-layer eager ({sizes[1]} MB)": lambda: eager(weights, grads, full),
+        },
+        rounds=3,
+    )

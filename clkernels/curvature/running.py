@@ -120,7 +120,7 @@ class RunningDiagonal:
         return {"fisher": dict(self.fisher), "mean": self.mean, "samples": self.samples}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.keys() != self.state_dict().keys():
+        if ("blocks" in state) != ("blocks" in self.state_dict()):
             raise ValueError("the stored curvature is of the other kind, diagonal or kfac")
         params = dict(self.model.named_parameters())
         if unknown := sorted(state["fisher"].keys() - params.keys()):

@@ -1,43 +1,52 @@
 """Kronecker factors that are summed over tasks."""
 
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from clkernels import distributed
 from clkernels.curvature import kfac
-from clkernels.curvature.running import Counted, RunningDiagonal, Step, check_finite, mean_of
+from clkernels.curvature.block import Block
+from clkernels.curvature.running import Counted, RunningDiagonal, Step, check_finite
 from clkernels.curvature.samples import Batches
-from clkernels.ops.kfac import KroneckerFactor, kfac_ascent_, kronecker_factor
+from clkernels.ops.kfac import KroneckerFactor, kfac_ascent_
+from clkernels.ops.kfac_eigen import check_rank
 
 CURVATURES = ("diagonal", "kfac", "ekfac")
 
 
 def running_curvature(
-    model: nn.Module, curvature: str, kind: str, decay: float, group: distributed.Group
+    model: nn.Module,
+    curvature: str,
+    kind: str,
+    decay: float,
+    group: distributed.Group,
+    *,
+    rank: int | None = None,
+    bf16_products: bool = False,
 ) -> RunningDiagonal:
+    """The curvature that `Refresh`, `NaturalGradient` and `WeightPenalty` sum over tasks."""
     if curvature not in CURVATURES:
         raise ValueError(f"unknown curvature {curvature!r}: choose {', '.join(CURVATURES)}")
-    if curvature == "diagonal":
-        return RunningDiagonal(model, kind, decay, group)
-    return RunningKFAC(model, kind, decay, group, corrected=curvature == "ekfac")
-
-
-class Block(NamedTuple):
-    """One layer's Fisher: tasks·G ⊗ A. The factors are means, as two sums would grow as T²."""
-
-    layer: kfac.Layer
-    tasks: float
-    a: Tensor
-    g: Tensor
-    factor: KroneckerFactor
+    check_rank(rank)
+    if rank is not None and curvature != "kfac":
+        raise ValueError(f"rank is an option of the curvature 'kfac', not of {curvature!r}")
+    if curvature != "diagonal":
+        return RunningKFAC(model, kind, decay, group, curvature == "ekfac", rank, bf16_products)
+    if bf16_products:
+        raise ValueError("bf16_products is an option of 'kfac' and 'ekfac', not of 'diagonal'")
+    return RunningDiagonal(model, kind, decay, group)
 
 
 class RunningKFAC(RunningDiagonal):
-    """What has no factors, as all has before the first update, takes the diagonal's step."""
+    """K-FAC summed over tasks. A parameter without factors takes the diagonal Fisher's step."""
+
+    # An optimizer that an earlier version pickled has neither.
+    rank: int | None = None
+    bf16_products = False
 
     def __init__(
         self,
@@ -45,11 +54,12 @@ class RunningKFAC(RunningDiagonal):
         kind: str,
         decay: float,
         group: distributed.Group,
-        *,
         corrected: bool,
+        rank: int | None,
+        bf16_products: bool,
     ) -> None:
         super().__init__(model, kind, decay, group)
-        self.corrected = corrected
+        self.corrected, self.rank, self.bf16_products = corrected, rank, bf16_products
         self.blocks: dict[str, Block] = {}
         self.fallbacks: dict[str, str] = {}
 
@@ -72,7 +82,7 @@ class RunningKFAC(RunningDiagonal):
                 )
         blocks = {n: self._merged(layer, *new[n], old.get(n)) for n, layer in new.layers.items()}
         if self.corrected:
-            bases = {name: block.factor[:2] for name, block in blocks.items()}
+            bases = {name: block.bases() for name, block in blocks.items()}
             moments = kfac.ekfac_scales(
                 self.model, counted, new.layers, bases, self.kind, generator, self.group
             )
@@ -80,7 +90,7 @@ class RunningKFAC(RunningDiagonal):
             for name, block in blocks.items():
                 if name in old:
                     moments[name] += distributed.first(
-                        self.decay * _in_basis(block.factor, old[name].factor), self.group
+                        self.decay * _in_basis(block, old[name]), self.group
                     )
                 blocks[name] = block._replace(factor=block.factor._replace(scales=moments[name]))
         for name in old.keys() - blocks.keys():  # frozen for now
@@ -88,16 +98,16 @@ class RunningKFAC(RunningDiagonal):
             blocks[name] = old[name]._replace(tasks=self.decay * old[name].tasks, factor=faded)
         self.blocks, self.fallbacks = dict(sorted(blocks.items())), new.fallbacks
         self.add_diagonal(new.diagonal)
-        scales = [block.factor.scales for block in blocks.values()]
-        self.note(mean_of([*self.fisher.values(), *scales]), counted.samples)
+        sums = [(float(f.sum()), f.numel()) for f in self.fisher.values()]
+        sums += [(block.trace(), math.prod(block.shape)) for block in blocks.values()]
+        self.note(sum(s for s, _ in sums) / max(1, sum(n for _, n in sums)), counted.samples)
 
     def _merged(self, layer: kfac.Layer, a: Tensor, g: Tensor, old: Block | None) -> Block:
         tasks = 1.0 if old is None else self.decay * old.tasks + 1
         if old is not None:
-            a, g = old.a.lerp(a, 1 / tasks), old.g.lerp(g, 1 / tasks)
-        # Eigenvectors are not unique, and other ones would turn the same noise another way.
-        factor = (distributed.first(part, self.group) for part in kronecker_factor(a, tasks * g))
-        return Block(layer, tasks, a, g, KroneckerFactor(*factor))
+            old_a, old_g = old.matrices()
+            a, g = old_a.lerp(a, 1 / tasks), old_g.lerp(g, 1 / tasks)
+        return Block.of(layer, tasks, a, g, self.rank, self.bf16_products, self.group)
 
     def coverage(self) -> dict[str, str]:
         own = "ekfac" if self.corrected else "kfac"
@@ -112,8 +122,8 @@ class RunningKFAC(RunningDiagonal):
         for name, block in self.blocks.items():
             weight = self.params[block.layer.weight]
             shape = kfac.matrix_shape(block.layer, self.params)
-            if shape != block.factor.scales.shape or weight.device != block.a.device:
-                self.blocks[name] = _fit(name, block, shape, weight.device)
+            if shape != block.shape or weight.device != block.a.device:
+                self.blocks[name] = block.fitted(name, shape, weight.device)
         return self.blocks
 
     def ascend(
@@ -157,49 +167,46 @@ class RunningKFAC(RunningDiagonal):
             damping=step.damping,
             temperature=temperature,
             rng=rng,
+            bf16_products=self.bf16_products,
         )
         if rest:
             super().ascend(list(rest), list(rest.values()), step, rng)
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        # Plain tuples, which load without running pickled code.
-        blocks = {n: (tuple(b.layer), *b[1:4], tuple(b.factor)) for n, b in self.blocks.items()}
-        return super().state_dict() | {"blocks": blocks, "fallbacks": dict(self.fallbacks)}
+        state = super().state_dict() | {"blocks": {}, "fallbacks": dict(self.fallbacks)}
+        for name, block in self.blocks.items():
+            # Plain tuples, which load without running pickled code.
+            stored = tuple(block.layer), block.tasks, block.a, block.g, tuple(block.factor)
+            state.setdefault("low_rank_blocks" if block.is_low_rank else "blocks", {})[name] = (
+                stored
+            )
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         params, blocks = dict(self.model.named_parameters()), {}
-        for name, (names, tasks, a, g, factor) in state.get("blocks", {}).items():
-            if any(own is not None and own not in params for own in names):
+        stored = state.get("blocks", {}) | state.get("low_rank_blocks", {})
+        for name, (names, tasks, a, g, factor) in sorted(stored.items()):
+            if any(part is not None and part not in params for part in names):
                 raise ValueError(f"the stored Fisher is of another model: it has {name}")
             block = Block(kfac.Layer(*names), tasks, a, g, KroneckerFactor(*factor))
             shape = kfac.matrix_shape(block.layer, params)
-            blocks[name] = _fit(name, block, shape, params[block.layer.weight].device)
+            blocks[name] = block.fitted(name, shape, params[block.layer.weight].device)
         super().load_state_dict(state)
         self.blocks, self.fallbacks = blocks, dict(state["fallbacks"])
 
 
-def _in_basis(new: KroneckerFactor, old: KroneckerFactor) -> Tensor:
+def _in_basis(new: Block, old: Block) -> Tensor:
     """The diagonal that the old Fisher has in the new eigenbasis."""
-    left, right = new.g_vectors.T @ old.g_vectors, old.a_vectors.T @ new.a_vectors
-    return left.square_() @ old.scales @ right.square_()
+    if old.is_low_rank:
+        raise ValueError(
+            "the stored curvature is low-rank, which 'ekfac' cannot add to: use 'kfac'"
+        )
+    (new_a, new_g), (old_a, old_g) = new.bases(), old.bases()
+    return (new_g.T @ old_g).square_() @ old.factor.scales @ (old_a.T @ new_a).square_()
 
 
 def _at_its_norm(param: Tensor, grad: Tensor) -> Tensor:
     dtype = torch.promote_types(param.dtype, torch.float32)
     own, theirs = (torch.linalg.vector_norm(t.detach(), dtype=dtype) for t in (grad, param))
     return grad.to(dtype) * torch.where(own > 0, theirs / own, 0)
-
-
-def _fit(name: str, block: Block, shape: tuple[int, int], device: torch.device) -> Block:
-    height, width = block.factor.scales.shape
-    if shape[1] != width or shape[0] < height:
-        raise ValueError(
-            f"{name} is {shape[0]} × {shape[1]}, but its factors are for {height} × {width}; "
-            "a factored layer may only gain outputs"
-        )
-    new = shape[0] - height
-    a, g, a_vectors, g_vectors, scales = (t.to(device) for t in (block.a, block.g, *block.factor))
-    g_vectors = torch.block_diag(g_vectors, torch.eye(new, dtype=g_vectors.dtype, device=device))
-    factor = KroneckerFactor(a_vectors, g_vectors, F.pad(scales, (0, 0, 0, new)))
-    return block._replace(a=a, g=F.pad(g, (0, new, 0, new)), factor=factor)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from clkernels import distributed
+from clkernels.curvature.block import Block
 from clkernels.curvature.running import ByName, fit
-from clkernels.curvature.running_kfac import Block, RunningKFAC, running_curvature
+from clkernels.curvature.running_kfac import RunningKFAC, running_curvature
 from clkernels.curvature.samples import Batches, check_kind
 from clkernels.ops.penalty import quadratic_penalty, quadratic_penalty_
 
@@ -23,6 +24,7 @@ class WeightPenalty:
         curvature: "diagonal", "kfac" or "ekfac".
         fisher_kind: the `kind` of `diagonal_fisher`.
         fisher_decay: F ← decay·F + F_new.
+        rank, bf16_products: as for `Refresh`.
         group: as for `diagonal_fisher`.
     """
 
@@ -33,13 +35,23 @@ class WeightPenalty:
         *,
         fisher_kind: str = "weighted",
         fisher_decay: float = 1.0,
+        rank: int | None = None,
+        bf16_products: bool = False,
         group: distributed.Group = None,
     ) -> None:
         check_kind(fisher_kind)
         if not 0 <= fisher_decay < math.inf:
             raise ValueError(f"fisher_decay must be finite and at least 0, not {fisher_decay}")
         self.model = model
-        self._curvature = running_curvature(model, curvature, fisher_kind, fisher_decay, group)
+        self._curvature = running_curvature(
+            model,
+            curvature,
+            fisher_kind,
+            fisher_decay,
+            group,
+            rank=rank,
+            bf16_products=bf16_products,
+        )
         self._anchors: dict[str, Tensor] = {}
         self._params = ByName(model)
 
@@ -78,7 +90,7 @@ class WeightPenalty:
                 total = total + torch.dot(moved.flatten(), pull.flatten())
                 for param, part in zip(params, pull.split(params[0][0].numel(), 1), strict=True):
                     if param.requires_grad:
-                        _grad_of(param).add_(part.view(param.shape), alpha=2)
+                        _grad_of(param).add_(part.reshape(param.shape), alpha=2)
         return total
 
     def _blocks(self) -> list[Block]:
@@ -98,15 +110,15 @@ class WeightPenalty:
 
     def _factored(self) -> Iterator[tuple[Tensor, Tensor, list[Tensor]]]:
         """For each layer: ΔW with its bias as the last column, F·ΔW, and its parameters."""
+        if not isinstance(curvature := self._curvature, RunningKFAC):
+            return
         for block in self._blocks():
             names = [name for name in block.layer if name]
             moves = (self._params[n].to(block.a.dtype) - self._anchor(n) for n in names)
             moved = torch.cat([move.reshape(len(move), -1) for move in moves], 1)
-            a, g, scales = block.factor
-            if isinstance(self._curvature, RunningKFAC) and self._curvature.corrected:
-                pull = g @ (g.T @ moved @ a * scales) @ a.T
-            else:
-                pull = block.tasks * block.g @ moved @ block.a
+            pull = block.times(
+                moved, corrected=curvature.corrected, bf16_products=curvature.bf16_products
+            )
             yield moved, pull, [self._params[name] for name in names]
 
     def _zero(self) -> Tensor:

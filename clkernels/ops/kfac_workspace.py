@@ -74,3 +74,19 @@ def _plan(layout: Layout, widest: int) -> Plan:
 def _kept_plan(layout: Layout, widest: int, _thread: int, _inference: bool) -> Plan:
     """Fresh memory would cost a page fault for every few kilobytes."""
     return _plan(layout, widest)
+
+
+def noise_space(count: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Room for one layer's noise, and as many zeros, which must stay zeros."""
+    make = _kept_noise_space if device.type == "cpu" else _noise_space
+    return make(count, dtype, device, threading.get_ident(), torch.is_inference_mode_enabled())
+
+
+def _noise_space(
+    count: int, dtype: torch.dtype, device: torch.device, _thread: int, _inference: bool
+) -> tuple[Tensor, Tensor]:
+    zeros = torch.zeros(count, dtype=dtype, device=device)
+    return torch.empty_like(zeros), zeros
+
+
+_kept_noise_space = functools.lru_cache(maxsize=1)(_noise_space)

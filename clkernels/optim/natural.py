@@ -27,7 +27,7 @@ class NaturalGradient(Optimizer):
         params: as for any optimizer. A group may set `lr`, `alpha`, `beta` and `weight_decay`.
         model: the network whose curvature is measured.
         curvature: "diagonal", "kfac" or "ekfac".
-        fisher_kind, fisher_decay, generator, group: as for `Refresh`.
+        fisher_kind, fisher_decay, rank, bf16_products, generator, group: as for `Refresh`.
     """
 
     def __init__(
@@ -42,6 +42,8 @@ class NaturalGradient(Optimizer):
         weight_decay: float = 0.0,
         fisher_kind: str = "sampled",
         fisher_decay: float = 1.0,
+        rank: int | None = None,
+        bf16_products: bool = False,
         generator: torch.Generator | None = None,
         group: distributed.Group = None,
     ) -> None:
@@ -53,7 +55,15 @@ class NaturalGradient(Optimizer):
         super().__init__(
             params, {"lr": lr, "alpha": alpha, "beta": beta, "weight_decay": weight_decay}
         )
-        self._curvature = running_curvature(model, curvature, fisher_kind, fisher_decay, group)
+        self._curvature = running_curvature(
+            model,
+            curvature,
+            fisher_kind,
+            fisher_decay,
+            group,
+            rank=rank,
+            bf16_products=bf16_products,
+        )
         self._generator = generator
         self._rng = torch.zeros(2, dtype=torch.int64)  # only rounds 16-bit weights
 

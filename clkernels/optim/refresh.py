@@ -31,6 +31,8 @@ class Refresh(Optimizer):
         model: the network whose curvature is measured.
         curvature: "diagonal", "kfac" or "ekfac".
         preset: "paper" or "official".
+        rank: with "kfac", a factor that is wider keeps only so many of its top eigenpairs.
+        bf16_products: with "kfac" or "ekfac", multiplies matrices in bf16, with sums in fp32.
         scaler: the `GradScaler` that the closure scales its loss with. `step` then unscales,
             steps and updates it; an overflow in any pass skips the step.
         generator: seeds the noise and draws the Fisher's labels. Else `torch.manual_seed` governs.
@@ -47,6 +49,8 @@ class Refresh(Optimizer):
         curvature: str = "diagonal",
         *,
         preset: str = "paper",
+        rank: int | None = None,
+        bf16_products: bool = False,
         scaler: torch.amp.GradScaler | None = None,
         generator: torch.Generator | None = None,
         group: distributed.Group = None,
@@ -58,7 +62,13 @@ class Refresh(Optimizer):
         self.model = model
         self.settings = resolve(preset, options)
         self._curvature = running_curvature(
-            model, curvature, self.settings.fisher_kind, self.settings.fisher_decay, group
+            model,
+            curvature,
+            self.settings.fisher_kind,
+            self.settings.fisher_decay,
+            group,
+            rank=rank,
+            bf16_products=bf16_products,
         )
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._generator = generator

@@ -20,11 +20,20 @@ def as_vector(model, part=lambda param: param):
     return flat([first, scale, shift, torch.cat([weight, bias[:, None]], 1)])
 
 
-def dense_fisher(model, curvature):
+def truncated(matrix, rank):
+    """The matrix in float64, with all but its top eigenvalues replaced by their mean."""
+    if rank is None or rank >= len(matrix):
+        return matrix.double()
+    values, vectors = torch.linalg.eigh(matrix.double())
+    values[:-rank] = values[:-rank].mean()
+    return (vectors * values @ vectors.T).contiguous()
+
+
+def dense_fisher(model, curvature, rank=None):
     if curvature == "diagonal":
         fisher = ck.curvature.diagonal_fisher(model, [BATCH], kind="exact")
         by_param = dict(zip(model.parameters(), fisher.values(), strict=True))
         return as_vector(model, by_param.get).diag()
     factors = ck.curvature.kfac_factors(model, [BATCH], kind="exact")
-    first, last = (torch.kron(g, a).double() for a, g in factors.values())
+    first, last = (torch.kron(truncated(g, rank), truncated(a, rank)) for a, g in factors.values())
     return torch.block_diag(first, flat(factors.diagonal.values()).diag(), last)
