@@ -1,25 +1,19 @@
 """Split MNIST's iCaRL with replayed images that have lost their pixels, as in the published run."""
 
-from unittest import mock
-
 from bench.accuracy.study import Study, print_head, print_row, scores
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.methods.icarl import ICaRL
-from cltrain.methods.shared.exemplars import ExemplarStrategy
 
 
 class BlankReplay(ICaRL):
+    """The memory itself, and so the class means, keep the true images."""
+
     def training_samples(self, task: Task) -> Samples:
         if not len(self.memory):
             return task.train
         held = self.memory.samples()
         return task.train + Samples(held.inputs // 255, held.labels)
-
-    def end_task(self, task: Task) -> None:
-        # The memory itself, and so the class means, keep the true images.
-        with mock.patch.object(BlankReplay, "training_samples", ExemplarStrategy.training_samples):
-            super().end_task(task)
 
 
 if __name__ == "__main__":

@@ -80,15 +80,15 @@ def train_and_score(options: Options) -> Results:
     for task in tasks:
         train_task(experiment.stepper, task, config, experiment.order, Observer())
         if task.index == 0:
-            shift.measure(0, strategy.features(task.test))
+            shift.measure([0], strategy.features(task.test), [len(task.test)])
     with torch.no_grad():
         outputs = [next(strategy.outputs(task.test, len(task.test))) for task in tasks]
-    moved = shift.measure(0, outputs[0].features)
+    (moved,) = shift.measure([0], outputs[0].features, [len(tasks[0].test)])
     figures = {}
     judges: dict[str, Any] = dict(routers) if routers else {"": strategy}
     for name, judge in judges.items():
         rows = [
-            _figures(judge, part, task, tasks[-1].classes.stop)
+            _figures(judge, part, task, strategy.past_classes)
             for part, task in zip(outputs, tasks, strict=True)
         ]
         summary = {key: statistics.fmean(row[key] for row in rows) for key in rows[0]}

@@ -13,6 +13,10 @@ class Notice(UserWarning):
     """Something that a run does otherwise than the user may expect."""
 
 
+class NearChance(Notice):
+    """A run has ended hardly better than guessing."""
+
+
 class RunError(Exception):
     """A run that began could not go on."""
 

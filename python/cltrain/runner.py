@@ -144,7 +144,7 @@ def execute(
         if ranks.writes:
             if out is not None:
                 storage.claim(out, overwrite=request.overwrite, resumes=resumes)
-                checkpoint.note_if_unloadable(experiment.strategy.model.state_dict(), "model")
+                checkpoint.note_if_unloadable(experiment.learner.model.state_dict(), "model")
             on_start()
         return experiment.train(out, progress, watching)
 

@@ -1,22 +1,24 @@
 """Using what a run has learned."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from cltrain import runner
+from cltrain import exporting, runner
+from cltrain.classifier import Classifier
 from cltrain.data import unlabelled
 from cltrain.data.exhaustion import needing_memory
 from cltrain.distributed import Ranks
 from cltrain.engine import devices, resuming
 from cltrain.engine.learner import Learner
 from cltrain.errors import InputError
+from cltrain.models.network import Outputs
 from cltrain.output import checkpoint
-from cltrain.strategy.base import predictions
+from cltrain.strategy.base import predictions, scores_of
 
 
 class Trained:
@@ -25,11 +27,14 @@ class Trained:
     Attributes:
         class_names: the classes of the tasks that have been learned, in that order.
         model: the network. Many methods classify by more than its logits, so use `predict`.
+        classifier: a module from a batch of samples as they were given, such as uint8 images, to
+            the probabilities of `predict_proba`. It holds the preprocessing.
         results: the contents of `results.json`.
     """
 
     class_names: list[str]
     model: nn.Module
+    classifier: Classifier
     results: dict[str, Any]
 
     def __init__(
@@ -51,9 +56,9 @@ class Trained:
             raise InputError(f"{self._path} has not finished a task yet: --resume it")
         names = [name for task_names in stored["record"]["classes"] for name in task_names]
         self.class_names = names[: strategy.past_classes]
-        self.model, self.results = strategy.model.eval(), stored["results"]
+        self.model, self.results = self._learner.model.eval(), stored["results"]
+        self.classifier = Classifier(self._learner, self.class_names)
 
-    @torch.no_grad()
     def predict(self, inputs: Any, *, batch_size: int | None = None) -> list[str]:
         """Each sample's class name, by the method's own classifier, among all classes.
 
@@ -61,26 +66,46 @@ class Trained:
             inputs: image files or PIL images, or an array or tensor like the training samples.
         """
         strategy, allowed = self._learner.strategy, [range(len(self.class_names))]
-        size = self._learner.settings.config.eval_batch_size if batch_size is None else batch_size
+        found = self._by_batch(inputs, batch_size, lambda o: predictions(strategy, o, allowed)[0])
+        return [self.class_names[number] for part in found for number in part.tolist()]
+
+    def predict_proba(self, inputs: Any, *, batch_size: int | None = None) -> Tensor:
+        """Probabilities [N, classes] on the CPU, for inputs as `predict` takes them.
+
+        They are the softmax of the method's own scores, in the order of `class_names`. They rank
+        the classes as `predict` does, but are not calibrated.
+        """
+        strategy = self._learner.strategy
+        found = self._by_batch(
+            inputs, batch_size, lambda o: scores_of(strategy, o).softmax(1).cpu()
+        )
+        return torch.cat([torch.empty(0, len(self.class_names)), *found])
+
+    def export(self, file: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Writes `classifier` as a .pt2 or .onnx file, as `clkernels export` does."""
+        target = Path(file).expanduser()
+        exporting.check_target(target, overwrite=overwrite)
+        exporting.write(self.classifier, target)
+
+    @torch.no_grad()
+    def _by_batch(
+        self, inputs: Any, batch_size: int | None, answer: Callable[[Outputs], Tensor]
+    ) -> list[Tensor]:
+        learner, strategy = self._learner, self._learner.strategy
+        size = learner.settings.config.eval_batch_size if batch_size is None else batch_size
         if size < 1:
             raise InputError(f"batch_size must be at least 1, not {size}")
-        samples = unlabelled.samples(inputs, self._learner.example).to(strategy.device)
+        if not len(samples := unlabelled.samples(inputs, learner.example).to(strategy.device)):
+            return []
         with (
             needing_memory("predicting", "Lower the batch size"),
             devices.tf32(strategy.device, False),
         ):
-            found = (
-                [
-                    predictions(strategy, part, allowed)[0]
-                    for part in strategy.outputs(samples, size)
-                ]
-                if len(samples)
-                else []
-            )
-        return [self.class_names[number] for part in found for number in part.tolist()]
+            samples = samples if learner.encoder is None else learner.encoder.encoded(samples)
+            return list(map(answer, strategy.outputs(samples, size)))
 
     def learn(self, dataset: Any, *, out: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
-        """Learns new classes, as `cltrain.run(continue_from=...)` does, and becomes that run."""
+        """Learns more data, as `cltrain.run(continue_from=...)` does, and becomes that run."""
         if self._module is not None:
             options["model"] = self._module
         options.setdefault("device", self._device)

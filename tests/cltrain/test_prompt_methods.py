@@ -128,7 +128,7 @@ def test_ranpac_is_ridge_regression_on_all_tasks(arrays, width):
     rows, targets = strategy.expanded(strategy.features(every)).double(), F.one_hot(every.labels)
     expected = torch.linalg.solve(rows.T @ rows + 3 * torch.eye(width), rows.T @ targets.double())
     assert relative_error(strategy.readout, expected) < 1e-4
-    assert len(strategy.root) == min(width, 240)
+    assert len(strategy.ridge.rows) == (240 if width > 240 else 0)
 
 
 def test_class_statistics_are_those_of_the_features():

@@ -14,6 +14,15 @@ from tools.make_method_fixtures import RUNS
 
 STORED = Path(__file__).with_name("format_1") / "methods"
 
+DATA = {"dataset": "data.npz"}
+
+
+def known(options, earlier):
+    """Leaves out the options that came later."""
+    if not isinstance(earlier, dict):
+        return options
+    return {key: known(options[key], value) for key, value in earlier.items()}
+
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_stored_run_predicts_and_resumes_to_the_results_of_its_release(name, tmp_path):
@@ -23,8 +32,7 @@ def test_a_stored_run_predicts_and_resumes_to_the_results_of_its_release(name, t
     results = cltrain.run(dataset=STORED / "data.npz", out=tmp_path, resume=True, terms=terms)
     expected = json.loads((STORED / name / "resumed.json").read_bytes())
     assert expected.keys() <= results.keys()
-    options = {key: results["config"][key] for key in expected["config"]}
-    assert options | {"dataset": "data.npz"} == expected["config"]
+    assert known(results["config"], expected["config"]) | DATA == expected["config"]
     for key in ("accuracy", "routing", "steps", "curvature", "classes"):
         assert results[key] == expected[key]
     weights = cltrain.load(tmp_path, device="cpu").model.state_dict()

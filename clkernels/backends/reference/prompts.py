@@ -34,7 +34,7 @@ def prompt_mix(pool: Pool) -> tuple[Tensor, Saved]:
         return torch.cat([tensor[:, :frozen].detach().to(dtype), tensor[:, frozen:].to(dtype)], 1)
 
     def against_queries(queries: Tensor, keys: Tensor) -> Tensor:
-        return product(queries, keys.flatten(0, 1).T).view(len(queries), *keys.shape[:2])
+        return product(queries, keys.flatten(0, 1).T).view(queries.shape[0], *keys.shape[:2])
 
     queries, keys = pool.queries.to(dtype), held(pool.keys)
     fresh = keys[:, frozen:].contiguous()
@@ -49,7 +49,7 @@ def prompt_mix(pool: Pool) -> tuple[Tensor, Saved]:
         units = attention * units
     cosines = against_queries(queries, units) * inverse
     mixed = product(cosines.transpose(0, 1), held(pool.prompts).flatten(2))
-    mixed = mixed.reshape(len(keys), len(queries), *pool.prompts.shape[2:])
+    mixed = mixed.reshape(len(keys), queries.shape[0], *pool.prompts.shape[2:])
     return mixed.to(pool.prompts.dtype).contiguous(), Saved(cosines, inverse, fresh.clone())
 
 

@@ -1,6 +1,7 @@
 """The small run that every check is made on, and what a check returns."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from cltrain import runner
 from cltrain.config.settings import with_preset
 from cltrain.engine.experiment import Experiment
 from cltrain.engine.watch import Watch
+from cltrain.errors import NearChance
 from cltrain.strategy.resolving import resolve
 
 # Three tasks, so that one has both a past and a future, of ten steps or more in two epochs.
@@ -66,5 +68,7 @@ class Trial:
             return watching(experiment, *others)
 
         request = runner.Request(self.options, out, resume=out is not None)
-        runner.execute(request, progress=False, watching=watch)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", NearChance)
+            runner.execute(request, progress=False, watching=watch)
         return started[0]

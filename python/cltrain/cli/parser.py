@@ -21,7 +21,7 @@ _OF_FOLDERS = {
     "--out": ("DIR", "For results.json and checkpoints. Default: a new one in runs/."),
     "--overwrite": (None, "Replace the results in --out."),
     "--resume": (None, "Go on from the checkpoint in --out."),
-    "--continue-from": ("DIR", "A finished run, to learn --dataset's new classes."),
+    "--continue-from": ("DIR", "A finished run, to go on with --dataset's samples."),
     "--config": ("FILE", "YAML with options, and maybe a sweep. A flag wins over it."),
     "--seeds": ("X", "Run each of these, as in 0,1,2. Done ones are skipped."),
 }
@@ -68,8 +68,17 @@ def _add_other_commands(commands: Any) -> argparse.ArgumentParser:
     predict.add_argument("folder", metavar="DIR", help="The run's --out, or a checkpoint file.")
     predict.add_argument("files", nargs="+", metavar="FILE", help="Images, folders, .npy or .npz.")
     predict.add_argument("--device", default="auto", metavar="X", help="Default: a GPU, if any.")
-    predict.add_argument("--method", metavar="X", help="Where the run's own method lies now.")
-    predict.add_argument("--add", metavar="X", help="Where the run's own plug-ins lie now.")
+    predict.add_argument("--top-k", metavar="K", help="Show K classes, with their probabilities.")
+    predict.add_argument(
+        "--min-confidence", metavar="P", help='Answer "unknown" below this probability.'
+    )
+    export = commands.add_parser("export", help="write a run's classifier as .pt2 or .onnx")
+    export.add_argument("folder", metavar="DIR", help="The run's --out, or a checkpoint file.")
+    export.add_argument("file", metavar="FILE", help="Its ending chooses the format.")
+    export.add_argument("--overwrite", action="store_true", help="Replace FILE.")
+    for command in (predict, export):
+        command.add_argument("--method", metavar="X", help="Where the run's own method lies now.")
+        command.add_argument("--add", metavar="X", help="Where the run's own plug-ins lie now.")
     listing = commands.add_parser("list", help="show the methods, data sets and presets")
     listing.add_argument("what", nargs="?", choices=["methods", "datasets", "presets"])
     commands.add_parser("info", help="show which backend serves each op, and why")

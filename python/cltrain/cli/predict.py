@@ -3,31 +3,73 @@
 import csv
 import itertools
 import sys
+import warnings
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Any
 
 from cltrain import trained
+from cltrain.config import fields
+from cltrain.config.fields import Count
 from cltrain.data import folders, unlabelled
-from cltrain.errors import InputError
+from cltrain.errors import InputError, Notice
+
+_UNKNOWN = "unknown"
 
 
-def main(folder: str, files: list[str], device: str = "auto", **classes: str | None) -> int:
+@dataclass(frozen=True)
+class _Options:
+    top_k: Count | None = None
+    min_confidence: Annotated[float, "between 0 and 1", lambda p: 0 <= p <= 1] | None = None
+
+
+def main(
+    folder: str,
+    files: list[str],
+    device: str = "auto",
+    top_k: str | None = None,
+    min_confidence: str | None = None,
+    **classes: str | None,
+) -> int:
     """Classifies the samples of each file with a trained run."""
+    options = fields.build(_Options, {"top_k": top_k, "min_confidence": min_confidence})
     run = trained.load(folder, device=device, **classes)  # type: ignore[arg-type]
+    if options.min_confidence and _UNKNOWN in run.class_names:
+        warnings.warn(f"one of the run's classes is called {_UNKNOWN} too", Notice, stacklevel=2)
     lines = csv.writer(sys.stdout, delimiter="\t", lineterminator="\n")
     paths = [Path(file).expanduser() for file in files]
     for arrays, group in itertools.groupby(paths, _holds_arrays):
         if not arrays:
             names = [name for path in group for name in _images(path)]
-            lines.writerows(zip(map(folders.as_label, names), run.predict(names), strict=True))
+            for name, answer in zip(names, _answers(run, names, options), strict=True):
+                lines.writerow([folders.as_label(name), *answer])
             continue
         for path in group:
             array = unlabelled.read_array(path)
             try:
-                classes = run.predict(array)
+                answers = _answers(run, array, options)
             except InputError as error:
                 raise InputError(f"{path}: {error}") from None
-            lines.writerows((f"{path}[{row}]", name) for row, name in enumerate(classes))
+            lines.writerows([f"{path}[{row}]", *answer] for row, answer in enumerate(answers))
     return 0
+
+
+def _answers(run: trained.Trained, inputs: Any, options: _Options) -> list[list[str]]:
+    """For each sample its class, or with --top-k, the best classes, each with its probability."""
+    if options == _Options():
+        return [[name] for name in run.predict(inputs)]
+    best = run.predict_proba(inputs).topk(min(options.top_k or 1, len(run.class_names)))
+    answers = []
+    for probabilities, numbers in zip(best.values.tolist(), best.indices.tolist(), strict=True):
+        names = [run.class_names[number] for number in numbers]
+        if probabilities[0] < (options.min_confidence or 0):
+            answers.append([_UNKNOWN])
+        elif options.top_k is None:
+            answers.append(names)
+        else:
+            pairs = zip(names, (f"{p:.4f}" for p in probabilities), strict=True)
+            answers.append(list(itertools.chain(*pairs)))
+    return answers
 
 
 def _holds_arrays(path: Path) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cltrain.config import sweep
-from cltrain.config.options import INCIDENTAL
+from cltrain.config.options import INCIDENTAL, Config
 from cltrain.config.settings import Settings
 from cltrain.errors import DivergedError, InputError
 from cltrain.output import results, storage
@@ -117,8 +117,9 @@ def _done(run: sweep.Planned, folder: Path) -> dict[str, Any] | None:
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"{folder} holds results that no sweep left there: {remedy}") from error
     wanted = json.loads(json.dumps(run.settings.as_dict()))
+    earlier = vars(Config()) | earlier  # An option that came later had its default.
     for key in sorted(earlier.keys() & wanted.keys() - _MAY_DIFFER):
-        if earlier[key] != wanted[key]:
+        if _differ(earlier[key], wanted[key]):
             raise InputError(
                 f"{folder} holds results for {key} {earlier[key]}, not {wanted[key]}: {remedy}"
             )
@@ -126,6 +127,14 @@ def _done(run: sweep.Planned, folder: Path) -> dict[str, Any] | None:
         return None
     outcome = results.read(folder / storage.RESULTS)
     return None if outcome["status"] == "unfinished" else outcome
+
+
+def _differ(earlier: Any, wanted: Any) -> bool:
+    """An option that came after the earlier run counts as the same while it is off."""
+    if not (isinstance(earlier, dict) and isinstance(wanted, dict)):
+        return bool(earlier != wanted)
+    changed = (_differ(earlier[k], v) if k in earlier else bool(v) for k, v in wanted.items())
+    return any(changed) or not earlier.keys() <= wanted.keys()
 
 
 def _new_folder(method: str) -> Path:

@@ -10,13 +10,16 @@ FisherKind = Literal["sampled", "empirical", "weighted", "exact"]
 Seed = Annotated[int, "between 0 and 2^63", lambda value: 0 <= value < 1 << 63]
 Side = Annotated[int, "between 1 and 4096", lambda value: 1 <= value <= 4096]
 
+BUILT_IN_MODELS = "mlp", "convnet", "alexnet", "resnet18", "slim-resnet18"
+
 
 @dataclass(frozen=True)
 class Config:
     """The options of a run itself. Each field is a flag, and the text below it is its help."""
 
     method: str = "derpp"
-    """The continual-learning method: a name, or your own class as my_file:MyClass."""
+    """The continual-learning method: a name, or your own class as my_file:MyClass. A pretrained
+    model with no option of training gets ncm."""
     add: tuple[str, ...] = ()
     """Plug-ins for the method: pronc, cpr, ova for a prompt method, or my_file:MyPlugin."""
     refresh: Literal["none", "diagonal", "kfac", "ekfac"] = "none"
@@ -49,7 +52,7 @@ class Config:
     scenario: Literal["classes", "permuted", "rotated"] = "classes"
     """classes gives each task new classes. permuted and rotated change the images instead."""
     augment: bool | None = None
-    """Random crops and flips. If not given: on for colour images."""
+    """Random crops and flips. If not given: on for colour images, unless --freeze."""
     standardize: bool | None = None
     """Zero mean and unit variance in each channel. If not given: on for colour images."""
     model: str = "mlp"
@@ -59,6 +62,10 @@ class Config:
     """For a model from timm, the hub or a folder: pretrained, random, or a file."""
     image_size: Side | None = None
     """Resize images to this many pixels a side. If not given: a pretrained model's own size."""
+    freeze: bool = False
+    """Train only the model's head. Without augmentation, features are then computed only once."""
+    lora: Count | None = None
+    """Freeze the model, and train its head and LoRA adapters of this rank. It needs peft."""
     epochs: Count = 5
     """Passes over each task."""
     steps: Count | None = None
@@ -69,6 +76,9 @@ class Config:
     """sgd, adam, or natural for natural-gradient descent."""
     lr: Positive = 0.03
     """The learning rate."""
+    backbone_lr: Positive | None = None
+    """The learning rate of all the model's weights but the head's. If not given: --lr, or a small
+    one for a pretrained model if --lr is not given either."""
     schedule: Literal["constant", "intra-task", "continuous", "cosine"] = "constant"
     """constant, cosine, or lr / t: t counts a task's steps (intra-task) or all (continuous)."""
     milestones: tuple[Count, ...] = ()
@@ -136,6 +146,10 @@ class FisherOptions:
     """Factor on the old Fisher when a task's is added."""
     fisher_samples: Count | None = None
     """Samples of a task that estimate its Fisher; all of them if not given."""
+    rank: Count | None = None
+    """For kfac: keep only so many eigenpairs of each factor, which is quicker and smaller."""
+    bf16_products: bool = False
+    """For kfac and ekfac: multiply in bf16, with sums in fp32."""
 
 
 @dataclass(frozen=True)
@@ -178,3 +192,7 @@ class RefreshOptions:
     """sampled, empirical, weighted or exact."""
     fisher_decay: Weight | None = None
     """Factor on the old Fisher when a task's is added."""
+    rank: Count | None = None
+    """For kfac: keep only so many eigenpairs of each factor, which is quicker and smaller."""
+    bf16_products: bool = False
+    """For kfac and ekfac: multiply in bf16, with sums in fp32."""

@@ -33,6 +33,10 @@ class Task:
     """Shared by the tasks of a scenario, so that only one holds its changed samples at a time."""
 
     @property
+    def new_classes(self) -> range:
+        return self.classes
+
+    @property
     def train(self) -> Samples:
         """The training samples, with the task's permutation or rotation applied."""
         if self.change is None:

@@ -35,7 +35,7 @@ class Transform:
         colour = self._fused and some.shape[1] == 3
         self.augments = config.augment
         if self.augments is None:  # a crop or a flip would undo a task's own change
-            self.augments = colour and config.scenario == "classes"
+            self.augments = colour and config.scenario == "classes" and not config.freeze
         self.standardizes = config.standardize
         if self.standardizes is None:
             self.standardizes = colour or (expected is not None and some.dtype == torch.uint8)
@@ -72,6 +72,17 @@ class Transform:
     def plain(self, stored: Tensor) -> Tensor:
         """The model's fp32 inputs for stored samples, without augmentation."""
         return self._assembled([stored], [None], False, torch.float32)
+
+    def traceable(self, stored: Tensor) -> Tensor:
+        """As `plain`, in ops that any exporter knows."""
+        if self._channels is not None:
+            stored = stored.expand(-1, self._channels, -1, -1)
+        inputs = self._in_plain_torch([stored], [None], False)
+        if not self._resizes or self.size is None:
+            return inputs
+        # Resizing is linear, and runtimes differ in their own, so it is stored as two matrices.
+        rows, columns = (_resizing(side, self.size).to(inputs) for side in inputs.shape[2:])
+        return rows @ inputs @ columns.T
 
     def augmented(self, stores: list[Tensor], rows: list[Tensor | None]) -> Tensor:
         """The given rows of each store, augmented and joined into one batch for a training step."""
@@ -138,6 +149,16 @@ class Transform:
         crops = windows[torch.arange(count, device=device), :, top, left]
         flipped = torch.rand(count, 1, 1, 1, generator=generator, device=device) < 0.5
         return torch.where(flipped, crops.flip(3), crops)
+
+
+def _resizing(before: int, after: int) -> Tensor:
+    """The matrix [after, before] of antialiased bicubic resizing along one axis."""
+    scale = before / after
+    centres = (torch.arange(after, dtype=torch.float64)[:, None] + 0.5) * scale
+    x = (torch.arange(before, dtype=torch.float64) + 0.5 - centres).abs() / max(scale, 1)
+    near, far = (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2
+    weights = torch.where(x < 1, near, far * (x < 2))
+    return weights / weights.sum(1, keepdim=True)
 
 
 def _scaled(stored: Tensor) -> Tensor:

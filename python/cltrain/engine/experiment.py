@@ -2,7 +2,8 @@
 
 import contextlib
 import json
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +11,25 @@ import torch
 from torch import Tensor, nn
 
 import clkernels as ck
+from cltrain.config.pretrained import is_pretrained
 from cltrain.config.settings import Settings
 from cltrain.data import generators
 from cltrain.data.exhaustion import needing_memory
 from cltrain.data.tasks import Task
 from cltrain.distributed import Ranks
 from cltrain.engine import training
+from cltrain.engine.frozen import FrozenScoring
 from cltrain.engine.learner import Learner, Plan, Seeds
 from cltrain.engine.record import Record
 from cltrain.engine.signals import Deferred
 from cltrain.engine.watch import Watch
-from cltrain.errors import DivergedError
-from cltrain.evaluation.accuracy import evaluate_ahead
+from cltrain.errors import DivergedError, NearChance
+from cltrain.evaluation.accuracy import Scorer, evaluate_ahead
 from cltrain.evaluation.analysis import Analysis
+from cltrain.evaluation.chance import advice_if_near_chance
 from cltrain.output import display, results
 from cltrain.output.board import Board
-from cltrain.strategy.component import overridden_outside
+from cltrain.strategy.component import CLASSIFYING_HOOKS, overridden_outside
 
 # At most so much of the first task is read for the statistics that standardize the inputs.
 _MOST_SAMPLES, _MOST_ELEMENTS = 2000, 1 << 26
@@ -40,7 +44,8 @@ class Experiment:
     """Trains a `Learner` task by task, and scores it after each. The runner makes one for a run."""
 
     def __init__(self, learner: Learner, tasks: list[Task], record: Record) -> None:
-        self.learner, self.tasks, self.record = learner, tasks, record
+        self.learner, self.record = learner, record
+        self.tasks = tasks if learner.encoder is None else learner.encoder.encoded_tasks(tasks)
         self.settings, self.stepper = learner.settings, learner.stepper
         self.strategy, self.ranks = learner.strategy, learner.strategy.ranks
         config, seeds = self.settings.config, Seeds.of(self.settings.config.seed)
@@ -49,6 +54,8 @@ class Experiment:
         """The steps taken of a task that was paused, and None between tasks."""
         self.origin: dict[str, Any] = {"stages": [{"checksums": {}}]}
         """What a checkpoint holds of the options and the data."""
+        self.scorer = Scorer(self.strategy, config.eval_batch_size)
+        self.frozen = FrozenScoring(self.strategy)
         self.analysis = None
         if config.analyze:
             self.analysis = Analysis(self.strategy, config.analyze_every, seeds.analysis)
@@ -69,15 +76,14 @@ class Experiment:
         learner = Learner(settings, some, plan_of(names, config.scenario), model, ranks)
         learner.stepper.broadcast_state()
         experiment = cls(learner, tasks, Record(names))
-        # Only a method that can learn a class again has a classifier for one that it has not seen.
-        # A user's own classifier may need a task to have begun.
+        # A classifier other than the logits knows no class ahead of its task.
         parts = learner.stepper.objective.components
-        hooks = "forward", "scores", "predict", "vertices"
+        hooks = "forward", *CLASSIFYING_HOOKS
         by_logits = not any(
             hasattr(p, h) and overridden_outside(p, h) for p in parts for h in hooks
         )
-        if by_logits and all(part.relearns_classes for part in parts):
-            untrained = list(map(experiment._accuracy_ahead, tasks))
+        if by_logits and all(p.relearns_classes and not p.has_class_state for p in parts):
+            untrained = experiment._accuracies_ahead(experiment.tasks)
             experiment.record.ahead = {
                 "accuracy_untrained": untrained,
                 "accuracy_before": untrained[:1],
@@ -137,24 +143,38 @@ class Experiment:
             outcome = watch.outcome("finished")
             if self.analysis is not None:
                 outcome["analysis"] = self.analysis.report()
-            return watch.finish(outcome)
+            outcome = watch.finish(outcome)
+        classes, pretrained = self.strategy.past_classes, is_pretrained(outcome["config"])
+        if self.ranks.writes and (
+            advice := advice_if_near_chance(outcome, classes, pretrained=pretrained)
+        ):
+            warnings.warn(advice, NearChance, stacklevel=2)
+        return outcome
 
     def _learn(self, task: Task, watch: Watch) -> None:
         config, record = self.settings.config, self.record
         if record.ahead and len(record.ahead["accuracy_before"]) == task.index:
-            record.ahead["accuracy_before"].append(self._accuracy_ahead(task))
+            record.ahead["accuracy_before"] += self._accuracies_ahead([task])
         with watch.training(task):
             training.train_task(self.stepper, task, config, self.order, watch, self.steps_in_task)
         self.steps_in_task = None
         if self.analysis is not None:
             self.analysis.end_task(task)
-        with needing_memory("scoring", "Lower --eval-batch-size"):
-            record.score(self.strategy, [*self.learned, task], config.eval_batch_size)
+        with self._scoring():
+            record.score(self.scorer, [*self.learned, task])
         watch.scored()
 
-    def _accuracy_ahead(self, task: Task) -> dict[str, float]:
-        with needing_memory("scoring", "Lower --eval-batch-size"):
-            return evaluate_ahead(self.strategy, task, self.settings.config.eval_batch_size)
+    def _accuracies_ahead(self, tasks: list[Task]) -> list[dict[str, float]]:
+        with self._scoring():
+            return [evaluate_ahead(self.strategy, task, self.scorer.batch_size) for task in tasks]
+
+    @contextlib.contextmanager
+    def _scoring(self) -> Iterator[None]:
+        with (
+            needing_memory("scoring", "Lower --eval-batch-size"),
+            self.frozen.using_known_features(),
+        ):
+            yield
 
     def results(self, status: str) -> dict[str, Any]:
         """The contents of `results.json`."""
@@ -166,7 +186,7 @@ class Experiment:
             "classes": [task.names for task in self.tasks],
             "checksums": self.origin["stages"][-1]["checksums"],
             "scored_on": "validation" if self.settings.config.validation else "test",
-            **record.figures(),
+            **record.figures([len(task.test) for task in self.learned]),
             "steps": self.stepper.steps,
             "curvature": self.stepper.coverage(),
             "terms": list(map(str, self.settings.terms)),

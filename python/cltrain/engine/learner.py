@@ -12,6 +12,7 @@ from cltrain.config.settings import Settings
 from cltrain.data.exhaustion import needing_memory, raise_if_exhausted
 from cltrain.distributed import Ranks
 from cltrain.engine import lifecycle, optimizers
+from cltrain.engine.encoder import Encoder
 from cltrain.engine.refresh import RefreshStepper
 from cltrain.engine.stepper import Stepper
 from cltrain.errors import InputError
@@ -72,9 +73,13 @@ class Learner:
                 pretrained,
                 own_head=settings.strategy.own_head,
             )
+            self.encoder, seen_by_method = None, (network, transform)
+            if config.freeze and not transform.augments and network.trains_head_only():
+                self.encoder = None if settings.strategy.own_head else Encoder(network, transform)
+            if self.encoder is not None:
+                seen_by_method = self.encoder.head_alone(config, seeds.crops)
             context = StrategyContext(
-                network,
-                transform,
+                *seen_by_method,
                 Memory(
                     config.buffer_size, config.replay_size or config.batch_size, seeds.replay, ranks
                 ),
@@ -105,13 +110,23 @@ class Learner:
             self.stepper = RefreshStepper(objective, self.settings, settings.refresh, seeds.noise)
             self.settings = dataclasses.replace(self.settings, refresh=self.stepper.options)
 
+    @property
+    def model(self) -> nn.Module:
+        """The whole network, also where the method sees only its head."""
+        return self.strategy.model if self.encoder is None else self.encoder.network.model
+
     def extend(self, plan: Plan) -> None:
         """Makes room for tasks past those that it was built for. `plan` has them all."""
         self.plans.append(plan)
         lifecycle.extend_tasks(self.strategy, *plan, self.stepper.optimizer)
 
     def state_dict(self) -> dict[str, Any]:
-        built_from = {"plans": list(map(tuple, self.plans)), "example": self.example}
+        built_from: dict[str, Any] = {
+            "plans": list(map(tuple, self.plans)),
+            "example": self.example,
+        }
+        if self.encoder is not None:
+            built_from["encoder"] = self.encoder.state_dict()
         return built_from | {"descent": self.stepper.state_dict()}
 
     @classmethod
@@ -125,6 +140,8 @@ class Learner:
         for plan in later:
             learner.extend(plan)
         try:
+            if learner.encoder is not None:
+                learner.encoder.load_state_dict(state["encoder"])
             learner.stepper.load_state_dict(state["descent"])
         except (RuntimeError, ValueError) as error:
             raise_if_exhausted(error, "the checkpoint", "Load it on another --device")

@@ -11,7 +11,8 @@ from cltrain.engine.objective import Objective
 from cltrain.errors import InputError
 from cltrain.strategy import validation
 from cltrain.strategy.base import Strategy, cross_entropy
-from cltrain.strategy.component import is_built_in, overridden_outside
+from cltrain.strategy.classify import mask_of
+from cltrain.strategy.component import CLASSIFYING_HOOKS, is_built_in, overridden_outside
 from cltrain.strategy.context import StrategyContext
 
 # The engine's keys in a method's state. A key of the method's own that clashes gets the prefix.
@@ -35,7 +36,7 @@ def build(settings: Settings, context: StrategyContext) -> Objective:
             f"{name} chooses by itself what the memory holds, so nothing may set `stores`. A term "
             "on memory.labels replays what it has chosen"
         )
-    for hook in ("scores", "predict", "vertices"):
+    for hook in CLASSIFYING_HOOKS:
         for plugin in strategy.plugins if overridden_outside(strategy, hook) else ():
             if plugin.classifies():
                 raise InputError(
@@ -75,10 +76,17 @@ def capture_blocker(objective: Objective) -> str | None:
     return None
 
 
+def enter_task(strategy: Strategy, task: Task) -> None:
+    """Tells the method which classes the task has, also when a run resumes within the task."""
+    context = strategy.context
+    context.new_classes = task.new_classes
+    context.in_task = mask_of(task.classes, task.new_classes.stop, strategy.device)
+
+
 def begin_task(objective: Objective, task: Task, optimizer: torch.optim.Optimizer) -> None:
     """Starts a task for the method, and then for its plug-ins."""
     strategy = objective.strategy
-    strategy.context.classes = task.classes
+    enter_task(strategy, task)
     strategy.begin_task(task, optimizer)
     for plugin in strategy.plugins:
         plugin.begin_task(task)
@@ -121,7 +129,7 @@ def end_task(objective: Objective, task: Task) -> None:
     context = objective.strategy.context
     for part in objective.components:
         part.end_task(task)
-    context.tasks_done, context.past_classes = context.tasks_done + 1, task.classes.stop
+    context.tasks_done, context.past_classes = context.tasks_done + 1, task.new_classes.stop
     if any(part.needs_teacher for part in objective.components):
         context.teacher = objective.strategy.network.frozen_copy()
     objective.reset()
@@ -147,7 +155,7 @@ def state_of(strategy: Strategy) -> dict[str, Any]:
             raise InputError(f"{type(part).__name__}.state_dict must return a dict")
         states.append(state)
     return {
-        "classes": (context.classes.start, context.classes.stop),
+        "classes": (context.new_classes.start, context.new_classes.stop),
         "done": (context.tasks_done, context.past_classes),
         "memory": context.memory.state_dict(),
         "transform": context.transform.state_dict(),
@@ -160,7 +168,7 @@ def state_of(strategy: Strategy) -> dict[str, Any]:
 def load_state(objective: Objective, state: dict[str, Any]) -> None:
     """The inverse of `state_of`. The model's own state must have been loaded."""
     strategy, context = objective.strategy, objective.strategy.context
-    context.classes = range(*state["classes"])
+    context.new_classes = range(*state["classes"])
     context.tasks_done, context.past_classes = state["done"]
     context.memory.load_state_dict(state["memory"])
     context.transform.load_state_dict(state["transform"])

@@ -1,5 +1,6 @@
 """The run's optimizer, from its options."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -9,14 +10,31 @@ import clkernels as ck
 from clkernels import torch_private
 from cltrain.config.settings import Settings
 from cltrain.engine import lifecycle
+from cltrain.errors import InputError
 from cltrain.strategy.base import Strategy
+
+_OWN_RATE = "backbone_lr"
 
 
 class PlainSGD(torch.optim.SGD):
     """SGD without momentum or weight decay, with the same bits as torch's.
 
-    It skips torch's bookkeeping, which takes longer than the update itself on a small MLP.
+    It skips torch's bookkeeping, which takes longer than the update itself on a small MLP. The
+    other overrides keep torch from importing its compiler, which takes seconds.
     """
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        params = param_group["params"]
+        listed = [params] if isinstance(params, Tensor) else list(params)
+        self.param_groups.append(self.defaults | param_group | {"params": listed})
+
+    def state_dict(self) -> dict[str, Any]:
+        numbers = itertools.count()
+        groups = [g | {"params": [next(numbers) for _ in g["params"]]} for g in self.param_groups]
+        return {"state": {}, "param_groups": groups}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """It has no state, and its options come from the run."""
 
     @torch_private.without_profiler_hook
     def step(self, closure: Any = None) -> Any:
@@ -32,7 +50,7 @@ def build(
     strategy: Strategy, settings: Settings, generator: torch.Generator
 ) -> torch.optim.Optimizer:
     """The optimizer for the model's and the method's parameters."""
-    config, params = settings.config, lifecycle.parameters(strategy)
+    config, params = settings.config, _groups(strategy, settings.config.backbone_lr)
     common: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay}
     if settings.natural is not None:
         given = {name: v for name, v in vars(settings.natural).items() if name != "fisher_samples"}
@@ -47,10 +65,25 @@ def build(
         common["fused"] = True
     if config.optimizer == "adam":
         return torch.optim.Adam(
-            params, capturable=bool(config.fused) and params[0].is_cuda, **common
+            params, capturable=bool(config.fused) and strategy.device.type == "cuda", **common
         )
     plain = not (config.fused or config.momentum or config.weight_decay)
     return (PlainSGD if plain else torch.optim.SGD)(params, momentum=config.momentum, **common)
+
+
+def _groups(strategy: Strategy, backbone_lr: float | None) -> list[dict[str, Any]]:
+    params = lifecycle.parameters(strategy)
+    if backbone_lr is None:
+        return [{"params": params}]
+    if (head := strategy.network.head) is None:
+        raise InputError("--backbone-lr needs a model that ends in an nn.Linear: give only --lr")
+    backbone = set(strategy.model.parameters()) - set(head.parameters())
+    slow = {
+        "params": [p for p in params if p in backbone],
+        "lr": backbone_lr,
+        _OWN_RATE: backbone_lr,
+    }
+    return [{"params": [p for p in params if p not in backbone]}, *[slow] * bool(backbone)]
 
 
 def can_fuse(strategy: Strategy, settings: Settings) -> bool:
@@ -80,15 +113,21 @@ def load_state(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
 
 
 class Rate:
-    """Sets the learning rate. A graph would freeze a float, so there it is a tensor."""
+    """Sets the learning rates. A graph would freeze a float, so there each is a tensor."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, device: torch.device | None) -> None:
-        self.groups = optimizer.param_groups
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, base: float, device: torch.device | None
+    ) -> None:
+        self.groups, self.base = optimizer.param_groups, base
         self.value: float | None = None
-        self.tensor: Tensor | None = None if device is None else torch.zeros((), device=device)
+        self.tensors = [
+            None if device is None else torch.zeros((), device=device) for _ in self.groups
+        ]
 
     def set(self, value: float) -> None:
+        """`value` is the scheduled --lr. A group with a rate of its own is scheduled alike."""
         if value != self.value:
             self.value = value
-            for group in self.groups:
-                group["lr"] = value if self.tensor is None else self.tensor.fill_(value)
+            for group, tensor in zip(self.groups, self.tensors, strict=True):
+                rate = value * group[_OWN_RATE] / self.base if _OWN_RATE in group else value
+                group["lr"] = rate if tensor is None else tensor.fill_(rate)

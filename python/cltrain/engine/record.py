@@ -7,10 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from cltrain.data.tasks import Task
-from cltrain.evaluation.accuracy import evaluate
+from cltrain.evaluation.accuracy import Scorer
 from cltrain.evaluation.shift import FeatureShift
 from cltrain.output import results
-from cltrain.strategy.base import Strategy
 
 Matrices = dict[str, list[list[Any]]]
 
@@ -35,11 +34,16 @@ class Record:
     kernel_failures: list[str] = field(default_factory=list)
     """A line for each kernel that failed its check, and was replaced."""
 
+    confusion: Tensor | None = None
+    """After the latest task, rows of (true class, predicted class, count)."""
+
     def note_failures(self, lines: Iterable[str]) -> None:
         self.kernel_failures = list(dict.fromkeys([*self.kernel_failures, *lines]))
 
-    def score(self, strategy: Strategy, seen: list[Task], batch_size: int) -> None:
-        figures, collapse = evaluate(strategy, seen, batch_size, FeatureShift(self.first_features))
+    def score(self, scorer: Scorer, seen: list[Task]) -> None:
+        """Adds the figures after a task."""
+        strategy = scorer.strategy
+        figures, collapse, self.confusion = scorer.evaluate(seen, FeatureShift(self.first_features))
         etfs = (part.etf() for part in (strategy, *strategy.plugins))
         etf = next((vertices for vertices in etfs if vertices is not None), None)
         self.collapse.append(collapse.measures(etf, self.earlier_etf))
@@ -52,7 +56,7 @@ class Record:
             both = {*names.split("+"), *self.backends.get(op, names).split("+")}
             self.backends[op] = "+".join(sorted(both))
 
-    def figures(self) -> dict[str, Any]:
+    def figures(self, test_samples: list[int]) -> dict[str, Any]:
         """Its part of `results.json`."""
         done = len(self.accuracy["class_il"])
         accuracies = {"accuracy": self.accuracy} | {
@@ -61,7 +65,9 @@ class Record:
         }
         return {
             **accuracies,
-            "summary": results.summarize(self.accuracy),
+            "summary": results.summarize(self.accuracy, test_samples),
+            "test_samples": test_samples,
+            "confusion": None if self.confusion is None else self.confusion.tolist(),
             "metrics": results.metrics(accuracies),
             **self.measures,
             "collapse": self.collapse,

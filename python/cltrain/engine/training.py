@@ -71,6 +71,8 @@ def train_task(
         if done is None:
             stepper.begin_task(task)
             stepper.broadcast_state()
+        else:
+            lifecycle.enter_task(strategy, task)
         samples = strategy.training_samples(task)
     if len(samples):
         if not any(param.requires_grad for param in stepper.parameters()):
@@ -105,7 +107,7 @@ class _Epochs:
 
     def run(self, generator: torch.Generator) -> None:
         stepper, config = self.stepper, self.config
-        stepper.strategy.model.train()
+        stepper.strategy.model.train(not stepper.strategy.network.keeps_eval_mode)
         with self._stepping() as (step, rate):
             while self.done < self.total:
                 epoch, skip = divmod(self.done, len(self.sizes))
@@ -144,7 +146,7 @@ class _Epochs:
             strategy.network.compiling(config.compile),
             devices.tf32(strategy.device, config.tf32),
         ):
-            yield step, Rate(stepper.optimizer, strategy.device if captures else None)
+            yield step, Rate(stepper.optimizer, config.lr, strategy.device if captures else None)
 
     def _compiled(self, step: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """Compiles full steps only. A short batch is not worth a compilation of its own."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import shlex
+import statistics
 import time
 import warnings
 from collections.abc import Iterator
@@ -87,8 +88,9 @@ class Watch(Observer):
         self.record.eager = reason
 
     def scored(self) -> None:
-        summary = results.summarize(self.record.accuracy)
-        self.board.log(self.run.learner.stepper.steps, summary)
+        summary = {kind: statistics.fmean(rows[-1]) for kind, rows in self.record.accuracy.items()}
+        if self.board.writer is not None:
+            self.board.log(self.run.learner.stepper.steps, self.outcome("unfinished")["summary"])
         self.bar.remove_task(self.row)
         titles = display.accuracy_titles(self.run.learner.settings.config.scenario).items()
         figures = ", ".join(f"{title} {summary[key]:.1f}" for key, title in titles)
@@ -101,16 +103,22 @@ class Watch(Observer):
     def save(self, order: Tensor, *, publishes: bool = False) -> None:
         """Writes a checkpoint, and then stops if a signal has asked for that.
 
-        With `publishes`, a task has ended: the results are written, and a checkpoint if one is due.
+        With `publishes`, a task has ended: results and a checkpoint are written if they are due.
         """
         if self.out is None:
             return
-        outcome, stops = self.outcome("unfinished"), any(self.ranks.gathered(self.stop_requested()))
-        if stops or not publishes or self.ranks.gathered(self.pace.due_after_task())[0]:
+        stops, tasks = any(self.ranks.gathered(self.stop_requested())), len(self.record.collapse)
+        due = stops or not publishes or self.ranks.gathered(self.pace.due_after_task(tasks))[0]
+        if not due and tasks > self.pace.FEW_TASKS:
+            return
+        start, outcome = time.perf_counter(), self.outcome("unfinished")
+        if due:
             self._write_checkpoint(order, outcome)
             stops = any(self.ranks.gathered(self.stop_requested()))
         if publishes:
             self.publish(outcome)
+        if due and self.ranks.writes:
+            self.pace.wrote(self.out, time.perf_counter() - start)
         if stops:
             self.stop()
 
@@ -133,13 +141,11 @@ class Watch(Observer):
     def _write_checkpoint(self, order: Tensor, outcome: dict[str, Any]) -> None:
         position = self.run.position(order)  # Every rank takes part in this call.
         if self.out is not None and self.ranks.writes:
-            start = time.perf_counter()
             state = {"learner": self.run.learner.state_dict(), "position": position}
             if self.run.learner.stepper.objective.has_users_code:
                 checkpoint.note_if_unloadable(state["learner"]["descent"]["strategy"], "method")
             measured = {"record": vars(self.record), "results": outcome}
             checkpoint.write(self.run.origin | state | measured, self.out)
-            self.pace.wrote(self.out, time.perf_counter() - start)
 
     def _count_time(self) -> None:
         self.record.train_seconds += time.perf_counter() - self.since

@@ -1,54 +1,134 @@
-"""Accuracy and the measures of the features, from one pass over each task."""
+"""Accuracy and the measures of the features, from one pass over the tasks' test samples."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from cltrain.data.samples import Streamed
 from cltrain.data.tasks import Task
 from cltrain.evaluation.collapse import Collapse
-from cltrain.evaluation.shift import FeatureShift
-from cltrain.strategy.base import Strategy, predictions
-from cltrain.strategy.classify import best_within
+from cltrain.evaluation.shift import MOST_SAMPLES, FeatureShift
+from cltrain.models.network import Outputs
+from cltrain.strategy.base import Strategy, has_scores, predictions, scores_of
+from cltrain.strategy.cache import Pooled
+from cltrain.strategy.classify import best_within, mask_of
 
 
-@torch.no_grad()
-def evaluate(
-    strategy: Strategy, tasks: Sequence[Task], batch_size: int, shift: FeatureShift
-) -> tuple[dict[str, list[Any]], Collapse]:
-    """A figure for each task, by measure. Class-IL chooses among the classes of all of `tasks`."""
-    network, seen = strategy.network, range(tasks[-1].classes.stop)
-    collapse = Collapse(len(seen), 0 if network.head is None else network.head.in_features)
-    rows: dict[str, list[Any]] = {"class_il": [], "task_il": [], "routing": [], "feature_shift": []}
-    for task in tasks:
-        classes, parts = [], []
-        for outputs in strategy.outputs(task.test, batch_size):
-            classes.append(torch.stack(predictions(strategy, outputs, [seen, task.classes])))
-            parts.append(outputs.features.cpu())
-        features = torch.cat(parts)
-        for measure, value in percentages(list(torch.cat(classes, 1)), task).items():
-            rows[measure].append(value)
-        rows["feature_shift"].append(shift.measure(task.index, features))
-        collapse.add(features, task.test.labels)
-    return rows, collapse
+class Evaluation(NamedTuple):
+    """What one pass over the test samples has measured."""
+
+    rows: dict[str, list[Any]]
+    """By measure, a figure for each task."""
+    collapse: Collapse
+    confusion: Tensor
+    """Rows of (true class, predicted class, count)."""
+
+
+class _Group:
+    """Consecutive tasks that are scored together. A task that fills a batch is alone in one."""
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self.tasks, self.sizes = tasks, [len(task.test) for task in tasks]
+        self.samples = Pooled([task.test for task in tasks]) if tasks[1:] else tasks[0].test
+        self.device = self.samples.labels.device
+        self.owners = torch.repeat_interleave(torch.tensor(self.sizes)).to(self.device)
+        """Each sample's task, counted within the group."""
+
+    @functools.cached_property
+    def membership(self) -> Tensor:
+        """[tasks, classes so far + 1]: whether a class is in a task. Later ones are in none."""
+        count = self.tasks[-1].new_classes.stop + 1
+        return torch.stack([mask_of(task.classes, count, self.device) for task in self.tasks])
+
+    def predicted(self, strategy: Strategy, outputs: Outputs) -> list[Tensor]:
+        """Each sample's class among all classes so far, and among those of its own task."""
+        seen = range(strategy.past_classes)
+        if not self.tasks[1:]:
+            return predictions(strategy, outputs, [seen, self.tasks[0].classes])
+        allowed = self.membership[self.owners, :-1]
+        scores = scores_of(strategy, outputs)[:, : allowed.shape[1]]
+        within_task = scores.masked_fill(~allowed, -torch.inf).argmax(1)
+        return [*predictions(strategy, outputs, [seen]), within_task]
+
+    def percentages(self, among_all: Tensor, within_task: Tensor) -> dict[str, list[float]]:
+        labels, last = self.samples.labels, self.membership.shape[1] - 1
+        routed = self.membership[self.owners, among_all.clamp(max=last)]
+        hits = torch.stack([among_all == labels, within_task == labels, routed]).long()
+        counts = hits.new_zeros(3, len(self.tasks)).index_add_(1, self.owners, hits).tolist()
+        return {
+            measure: [100 * count / size for count, size in zip(row, self.sizes, strict=True)]
+            for measure, row in zip(("class_il", "task_il", "routing"), counts, strict=True)
+        }
+
+
+class Scorer:
+    """Scores the tasks that have been learned. The `Experiment` calls it after each task.
+
+    Small tasks are pooled into full batches, or a run of T tasks would make T²/2 small passes.
+    """
+
+    def __init__(self, strategy: Strategy, batch_size: int) -> None:
+        self.strategy, self.batch_size = strategy, batch_size
+        self._closed: list[_Group] = []
+        self._open: list[_Group] = []
+        """The latest tasks, each alone, which do not fill a batch yet."""
+        self._count = 0
+
+    @torch.no_grad()
+    def evaluate(self, tasks: Sequence[Task], shift: FeatureShift) -> Evaluation:
+        """`tasks` are all that have been learned, of which those of earlier calls come first."""
+        strategy, head, classes = (
+            self.strategy,
+            self.strategy.network.head,
+            self.strategy.past_classes,
+        )
+        collapse = Collapse(classes, 0 if head is None else head.in_features)
+        rows: dict[str, list[Any]] = {"class_il": [], "task_il": [], "routing": []}
+        shifts, pairs = [], []
+        for group in self._groups(tasks):
+            answers, parts = [], []
+            for outputs in strategy.outputs(group.samples, self.batch_size):
+                answers.append(torch.stack(group.predicted(strategy, outputs)))
+                parts.append(outputs.features.cpu())
+            (among_all, within_task), features = torch.cat(answers, 1), torch.cat(parts)
+            for measure, values in group.percentages(among_all, within_task).items():
+                rows[measure] += values
+            shifts += shift.measure([task.index for task in group.tasks], features, group.sizes)
+            collapse.add(features, group.samples.labels)
+            pairs.append(group.samples.labels * classes + among_all)
+        codes, counts = torch.cat(pairs).cpu().unique(return_counts=True)
+        confusion = torch.stack([codes // classes, codes % classes, counts], 1)
+        return Evaluation(rows | {"feature_shift": shifts}, collapse, confusion)
+
+    def _groups(self, tasks: Sequence[Task]) -> Iterator[_Group]:
+        room = min(self.batch_size, MOST_SAMPLES) if has_scores(self.strategy) else 0
+        for task in tasks[self._count :]:
+            waiting = sum(group.sizes[0] for group in self._open)
+            if self._open and (waiting + len(task.test) > room or isinstance(task.test, Streamed)):
+                self._close()
+            self._open.append(_Group([task]))
+            if isinstance(task.test, Streamed):  # Pooling would hold its samples.
+                self._close()
+        self._count = len(tasks)
+        yield from (*self._closed, *self._open)
+
+    def _close(self) -> None:
+        self._closed.append(_Group([group.tasks[0] for group in self._open]))
+        self._open = []
 
 
 def percentages(predicted: Sequence[Tensor], task: Task) -> dict[str, float]:
-    """From the task's test predictions among all classes, and among its own."""
-    (among_all, within_task), labels, classes = predicted, task.test.labels, task.classes
-    hits = {
-        "class_il": among_all == labels,
-        "task_il": within_task == labels,
-        "routing": (among_all >= classes.start) & (among_all < classes.stop),
-    }
-    return {measure: 100 * int(hit.sum()) / len(labels) for measure, hit in hits.items()}
+    """A task's figures, from its test predictions among all classes and among its own."""
+    return {measure: row[0] for measure, row in _Group([task]).percentages(*predicted).items()}
 
 
 @torch.no_grad()
 def evaluate_ahead(strategy: Strategy, task: Task, batch_size: int) -> dict[str, float]:
     """The accuracies on a task that has not been learned yet, for forward transfer."""
-    allowed = range(task.classes.stop), task.classes
-    logits = torch.cat([outputs.logits for outputs in strategy.outputs(task.test, batch_size)])
-    scores = percentages(best_within(logits, allowed), task)
+    allowed = range(task.new_classes.stop), task.classes
+    parts = (best_within(part.logits, allowed) for part in strategy.outputs(task.test, batch_size))
+    scores = percentages(list(torch.cat(list(map(torch.stack, parts)), 1)), task)
     return {kind: scores[kind] for kind in ("class_il", "task_il")}

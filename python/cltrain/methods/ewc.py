@@ -37,6 +37,8 @@ class OnlineEWC(Strategy):
             options.curvature,
             fisher_kind=options.fisher_kind,
             fisher_decay=options.fisher_decay,
+            rank=options.rank,
+            bf16_products=options.bf16_products,
             group=self.ranks.group,
         )
 

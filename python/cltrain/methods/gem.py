@@ -57,13 +57,16 @@ class EpisodicMemory(Strategy):
     def gradients(self, step: Step, scale: float | Tensor) -> list[list[Tensor]]:
         """The step's gradient, which is in `.grad`, and then each constraint's, at one scale."""
         params = [param for param in self.model.parameters() if param.grad is not None]
+        for param in params:  # A projection adds to every row of a sparse gradient.
+            if param.grad is not None and param.grad.is_sparse:
+                param.grad = param.grad.to_dense()
         gradients = [[param.grad for param in params if param.grad is not None]]
         for batch in step.constraints:
             weight = scale if batch.whole is None else scale * self.ranks.weight(batch.whole)
             with self.network.in_step:
                 loss = weight * self.label_loss.loss(batch.labels, self.forward(batch).logits)
             grads = torch.autograd.grad(loss, params, materialize_grads=True)
-            gradients.append(self.ranks.average(list(grads)))
+            gradients.append(self.ranks.average([grad.to_dense() for grad in grads]))
         return gradients
 
     def end_task(self, task: Task) -> None:

@@ -48,10 +48,12 @@ class ICaRL(HerdingStrategy, MeanClassifier):
         old, logits = self.past_classes, outputs.logits[:, : self.seen_classes]
         targets = torch.zeros_like(logits).scatter_(1, batch.labels[:, None], 1)
         if batch.teacher is not None:
-            targets[:, :old] = batch.teacher.logits[:, :old].sigmoid()
+            # An old class that has come back in this task is learned from its labels.
+            taught, is_back = batch.teacher.logits[:, :old].sigmoid(), self.context.in_task[:old]
+            targets[:, :old] = torch.where(is_back, targets[:, :old], taught)
         return F.binary_cross_entropy_with_logits(logits, targets)
 
     def end_task(self, task: Task) -> None:
         super().end_task(task)
         held = self.memory.samples()
-        self.means = mean_directions(self.features(held), held.labels, range(task.classes.stop))
+        self.means = mean_directions(self.features(held), held.labels, self.seen_classes)

@@ -55,8 +55,8 @@ class NCT(HerdingStrategy):
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
         self.start = self.terminus.clone()
         if task.index > 0:  # before the first task the means say nothing of the classes
-            means = mean_directions(self.features(task.train), task.train.labels, task.classes)
-            self.start[task.classes.start : task.classes.stop] = means
+            means = mean_directions(self.features(task.train), task.train.labels, self.seen_classes)
+            self.start[self.past_classes : self.seen_classes] = means[self.past_classes :]
 
     def begin_epoch(self, epoch: int, epochs: int) -> None:
         """A new class's target moves from its mean, and is at its vertex in the last epoch."""

@@ -14,9 +14,11 @@ from cltrain.config.fields import Positive, Share, Size
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError
 from cltrain.methods.prompt.statistics import ClassStatistics
+from cltrain.methods.shared.means import mean_directions
 from cltrain.models.network import Outputs
 from cltrain.strategy.base import Strategy
-from cltrain.strategy.classify import best_within
+from cltrain.strategy.classify import COSINE_SCALE, Classes, best_within, mask_of
+from cltrain.strategy.component import overridden_outside
 from cltrain.strategy.cosine import cosine_decay
 from cltrain.strategy.plugin import Plugin
 from cltrain.strategy.terms import Batch, LossTerm
@@ -24,19 +26,22 @@ from cltrain.strategy.terms import Batch, LossTerm
 _REFIT_BATCH = 256
 
 
+def _margins(head: ck.nn.OVAHead, features: Tensor) -> Tensor:
+    """The logit of each class against all others."""
+    return ck.etf_logits(features, head.weight[:, 0] - head.weight[:, 1]) / head.temperature
+
+
+def _best_of_task(head: ck.nn.OVAHead, features: Tensor) -> Tensor:
+    """For each class, the highest margin among the classes of its task."""
+    parts = _margins(head, features).split(head.task_sizes, 1)
+    return torch.cat([part.amax(1, keepdim=True).expand_as(part) for part in parts], 1)
+
+
 class SoftmaxHead(ck.nn.OVAHead):
     """The ablation: the same weights and prototypes, under one cross-entropy over all classes."""
 
-    def _logits(self, features: Tensor) -> Tensor:
-        return ck.etf_logits(features, self.weight[:, 0] - self.weight[:, 1]) / self.temperature
-
     def loss_on(self, features: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(self._logits(features), labels)
-
-    def predict(self, features: Tensor, logits: Tensor) -> Tensor:
-        parts = self._logits(features).split(self.task_sizes, 1)
-        best = [part.amax(1, keepdim=True).expand_as(part) for part in parts]
-        return (logits + torch.cat(best, 1)).argmax(1)
+        return F.cross_entropy(_margins(self, features), labels)
 
 
 class OVAPlugin(Plugin):
@@ -87,6 +92,7 @@ class OVAPlugin(Plugin):
         self.generator = torch.Generator().manual_seed(
             strategy.context.generator.initial_seed() + 1
         )
+        self.score_scale = COSINE_SCALE if options.router == "prototypes" else 1.0
         self.trains = options.router in ("ova", "ce")
 
     def parameters(self) -> list[Tensor]:
@@ -105,7 +111,7 @@ class OVAPlugin(Plugin):
         return self.head.loss(features, labels)
 
     def begin_task(self, task: Task) -> None:
-        self.head.grow(len(task.classes))
+        self.head.grow(len(task.new_classes))
 
     def end_task(self, task: Task) -> None:
         options, labels = self.options, task.train.labels
@@ -120,7 +126,7 @@ class OVAPlugin(Plugin):
             generator=self.generator,
         )
         if self.statistics is not None:
-            self.statistics.add(features, labels, task.classes)
+            self.statistics.add(features, labels, task.new_classes)
         if self.trains and options.refit:
             self._refit()
 
@@ -137,12 +143,18 @@ class OVAPlugin(Plugin):
             head.loss_on(*stored).backward()
             optimizer.step()
 
-    def predict(self, outputs: Outputs, allowed: Sequence[range]) -> list[Tensor]:
+    def scores(self, outputs: Outputs) -> Tensor:
         logits = self.logits(outputs)
         if not self.trains:
-            return best_within(logits, allowed)
-        classes = torch.arange(logits.shape[1], device=logits.device)
-        barred = ((classes < some.start) | (classes >= some.stop) for some in allowed)
+            return logits
+        best = _best_of_task(self.head, outputs.features)
+        return logits + (F.logsigmoid(best) if self.options.router == "ova" else best)
+
+    def predict(self, outputs: Outputs, allowed: Sequence[Classes]) -> list[Tensor]:
+        if self.options.router != "ova" or overridden_outside(self, "scores"):
+            return best_within(self.scores(outputs), allowed)
+        logits = self.logits(outputs)
+        barred = (~mask_of(classes, logits.shape[1], logits.device) for classes in allowed)
         return [
             self.head.predict(outputs.features, logits.masked_fill(b, -math.inf)) for b in barred
         ]
@@ -151,8 +163,8 @@ class OVAPlugin(Plugin):
         """The logits of the classes so far, before the tasks' scores are added."""
         head, features = self.head, outputs.features
         if self.options.router == "prototypes":  # the cosine with each class's mean prototype
-            sums = F.one_hot(head.prototype_labels, len(head.weight)).T.float()
-            return ck.etf_logits(features, F.normalize(sums @ F.normalize(head.prototypes)))
+            means = mean_directions(head.prototypes, head.prototype_labels, len(head.weight))
+            return ck.etf_logits(features, means)
         if self.statistics is not None and self.options.calibration == "statistics":
             return self.statistics.logits(features)
         logits = outputs.logits[:, : len(head.weight)]

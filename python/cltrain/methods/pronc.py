@@ -29,7 +29,7 @@ class ProNCPlugin(Plugin):
         """etf, or linear to predict as the method would without the ETF."""
 
     name = "pronc"
-    relearns_classes = False
+    has_class_state = True
     ops = "etf_loss", "etf_classify"
 
     def __init__(self, strategy: Strategy, options: Options) -> None:
@@ -41,9 +41,9 @@ class ProNCPlugin(Plugin):
         return [etf_term(lambda: self.head.vertices, self.options)] if self.head.num_classes else []
 
     def begin_task(self, task: Task) -> None:
-        if 0 < self.head.num_classes < task.classes.stop:
-            check_width(self.head.in_features, task.classes.stop)
-            self.head.grow(len(task.classes), generator=self.strategy.context.generator)
+        if 0 < self.head.num_classes < task.new_classes.stop:
+            check_width(self.head.in_features, task.new_classes.stop)
+            self.head.grow(len(task.new_classes), generator=self.strategy.context.generator)
 
     def end_task(self, task: Task) -> None:
         if self.head.num_classes == 0:
@@ -54,7 +54,7 @@ class ProNCPlugin(Plugin):
 
     def vertices(self) -> Tensor | None:
         # Just after the first task nothing has been trained toward a fitted ETF yet.
-        trained = self.strategy.context.classes.start > 0 or self.options.etf == "fixed"
+        trained = self.strategy.context.new_classes.start > 0 or self.options.etf == "fixed"
         return self.head.vertices if trained and self.classifies() else None
 
     def etf(self) -> Tensor:
@@ -88,4 +88,4 @@ class ProNC(ExemplarStrategy):
         self.network.check_can_grow(sum(context.task_sizes))
 
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
-        self.network.grow(task.classes.stop, optimizer)
+        self.network.grow(task.new_classes.stop, optimizer)

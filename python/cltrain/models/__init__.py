@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from cltrain.config.options import Config
+from cltrain.config.options import BUILT_IN_MODELS, Config
 from cltrain.data.exhaustion import raise_if_exhausted
 from cltrain.data.transform import PRECISIONS, Transform
 from cltrain.errors import InputError
-from cltrain.models import factory
-from cltrain.models.network import Network
+from cltrain.models import adapting, factory
+from cltrain.models.network import Network, logits_in
 from cltrain.models.resnet import resnet18
 from cltrain.models.small import alexnet, convnet, mlp
 
@@ -21,7 +21,7 @@ CONVOLUTIONAL: dict[str, Callable[[Sequence[int], int], nn.Module]] = {
     "resnet18": lambda shape, classes: resnet18(shape[0], classes, width=64),
     "slim-resnet18": lambda shape, classes: resnet18(shape[0], classes, width=20),
 }
-BUILT_IN = ["mlp", *CONVOLUTIONAL]
+BUILT_IN = list(BUILT_IN_MODELS)
 
 
 def check_name(name: str) -> None:
@@ -63,7 +63,10 @@ def prepare(
         layout = torch.channels_last if config.channels_last else torch.contiguous_format
         model.to(memory_format=layout)
     _check_fit(model.to(example.device), example, 0 if own_head else classes)
-    return Network(model, example, PRECISIONS[config.precision]), transform
+    network = Network(model, example, PRECISIONS[config.precision])
+    if not own_head:  # Such a method freezes the model by itself.
+        adapting.restrict_training(network, config)
+    return network, transform
 
 
 def build(name: str, sample_shape: Sequence[int], classes: int) -> nn.Module:
@@ -91,7 +94,7 @@ def _check_whole(model: nn.Module) -> None:
 def _check_fit(model: nn.Module, example: Tensor, classes: int) -> None:
     try:
         with torch.no_grad():
-            logits = model.eval()(example)
+            logits = logits_in(model.eval()(example))
     except (RuntimeError, ValueError, AssertionError) as error:
         raise_if_exhausted(error, "the model", "Lower --image-size")
         given = f"{example.dtype} {tuple(example.shape)}"

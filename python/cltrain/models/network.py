@@ -2,10 +2,11 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import clkernels as ck
@@ -84,6 +85,8 @@ class Network:
         """The precision of the passes within a step."""
         self.in_step = _Switch()
         """Within `with network.in_step`, passes are those of training: autocast, maybe compiled."""
+        self.keeps_eval_mode = False
+        """Whether it trains in eval mode, so that a frozen backbone's statistics stay."""
         self.uses_compiled = False
         self._compiled: Callable[..., Pair] | None = None
         self.reads_features = False
@@ -91,14 +94,22 @@ class Network:
         called: list[tuple[nn.Module, Tensor]] = []
         kinds = (module for module in model.modules() if isinstance(module, nn.Linear | nn.ReLU))
         with torch.no_grad(), _watching(kinds, called):
-            logits = model.eval()(example)
+            logits = logits_in(model.eval()(example))
         self._relu = next((m for m, _ in reversed(called) if isinstance(m, nn.ReLU)), None)
         self.head: nn.Linear | None = None
         for module, inputs in called:
             if isinstance(module, nn.Linear):
                 fits = (*inputs.shape[:-1], module.out_features) == logits.shape
                 self.head = module if fits else None
+                last = inputs
         self._tapped: nn.Module | None = self.head
+        with torch.no_grad():
+            self.ends_in_head = (
+                self.head is not None
+                and last.dtype == self.head.weight.dtype == logits.dtype
+                and torch.equal(F.linear(last, self.head.weight, self.head.bias), logits)
+            )
+            """Whether the logits are just the head's outputs."""
 
     def __call__(
         self, inputs: Tensor, *more: Tensor | None, weights: Weights | None = None
@@ -109,16 +120,35 @@ class Network:
         width 0.
         """
         if not self.in_step.on:
-            return Outputs(*self._with_features(inputs, more, weights))
+            return Outputs(*map(_widened, self._with_features(inputs, more, weights)))
         reads = self.reads_features and self.head is not None
         run: Callable[..., Pair] = self._with_features if reads else self._bare
         if self.uses_compiled and self._compiled is not None:
             run = self._compiled
         if self.dtype is torch.float32:
-            return Outputs(*run(inputs, more, weights))
+            logits, features = run(inputs, more, weights)
+            return Outputs(_widened(logits), _widened(features))
         with self.autocast():
             logits, features = run(inputs, more, weights)
         return Outputs(logits.float(), features.float() if reads else _UNREAD)
+
+    def from_features(self, features: Tensor) -> Outputs:
+        """The outputs of samples whose features are known."""
+        assert self.head is not None
+        return Outputs(self.head(features), features)
+
+    def trains_head_only(self) -> bool:
+        """Whether the logits follow from the features, and no parameter before those is trained."""
+        if self.head is None or not self.ends_in_head or self._tapped is not self.head:
+            return False
+        in_head = set(self.head.parameters())
+        return not any(p.requires_grad for p in self.model.parameters() if p not in in_head)
+
+    @torch.no_grad()
+    def example_features(self) -> Tensor:
+        """The features of the example, in eval mode."""
+        self.model.eval()
+        return self(self.example).features
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         """The precision of a step."""
@@ -151,8 +181,8 @@ class Network:
 
     def _bare(self, inputs: Tensor, more: tuple[Any, ...], weights: Weights | None) -> Pair:
         if weights is None:
-            return self.model(inputs, *more), _UNREAD
-        return torch.func.functional_call(self.model, weights, (inputs, *more)), _UNREAD
+            return logits_in(self.model(inputs, *more)), _UNREAD
+        return logits_in(torch.func.functional_call(self.model, weights, (inputs, *more))), _UNREAD
 
     def _with_features(
         self, inputs: Tensor, more: tuple[Any, ...], weights: Weights | None
@@ -196,7 +226,7 @@ class Network:
     @torch.no_grad()
     def grow(self, classes: int, optimizer: torch.optim.Optimizer) -> int:
         """Gives the model at least so many outputs, and returns how many it has."""
-        if (outputs := self.model.eval()(self.example).shape[1]) >= classes:
+        if (outputs := logits_in(self.model.eval()(self.example)).shape[1]) >= classes:
             return outputs
         if self.head is None:
             raise InputError(
@@ -225,10 +255,23 @@ class Network:
         twin.model.requires_grad_(False)
         return twin
 
-    @torch.no_grad()
     def _width(self) -> int:
-        self.model.eval()
-        return self(self.example).features.shape[1]
+        return self.example_features().shape[1]
+
+
+def logits_in(output: Any) -> Any:
+    """The logits of a model that returns more, as Inception and transformers' models do."""
+    if isinstance(output, Tensor):
+        return output
+    if isinstance(output, Mapping) and "logits" in output:
+        return output["logits"]
+    first = output[0] if isinstance(output, tuple | list) and output else output
+    return getattr(output, "logits", first)
+
+
+def _widened(values: Tensor) -> Tensor:
+    """A model that runs under an autocast of its own returns 16-bit numbers."""
+    return values.float() if values.element_size() == 2 else values
 
 
 def _pooled(features: Tensor) -> Tensor:

@@ -75,10 +75,10 @@ class DualPool(nn.Module):
 
     def forward(self, queries: Tensor) -> Mapping[int, Tensor]:
         if self.training:
-            chosen = self.own[self.task].expand(len(queries), -1, -1, -1)
+            chosen = self.own[self.task].expand(queries.shape[0], -1, -1, -1)
         else:
             chosen = self.own[_cosines(queries, self.keys[: self.task + 1].detach()).argmax(1)]
-        shared = self.shared.expand(len(queries), -1, -1, -1)
+        shared = self.shared.expand(queries.shape[0], -1, -1, -1)
         return dict(enumerate([*shared.unbind(1), *chosen.unbind(1)]))
 
     def key_loss(self, queries: Tensor) -> Tensor:

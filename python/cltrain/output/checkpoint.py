@@ -30,7 +30,9 @@ class Pace:
     WORK_PER_WRITE = 20
     LEAST_SECONDS_WITHIN_TASK = 30.0
     SMALL_BYTES = 1 << 24
-    """A checkpoint up to this size is written after every task."""
+    """A checkpoint up to this size is written after each of the first tasks."""
+    FEW_TASKS = 50
+    """The results grow with the square of the tasks, so after these they too are paced."""
 
     def __init__(self, every: int | None) -> None:
         self.every = every
@@ -41,8 +43,9 @@ class Pace:
             return self.every > 0 and epochs % self.every == 0
         return self._has_worked(self.LEAST_SECONDS_WITHIN_TASK)
 
-    def due_after_task(self) -> bool:
-        return self.every is not None or self.size <= self.SMALL_BYTES or self._has_worked(0.0)
+    def due_after_task(self, tasks: int) -> bool:
+        is_small = self.size <= self.SMALL_BYTES and tasks <= self.FEW_TASKS
+        return self.every is not None or is_small or self._has_worked(0.0)
 
     def wrote(self, folder: Path, seconds: float) -> None:
         self.since, self.seconds = time.perf_counter(), seconds

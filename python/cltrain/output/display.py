@@ -15,6 +15,8 @@ from cltrain.output.estimates import estimate
 from cltrain.output.results import DECOMPOSITION
 
 BOX = box.SIMPLE_HEAD
+# A matrix of more tasks is left to the report.
+_MOST_COLUMNS = 50
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -54,7 +56,8 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
     output = console()
     if results["accuracy"]["class_il"]:
         titles = accuracy_titles(results["config"]["scenario"])
-        for key, title in titles.items():
+        is_legible = len(results["accuracy"]["class_il"]) <= _MOST_COLUMNS
+        for key, title in titles.items() if is_legible else ():
             output.print(f"\n{title} accuracy (%) on each task's {results['scored_on']} samples")
             matrix = _matrix(results["accuracy"][key])
             # A wide table wraps in the terminal, where rich would cut its figures short.
@@ -69,6 +72,11 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
             "".join(f"{title} {summary[key]:.2f}   " for key, title in titles.items())
             + f"forgetting {forgetting}   training {results['train_seconds']:.1f} s"
         )
+        if abs(summary.get("accuracy", summary["class_il"]) - summary["class_il"]) >= 0.005:
+            output.print(
+                f"These are means over tasks, which differ in size. {summary['accuracy']:.2f}% of "
+                f"all {results['scored_on']} samples were classified correctly."
+            )
     if results.get("analysis", {}).get("expected_forgetting") is not None:
         parts = {key: results["analysis"][key] for key in DECOMPOSITION}
         shown = {

@@ -2,6 +2,7 @@
 
 import json
 import math
+import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -34,11 +35,18 @@ def metrics(results: dict[str, Any]) -> dict[str, dict[str, float | None]]:
     }
 
 
-def summarize(accuracy: dict[str, list[list[float]]]) -> dict[str, float | None]:
-    """Means over tasks after the last one. What is undefined is None."""
+def summarize(
+    accuracy: dict[str, list[list[float]]], test_samples: list[int]
+) -> dict[str, float | None]:
+    """The figures after the last task. What is undefined is None."""
     by_kind = metrics({"accuracy": accuracy})
     summary = {kind: figures["final_accuracy"] for kind, figures in by_kind.items()}
-    return summary | {"forgetting": by_kind["class_il"]["forgetting"]}
+    shares = [statistics.fmean(row, test_samples[: len(row)]) for row in accuracy["class_il"]]
+    return summary | {
+        "forgetting": by_kind["class_il"]["forgetting"],
+        "accuracy": shares[-1] if shares else None,
+        "average_incremental_accuracy": statistics.fmean(shares) if shares else None,
+    }
 
 
 def read(file: Path) -> dict[str, Any]:

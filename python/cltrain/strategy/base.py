@@ -12,7 +12,7 @@ from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError
 from cltrain.models.network import Outputs
-from cltrain.strategy.classify import best_within, nearest_within
+from cltrain.strategy.classify import COSINE_SCALE, Classes, best_within, nearest_within
 from cltrain.strategy.component import Component, overridden_outside
 from cltrain.strategy.context import StrategyContext
 from cltrain.strategy.losses import PerTaskHeads, from_targets
@@ -78,7 +78,7 @@ class Strategy(Component):
     @property
     def seen_classes(self) -> int:
         """How many classes there have been, with the current task's."""
-        return self.context.classes.stop
+        return self.context.new_classes.stop
 
     # The loss.
 
@@ -129,7 +129,7 @@ class Strategy(Component):
         vertices = self.vertices()
         return outputs.logits if vertices is None else ck.etf_logits(outputs.features, vertices)
 
-    def predict(self, outputs: Outputs, allowed: Sequence[range]) -> list[Tensor]:
+    def predict(self, outputs: Outputs, allowed: Sequence[Classes]) -> list[Tensor]:
         """Each sample's class among each set of allowed classes. Prefer to override `scores`."""
         if not overridden_outside(self, "scores") and (vertices := self.vertices()) is not None:
             return nearest_within(outputs.features, vertices, allowed)  # without storing the scores
@@ -138,6 +138,14 @@ class Strategy(Component):
     def outputs(self, samples: Samples, batch_size: int) -> Iterator[Outputs]:
         """The outputs for stored samples, batch by batch, in eval mode and without augmentation."""
         self.model.eval()
+        if (cache := self.context.frozen_features) is None:
+            return self._passed(samples, batch_size)
+        features = cache.get(
+            samples, lambda new: torch.cat([p.features for p in self._passed(new, batch_size)])
+        )
+        return map(self.network.from_features, features.split(batch_size))
+
+    def _passed(self, samples: Samples, batch_size: int) -> Iterator[Outputs]:
         count, shared = len(samples), self.ranks.can_share(len(samples))
         batches = (samples[self.ranks.share] if shared else samples).batches(batch_size)
         parts = (
@@ -183,9 +191,28 @@ def outputs_of(strategy: Strategy, batch: Batch) -> Outputs:
     return outputs
 
 
-def predictions(strategy: Strategy, outputs: Outputs, allowed: Sequence[range]) -> list[Tensor]:
+def predictions(strategy: Strategy, outputs: Outputs, allowed: Sequence[Classes]) -> list[Tensor]:
     """Those of the first plug-in that makes any, or else the method's own."""
     for plugin in strategy.plugins:
         if (classes := plugin.predict(outputs, allowed)) is not None:
             return classes
     return strategy.predict(outputs, allowed)
+
+
+def has_scores(strategy: Strategy) -> bool:
+    """Whether the predictions follow from scores. A user's own `predict` need not have any."""
+    return not any(overridden_outside(part, "predict") for part in (strategy, *strategy.plugins))
+
+
+def scores_of(strategy: Strategy, outputs: Outputs) -> Tensor:
+    """The scores behind `predictions`, for the classes that have been learned, as logits."""
+    classes = strategy.past_classes
+    if not has_scores(strategy):
+        (best,) = predictions(strategy, outputs, [range(classes)])
+        return (best[:, None] == torch.arange(classes, device=best.device)).float().log()
+    for part in (*strategy.plugins, strategy):
+        if (scores := part.scores(outputs)) is not None:
+            break
+    assert scores is not None
+    are_cosines = part.vertices() is not None and not overridden_outside(part, "scores")
+    return scores[:, :classes] * (COSINE_SCALE if are_cosines else part.score_scale)

@@ -10,6 +10,8 @@ from torch import Tensor
 from cltrain.data.tasks import Task
 from cltrain.strategy.terms import LossTerm
 
+CLASSIFYING_HOOKS = "scores", "predict", "vertices"
+
 
 class Component:
     """The declarations and hooks of both `Strategy` and `Plugin`.
@@ -32,7 +34,14 @@ class Component:
     needs_teacher = False
     """Whether each batch after the first task carries the last task's outputs, as `teacher`."""
     relearns_classes = True
-    """Whether a later task may have the same classes, as in a permuted or rotated scenario."""
+    """Whether a later task may have a class that an earlier one had."""
+    has_class_state = False
+    """Whether it keeps something for each class that it has learned, such as a mean.
+
+    It then cannot score a class ahead of its task, nor learn permuted or rotated images.
+    """
+    score_scale: float = 1.0
+    """The factor on its `scores` before the softmax that gives probabilities."""
     capture_blocker: str | None = None
     """Why its step cannot run as a CUDA graph, or None if it can.
 

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.data.transform import Transform
 from cltrain.errors import DivergedError
+from cltrain.models.network import logits_in
 from cltrain.strategy.base import Strategy
 from cltrain.strategy.component import overridden_outside
 from cltrain.strategy.terms import Batch
@@ -46,9 +48,10 @@ def fisher_batches(
         samples = samples[strategy.ranks.share]
 
     def only_its_head(logits: Tensor) -> Tensor:
-        classes = torch.arange(logits.shape[1], device=logits.device)
-        others = (classes < task.classes.start) | (classes >= task.classes.stop)
-        return logits.masked_fill(others, -torch.inf) if strategy.context.own_heads else logits
+        if not strategy.context.own_heads:
+            return logits
+        in_task = strategy.context.in_task
+        return logits.masked_fill(~F.pad(in_task, (0, logits.shape[1] - len(in_task))), -torch.inf)
 
     try:
         with _as_the_method_sees_it(strategy, only_its_head):
@@ -72,7 +75,9 @@ def _as_the_method_sees_it(
         within = True
         try:
             return change(
-                strategy.forward(Batch.unlabelled(inputs)).logits if replaces else plain(inputs)
+                strategy.forward(Batch.unlabelled(inputs)).logits
+                if replaces
+                else logits_in(plain(inputs))
             )
         finally:
             within = False

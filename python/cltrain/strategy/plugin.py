@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+import clkernels as ck
 from cltrain.data.tasks import Task
 from cltrain.models.network import Outputs
-from cltrain.strategy.classify import nearest_within
-from cltrain.strategy.component import Component
+from cltrain.strategy.classify import Classes, best_within, nearest_within
+from cltrain.strategy.component import CLASSIFYING_HOOKS, Component, overridden_outside
 
 if TYPE_CHECKING:
     from cltrain.strategy.base import Strategy
@@ -32,9 +33,15 @@ class Plugin(Component):
     def classifies(self) -> bool:
         """Whether its predictions replace the host's, in this task or a later one."""
         kind = type(self)
-        return kind.predict is not Plugin.predict or kind.vertices is not Plugin.vertices
+        return any(getattr(kind, h) is not getattr(Plugin, h) for h in CLASSIFYING_HOOKS)
 
-    def predict(self, outputs: Outputs, allowed: Sequence[range]) -> list[Tensor] | None:
-        """As `Strategy.predict`, or None to leave the predictions to the host."""
+    def scores(self, outputs: Outputs) -> Tensor | None:
+        """As `Strategy.scores`, or None to leave the predictions to the host."""
         vertices = self.vertices()
-        return None if vertices is None else nearest_within(outputs.features, vertices, allowed)
+        return None if vertices is None else ck.etf_logits(outputs.features, vertices)
+
+    def predict(self, outputs: Outputs, allowed: Sequence[Classes]) -> list[Tensor] | None:
+        """As `Strategy.predict`, or None to leave the predictions to the host."""
+        if not overridden_outside(self, "scores") and (vertices := self.vertices()) is not None:
+            return nearest_within(outputs.features, vertices, allowed)
+        return None if (scores := self.scores(outputs)) is None else best_within(scores, allowed)

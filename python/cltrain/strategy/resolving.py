@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cltrain.config import fields, limits
-from cltrain.config.options import Config, NaturalOptions, RefreshOptions
+from cltrain.config import fields, limits, pretrained
+from cltrain.config.options import Config, FisherOptions, NaturalOptions, RefreshOptions
 from cltrain.config.settings import Settings, with_preset
 from cltrain.errors import InputError, check_known
 from cltrain.strategy import registry
@@ -21,11 +21,11 @@ def resolve(given: Mapping[str, Any], terms: Sequence[Any] = ()) -> Settings:
     The options of a part are dotted keys, such as "method.alpha". "method" and "add" may hold
     classes as well as names.
     """
-    values = with_preset(given)
+    values = pretrained.with_default_method(with_preset(given))
     if "method" not in values:
         values.setdefault("refresh", "diagonal")
     name, strategy = registry.find(values.get("method", Config.method), METHOD)
-    values = dict(strategy.defaults) | values
+    values = dict(strategy.defaults) | pretrained.defaults(values, strategy) | values
     plugins = dict(registry.find(plugin, PLUGIN) for plugin in listed(values.get("add", ())))
     classes = {group_of(plugin): kind for plugin, kind in plugins.items()}
     if len(classes) < len(plugins) or classes.keys() & set(_PARTS):
@@ -61,6 +61,10 @@ def resolve(given: Mapping[str, Any], terms: Sequence[Any] = ()) -> Settings:
     natural = part(
         "natural", NaturalOptions if config.optimizer == "natural" else None, "--optimizer natural"
     )
+    _check_curvature("refresh", refresh, config.refresh)
+    for group, options in (("method", method), ("natural", natural)):
+        if isinstance(options, FisherOptions):
+            _check_curvature(group, options, options.curvature)
     return Settings(config, method, added, refresh, natural, strategy, classes, terms)
 
 
@@ -81,7 +85,16 @@ def group_of(plugin: Any) -> str:
     return re.sub(r"[-_]", "", registry.class_name(name)).lower()
 
 
+def _check_curvature(group: str, options: Any, curvature: str) -> None:
+    if options is not None and options.rank and curvature != "kfac":
+        raise InputError(f"--{group}.rank is for the curvature kfac, not {curvature}")
+    if options is not None and options.bf16_products and curvature == "diagonal":
+        raise InputError(f"--{group}.bf16-products is for the curvatures kfac and ekfac")
+
+
 def _check_run(config: Config) -> None:
+    if config.freeze and config.backbone_lr and not config.lora:
+        raise InputError("--backbone-lr has no effect with --freeze")
     if not config.tasks:
         raise InputError("--tasks needs a number, or a list such as 3,2,5")
     limits.check("tasks", len(config.tasks) if config.tasks[1:] else config.tasks[0], limits.TASKS)
@@ -115,6 +128,10 @@ def _check_method(
             f"--weight-decay does not go with {config.method}, because it would shrink the "
             "classifier weights of earlier tasks"
         )
+    if strategy.own_head and (config.lora or config.backbone_lr):
+        raise InputError(
+            f"{config.method} freezes the model, so it takes no --lora or --backbone-lr"
+        )
     for name, kind in plugins.items():
         # A subclass of a built-in plug-in suits the same methods as its parent.
         parent = getattr(kind, "name", None)
@@ -129,7 +146,7 @@ def _check_method(
                 f"{', '.join(hosts)}"
             )
     for name, kind in ({config.method: strategy} | dict(plugins)).items():
-        if config.scenario != "classes" and not kind.relearns_classes:
+        if config.scenario != "classes" and (kind.has_class_state or not kind.relearns_classes):
             raise InputError(
                 f"{name} needs new classes in each task, which {config.scenario} tasks lack"
             )

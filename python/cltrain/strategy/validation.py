@@ -24,7 +24,7 @@ _NO_HOOKS = {
     "before_task": "begin_task",
     "after_task": "end_task",
 }
-_SWITCHES = "stores", "stores_logits", "needs_teacher", "relearns_classes"
+_SWITCHES = "stores", "stores_logits", "needs_teacher", "relearns_classes", "has_class_state"
 
 
 def check_class(kind: Any, name: str, *, is_plugin: bool) -> None:

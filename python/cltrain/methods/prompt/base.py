@@ -1,6 +1,5 @@
 """What the prompt methods share: a frozen ViT, its queries, and a head for each task."""
 
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -14,6 +13,7 @@ from cltrain.errors import InputError
 from cltrain.models.network import Network, Outputs
 from cltrain.models.prompted import Prompted
 from cltrain.strategy.base import FEATURE_BATCH, Strategy
+from cltrain.strategy.cache import Cache
 from cltrain.strategy.context import StrategyContext
 from cltrain.strategy.step import Step
 from cltrain.strategy.terms import Batch, LossTerm
@@ -53,14 +53,15 @@ class PromptStrategy(Strategy):
         context.network = network
         super().__init__(context, options)
         self._last_features: tuple[Samples, Tensor] | None = None
-        self._queries = weakref.WeakKeyDictionary[Samples, Tensor]()
+        self._queries = Cache[Tensor](torch.cat)
 
     def queries(self, samples: Samples) -> Tensor:
         """The frozen network's features of stored samples. They are computed only once."""
-        if samples not in self._queries:
-            batches = (self.transform.plain(x) for x, *_ in samples.batches(FEATURE_BATCH))
-            self._queries[samples] = torch.cat([self.model.queries(part) for part in batches])
-        return self._queries[samples]
+        return self._queries.get(samples, self._computed_queries)
+
+    def _computed_queries(self, samples: Samples) -> Tensor:
+        batches = (self.transform.plain(x) for x, *_ in samples.batches(FEATURE_BATCH))
+        return torch.cat([self.model.queries(part) for part in batches])
 
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
         optimizer.state.clear()  # Momentum would go on moving the last task's head and prompts.

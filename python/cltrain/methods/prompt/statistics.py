@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cltrain.methods.shared.means import class_sums
+
 
 class ClassStatistics:
     """Gaussians of the normalised features. Their size does not grow with the samples."""
@@ -22,7 +24,8 @@ class ClassStatistics:
 
     def add(self, features: Tensor, labels: Tensor, classes: range) -> None:
         unit = F.normalize(features.float())
-        self.means = torch.cat([self.means, *(unit[labels == c].mean(0)[None] for c in classes)])
+        sums = class_sums(features.float(), labels - classes.start, len(classes))
+        self.means = torch.cat([self.means, sums / (labels - classes.start).bincount()[:, None]])
         centred = unit - self.means[labels]
         self.scatter, self.count = self.scatter.addmm(centred.T, centred), self.count + len(unit)
         covariance = self.scatter.cpu().double() / self.count

@@ -10,45 +10,64 @@ from cltrain.strategy.base import Strategy
 
 
 class ExemplarStrategy(Strategy):
-    """Keeps a random choice of each class's samples."""
+    """Keeps a random choice of each class's samples.
+
+    The exemplars of a class that comes back are chosen anew, from its stored and its new samples.
+    """
 
     fills_memory = True
-    relearns_classes = False
+    has_class_state = True
 
-    def choose(self, samples: Samples, count: int) -> Tensor:
-        """The rows of one class's samples to keep. As room shrinks, the last are dropped."""
-        return torch.randperm(len(samples), generator=self.context.generator)[:count]
+    def preference(self, samples: Samples, counts: Tensor, most: int) -> Tensor:
+        """For samples sorted by class, each one's place in its class's order of choice.
+
+        `counts` holds the classes' sizes. Only the first `most` places of each class matter.
+        """
+        generator = self.context.generator
+        orders = [torch.randperm(count, generator=generator) for count in counts.tolist()]
+        starts = (counts.cumsum(0) - counts).repeat_interleave(counts)
+        return (torch.cat(orders) + starts).argsort() - starts
 
     def training_samples(self, task: Task) -> Samples:
         return task.train + self.memory.samples() if len(self.memory) else task.train
 
     def end_task(self, task: Task) -> None:
+        candidates = ExemplarStrategy.training_samples(self, task)
+        labels, rows = candidates.labels.cpu().sort(stable=True)
         # With fewer places than classes, the earliest classes get one each.
-        share, spare = divmod(self.memory.capacity, task.classes.stop)
-        candidates = self.training_samples(task)
-        kept = []
-        for label in range(task.classes.stop):
-            samples, count = candidates[candidates.labels == label], share + (label < spare)
-            fresh = label in task.classes and count > 0
-            kept.append(samples[self.choose(samples, count) if fresh else slice(count)])
-        self.memory.replace(Samples.joined(kept))
+        share, spare = divmod(self.memory.capacity, self.seen_classes)
+        quotas = share + (labels < spare)
+        # The memory is in the order of choice, so as room shrinks the last exemplars are dropped.
+        starts = torch.searchsorted(labels, labels)
+        places = torch.arange(len(labels)) - starts
+        if (fresh := self.context.in_task.cpu()[labels] & (quotas > 0)).any():
+            counts = labels[fresh].unique_consecutive(return_counts=True)[1]
+            samples = candidates[rows[fresh].to(self.device)]
+            places[fresh] = self.preference(samples, counts, share + 1)
+        kept = places < quotas
+        chosen = rows[kept][(starts + places)[kept].argsort()]
+        self.memory.replace(candidates[chosen.to(self.device)])
 
 
 class HerdingStrategy(ExemplarStrategy):
     """Keeps the samples whose mean features are nearest to those of their class."""
 
-    def choose(self, samples: Samples, count: int) -> Tensor:
-        return herd(F.normalize(self.features(samples)), count)
+    def preference(self, samples: Samples, counts: Tensor, most: int) -> Tensor:
+        unit, starts = F.normalize(self.features(samples)), counts.cumsum(0) - counts
+        places = torch.full((len(samples),), most)
+        for size in counts.unique().tolist():  # Classes of one size are herded together.
+            rows = starts[counts == size, None] + torch.arange(size)
+            picks = herd(unit[rows.to(self.device)], most).cpu()
+            places[rows.gather(1, picks)] = torch.arange(picks.shape[1])
+        return places
 
 
 def herd(features: Tensor, count: int) -> Tensor:
-    """Picks rows one by one, each time bringing the mean of the picks nearest to that of all."""
-    centred = features - features.mean(0)
-    costs, total = centred.square().sum(1), torch.zeros_like(centred[0])
-    picks = torch.empty(min(count, len(features)), dtype=torch.int64, device=features.device)
-    for place in range(len(picks)):
-        pick = (costs + 2 * centred @ total).argmin(0, keepdim=True)
-        picks[place : place + 1] = pick
-        total += centred[pick][0]
-        costs.index_fill_(0, pick, torch.inf)
-    return picks
+    """Picks rows of [..., n, d] one by one, to keep the picks' mean nearest to that of all rows."""
+    centred = features - features.mean(-2, keepdim=True)
+    costs, total, picks = centred.square().sum(-1), torch.zeros_like(centred[..., :1, :]), []
+    for _ in range(min(count, features.shape[-2])):
+        picks.append((costs + 2 * (total @ centred.mT)[..., 0, :]).argmin(-1, keepdim=True))
+        total += centred.take_along_dim(picks[-1][..., None], -2)
+        costs.scatter_(-1, picks[-1], torch.inf)
+    return torch.cat(picks, -1)

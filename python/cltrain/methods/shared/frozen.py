@@ -1,6 +1,5 @@
 """Methods that train the network on the first task at most."""
 
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ from cltrain.data.tasks import Task
 from cltrain.errors import InputError
 from cltrain.models.network import Outputs
 from cltrain.strategy.base import FEATURE_BATCH, Strategy
+from cltrain.strategy.cache import Cache
 from cltrain.strategy.component import overridden_outside
 from cltrain.strategy.context import StrategyContext
 from cltrain.strategy.step import Step
@@ -20,14 +20,14 @@ class FrozenFeatures(Strategy):
     @dataclass(frozen=True)
     class Options:
         train_first: bool = True
-        """Train on the first task before freezing. Turn it off for a pretrained model."""
+        """Train on the first task before freezing. Off by default for a pretrained model."""
 
     accepts = ()
-    relearns_classes = False
+    has_class_state = True
 
     def __init__(self, context: StrategyContext, options: Options) -> None:
         super().__init__(context, options)
-        self._known = weakref.WeakKeyDictionary[Samples, Outputs]()
+        self._known = Cache[Outputs](Outputs.joined)
 
     def training_samples(self, task: Task) -> Samples:
         trains = self.options.train_first
@@ -45,7 +45,15 @@ class FrozenFeatures(Strategy):
 
     def outputs(self, samples: Samples, batch_size: int) -> Iterator[Outputs]:
         """The samples go through the network once, however often they are scored."""
-        if samples not in self._known:
-            parts = super().outputs(samples, min(batch_size, FEATURE_BATCH))
-            self._known[samples] = Outputs.joined(list(parts))
-        yield from self._known[samples].split(batch_size)
+        passed, size = super().outputs, min(batch_size, FEATURE_BATCH)
+        # With many classes the logits are far larger than the features, and cheap to make again.
+        by_head = self.network.ends_in_head and not overridden_outside(self, "forward")
+
+        def computed(new: Samples) -> Outputs:
+            parts = passed(new, size)
+            return Outputs.joined(
+                [Outputs(p[0][:, :0].clone(), p[1]) if by_head else p for p in parts]
+            )
+
+        parts = self._known.get(samples, computed).split(batch_size)
+        return (self.network.from_features(part.features) if by_head else part for part in parts)

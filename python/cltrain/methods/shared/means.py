@@ -13,7 +13,7 @@ from cltrain.strategy.context import StrategyContext
 class MeanClassifier(Strategy):
     """Classifies by the cosine with `means`, which a subclass sets at the end of each task."""
 
-    relearns_classes = False
+    has_class_state = True
 
     def __init__(self, context: StrategyContext, options: Any) -> None:
         super().__init__(context, options)
@@ -29,7 +29,13 @@ class MeanClassifier(Strategy):
         self.means = state["means"]
 
 
-def mean_directions(features: Tensor, labels: Tensor, classes: range) -> Tensor:
+def class_sums(features: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """For each class, the sum of its normalised features."""
+    sums = features.new_zeros(classes, features.shape[1])
+    # Unlike `index_add_`, this adds in a fixed order on a GPU.
+    return sums.index_put_((labels,), F.normalize(features), accumulate=True)
+
+
+def mean_directions(features: Tensor, labels: Tensor, classes: int) -> Tensor:
     """For each class, the mean of its normalised features, as a unit vector."""
-    unit = F.normalize(features)
-    return F.normalize(torch.stack([unit[labels == label].sum(0) for label in classes]))
+    return F.normalize(class_sums(features, labels, classes))

@@ -1,0 +1,56 @@
+"""--freeze without augmentation: each sample becomes its features once, and only the head runs."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from cltrain.config.options import Config
+from cltrain.data.samples import Samples
+from cltrain.data.tasks import Task
+from cltrain.data.transform import Transform
+from cltrain.models.network import Network
+from cltrain.strategy.base import FEATURE_BATCH
+
+
+class Encoder:
+    """A frozen model with its transform. The method sees its features as samples, and its head."""
+
+    def __init__(self, network: Network, transform: Transform) -> None:
+        self.network, self.transform = network, transform
+
+    def head_alone(self, config: Config, seed: int) -> tuple[Network, Transform]:
+        """The network and the transform that the method works with."""
+        assert self.network.head is not None
+        example = self.network.example_features()
+        plain = Config(precision=config.precision, augment=False, standardize=False)
+        return Network(self.network.head, example, self.network.dtype), Transform(
+            example, plain, seed
+        )
+
+    @torch.no_grad()
+    def encoded(self, samples: Samples) -> Samples:
+        """The samples with their features as their inputs."""
+        self.network.model.eval()
+        batches = (self.transform.plain(inputs) for inputs, _ in samples.batches(FEATURE_BATCH))
+        return Samples(
+            torch.cat([self.network(batch).features for batch in batches]), samples.labels
+        )
+
+    def encoded_tasks(self, tasks: list[Task]) -> list[Task]:
+        """The tasks with encoded samples."""
+        encoded, previous = [], None
+        for task in tasks:
+            train, test = self.encoded(task.train), self.encoded(task.test)
+            previous = dataclasses.replace(
+                task, stored=train, test=test, change=None, previous=previous
+            )
+            encoded.append(previous)
+        return encoded
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"model": self.network.model.state_dict(), "transform": self.transform.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.network.load(state["model"])
+        self.transform.load_state_dict(state["transform"])
