@@ -40,7 +40,9 @@ class PrefixViT(nn.Module):
         """`prefixes` is [L, B, P, d] for the first L blocks, or {block: [B, P, d]}. P is even."""
         if isinstance(prefixes, Tensor):
             prefixes = dict(enumerate(prefixes.unbind()))
-        pairs = {n: self._halves(n, prefix, len(images)) for n, prefix in (prefixes or {}).items()}
+        pairs = {
+            n: self._halves(n, prefix, images.shape[0]) for n, prefix in (prefixes or {}).items()
+        }
         if getattr(self.vit, "grad_checkpointing", False) and torch.is_grad_enabled():
             raise ValueError("a checkpointed block would be run again without its prefix")
         attention = _Prefixing(pairs)

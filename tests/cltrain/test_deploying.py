@@ -23,6 +23,8 @@ CASES = {name: {"method": name} for name in METHODS} | {
     "frozen": {"method": "er", "freeze": True, "model": "convnet"},
     "ce": {"method": "koppa", "method.router": "ce", "method.calibration": "statistics"},
 }
+# Tracing takes seconds, so of the methods that classify in the same way only one is exported.
+DISTINCT = ["ranpac", "icarl", "vcl", "frozen", "l2p", "dualprompt", "coda"]
 # It runs where importing clkernels fails, and loads each file at two batch sizes.
 ELSEWHERE = """
 import json, sys
@@ -84,7 +86,7 @@ def test_probabilities_rank_as_predict_does_and_the_module_gives_them(run_of, ar
 
 
 @pytest.mark.parametrize(
-    ("suffix", "cases"), [(".pt2", list(CASES)), (".onnx", ["ranpac", "er+pronc", "koppa"])]
+    ("suffix", "cases"), [(".pt2", DISTINCT), (".onnx", ["er+pronc", "koppa"])]
 )
 def test_an_exported_file_runs_without_clkernels(run_of, arrays, tmp_path, suffix, cases):
     files = {case: str(tmp_path / f"{case}{suffix}") for case in cases}

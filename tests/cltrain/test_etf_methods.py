@@ -65,15 +65,13 @@ def test_pronc_adds_its_two_terms_on_all_samples(arrays, host):
         torch.cat([batch[part] for batch in step.batches.values()]) for part in (0, 1)
     )
     assert labels.min() < 2 <= labels.max()
-    unit = features_of(strategy.model, inputs)
-    aligned, kept = (
-        (unit * to).sum(1) for to in (strategy.etf()[labels], features_of(teacher, inputs))
-    )
+    unit, etf = features_of(strategy.model, inputs), strategy.plugins[0].etf()
+    aligned, kept = ((unit * to).sum(1) for to in (etf[labels], features_of(teacher, inputs)))
     with_terms = Objective(strategy).loss(step).total
-    strategy.objective.pop()
+    step.terms.pop()
     expected = (2 * (aligned - 1) ** 2 + 30 * (kept - 1) ** 2).mean() / 2
     assert relative_error(with_terms - Objective(strategy).loss(step).total, expected) < 1e-5
-    assert len(strategy.etf()) == 4
+    assert len(etf) == 4
 
 
 def test_proncs_first_task_is_plain_and_knows_nothing_of_later_classes(arrays):
@@ -83,7 +81,7 @@ def test_proncs_first_task_is_plain_and_knows_nothing_of_later_classes(arrays):
         run = experiment(data, method="pronc", tasks=classes // 2)
         run.tasks = run.tasks[:1]
         assert not any("etf" in op for op in run.train(None, progress=False)["backends"])
-        return flat([*run.stepper.strategy.model.parameters(), run.stepper.strategy.etf()])
+        return flat([*run.stepper.strategy.model.parameters(), run.strategy.plugins[0].etf()])
 
     assert torch.equal(after_first_task(4), after_first_task(6))
 
@@ -153,7 +151,7 @@ def test_ncts_new_targets_move_from_the_means_to_the_vertices(arrays):
 
 def test_icarls_loss_and_its_balanced_buffer(arrays):
     strategy, step, teacher = in_second_task(arrays, method="icarl", buffer_size=20)
-    inputs, labels = step.together[:2]
+    ((inputs, labels, *_),) = step.batches.values()
     targets = torch.cat([teacher(inputs)[:, :2].sigmoid(), F.one_hot(labels, 4)[:, 2:]], 1)
     expected = F.binary_cross_entropy(strategy.model(inputs)[:, :4].sigmoid(), targets)
     assert relative_error(Objective(strategy).loss(step).total, expected) < 1e-5

@@ -6,7 +6,7 @@ from typing import Any
 from cltrain.config.options import BUILT_IN_MODELS, INCIDENTAL
 
 METHOD = "ncm"
-BACKBONE_LR = {"sgd": 1e-4, "natural": 1e-4, "adam": 1e-5}
+BACKBONE_LR = 1e-5
 # A run that names only these leaves the way of learning to us.
 _OF_DATA_AND_MODEL = INCIDENTAL | {
     *("model", "weights", "image_size", "standardize", "freeze", "seed", "validation"),
@@ -35,6 +35,5 @@ def defaults(given: Mapping[str, Any], strategy: Any) -> dict[str, Any]:
     if hasattr(strategy.Options, "train_first") and not given.keys() & {"epochs", "steps", "lora"}:
         chosen["method.train_first"] = False
     if not given.keys() & {"freeze", "lora"}:
-        optimizer = str((dict(strategy.defaults) | dict(given)).get("optimizer", "sgd")).lower()
-        chosen["backbone_lr"] = BACKBONE_LR.get(optimizer)
+        chosen["backbone_lr"] = BACKBONE_LR
     return chosen

@@ -16,6 +16,9 @@ from cltrain.strategy.base import Strategy, has_scores, predictions, scores_of
 from cltrain.strategy.cache import Pooled
 from cltrain.strategy.classify import best_within, mask_of
 
+# Building a pool costs about as much as this many small passes.
+_FEW_TASKS = 5
+
 
 class Evaluation(NamedTuple):
     """What one pass over the test samples has measured."""
@@ -113,7 +116,11 @@ class Scorer:
             if isinstance(task.test, Streamed):  # Pooling would hold its samples.
                 self._close()
         self._count = len(tasks)
-        yield from (*self._closed, *self._open)
+        yield from self._closed
+        if len(self._open) > _FEW_TASKS:
+            yield _Group([group.tasks[0] for group in self._open])
+        else:
+            yield from self._open
 
     def _close(self) -> None:
         self._closed.append(_Group([group.tasks[0] for group in self._open]))

@@ -39,7 +39,7 @@ class Outputs(_Pair):
     __slots__ = ()
 
     @property
-    def features(self) -> Tensor:  # type: ignore[override]
+    def features(self) -> Tensor:
         if self[1] is _UNREAD:
             raise InputError(_NEEDS_HEAD)
         return self[1]

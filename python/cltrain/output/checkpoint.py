@@ -28,7 +28,6 @@ class Pace:
 
     # Writing a frozen backbone again and again could otherwise take longer than training.
     WORK_PER_WRITE = 20
-    LEAST_SECONDS_WITHIN_TASK = 30.0
     SMALL_BYTES = 1 << 24
     """A checkpoint up to this size is written after each of the first tasks."""
     FEW_TASKS = 50
@@ -41,18 +40,18 @@ class Pace:
     def due_after_epoch(self, epochs: int) -> bool:
         if self.every is not None:
             return self.every > 0 and epochs % self.every == 0
-        return self._has_worked(self.LEAST_SECONDS_WITHIN_TASK)
+        return self._has_worked()
 
     def due_after_task(self, tasks: int) -> bool:
         is_small = self.size <= self.SMALL_BYTES and tasks <= self.FEW_TASKS
-        return self.every is not None or is_small or self._has_worked(0.0)
+        return self.every is not None or is_small or self._has_worked()
 
     def wrote(self, folder: Path, seconds: float) -> None:
         self.since, self.seconds = time.perf_counter(), seconds
         self.size = (folder / storage.CHECKPOINT).stat().st_size
 
-    def _has_worked(self, least: float) -> bool:
-        return time.perf_counter() - self.since >= max(least, self.WORK_PER_WRITE * self.seconds)
+    def _has_worked(self) -> bool:
+        return time.perf_counter() - self.since >= self.WORK_PER_WRITE * self.seconds
 
 
 def write(contents: Checkpoint, folder: Path) -> None:

@@ -210,9 +210,9 @@ def scores_of(strategy: Strategy, outputs: Outputs) -> Tensor:
     if not has_scores(strategy):
         (best,) = predictions(strategy, outputs, [range(classes)])
         return (best[:, None] == torch.arange(classes, device=best.device)).float().log()
-    for part in (*strategy.plugins, strategy):
-        if (scores := part.scores(outputs)) is not None:
-            break
-    assert scores is not None
+    offered = ((plugin, plugin.scores(outputs)) for plugin in strategy.plugins)
+    part, scores = next(
+        ((plugin, scores) for plugin, scores in offered if scores is not None), None
+    ) or (strategy, strategy.scores(outputs))
     are_cosines = part.vertices() is not None and not overridden_outside(part, "scores")
     return scores[:, :classes] * (COSINE_SCALE if are_cosines else part.score_scale)

@@ -1,0 +1,51 @@
+"""The defaults for a pretrained model, on validation data: six classes of 20 training images."""
+
+import argparse
+
+import numpy as np
+
+import cltrain
+from bench.accuracy.study import Options, print_head, print_row
+from cltrain.config.options import Config
+from cltrain.data import sources
+
+MODELS = {"facebook/dinov2-small": 56, "resnet18.a1_in1k": 64}
+CANDIDATES: dict[str, Options] = {
+    "`ncm`": {"method": "ncm"},
+    "`ranpac`": {"method": "ranpac"},
+    "`er --freeze`": {"method": "er", "freeze": True},
+    **{
+        f"`er --backbone-lr {rate}`": {"method": "er", "backbone_lr": float(rate)}
+        for rate in ("1e-5", "1e-4", "1e-3")
+    },
+    "`er --lr 0.03`": {"method": "er", "lr": 0.03},
+}
+
+
+def six_classes(name: str) -> tuple[np.ndarray, ...]:
+    """The first six classes. The test part is never scored, so it repeats the training part."""
+    train = sources.load(Config(dataset=name)).train
+    chosen = train[train.labels < 6]
+    return 2 * (chosen.inputs.permute(0, 2, 3, 1).numpy(), chosen.labels.numpy())
+
+
+def accuracy(options: Options) -> float:
+    """A run that diverges counts as 0."""
+    try:
+        results = cltrain.run(train_per_class=50, validation=0.6, tasks=3, **options)
+    except cltrain.DivergedError:
+        return 0.0
+    return results["summary"]["accuracy"]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("datasets", nargs="+")
+    names = parser.parse_args().datasets
+    data = list(map(six_classes, names))
+    print_head("Model", "Options", *names, "Mean")
+    for model, size in MODELS.items():
+        for title, options in CANDIDATES.items():
+            common = options | {"model": model, "image_size": size}
+            row = [accuracy(common | {"dataset": arrays}) for arrays in data]
+            print_row(f"`{model}`", title, *(f"{value:.1f}" for value in (*row, np.mean(row))))
