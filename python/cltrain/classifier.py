@@ -16,9 +16,13 @@ class Classifier(nn.Module):
     [N, C, H, W], and grey ones also [N, H, W]. It returns probabilities of shape [N, classes].
     """
 
-    def __init__(self, learner: Learner, class_names: list[str]) -> None:
+    def __init__(
+        self, learner: Learner, class_names: list[str], levels: tuple[float, float] | None = None
+    ) -> None:
+        """`levels` are black and white as given, for images that are stored as floats in [0, 1]."""
         super().__init__()
         self.learner, self.class_names = learner, class_names
+        self.levels = levels
         self.model = learner.model
         self.eval()
 
@@ -44,6 +48,9 @@ class Classifier(nn.Module):
             samples = samples[:, None]
         elif like.dim() == samples.dim() == 4 and samples.shape[1:] != like.shape[1:]:
             samples = samples.permute(0, 3, 1, 2)
+        if self.levels is not None:
+            black, white = (0, 255) if samples.dtype == torch.uint8 else self.levels
+            samples = ((samples.float() - black) / (white - black)).clamp(0, 1)
         fits = samples.dtype == like.dtype or (like.is_floating_point() and like.dim() != 4)
         fits |= samples.is_floating_point() and like.is_floating_point()
         if samples.shape[1:] != like.shape[1:] or not fits:

@@ -1,6 +1,7 @@
 """The ways in which a run fails that are not bugs."""
 
 import difflib
+import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -11,6 +12,11 @@ class InputError(ValueError):
 
 class Notice(UserWarning):
     """Something that a run does otherwise than the user may expect."""
+
+
+def notify(message: str) -> None:
+    """Issues a `Notice`."""
+    warnings.warn(message, Notice, stacklevel=3)
 
 
 class NearChance(Notice):

@@ -15,6 +15,7 @@ from cltrain import models
 from cltrain.config.settings import Settings, with_preset
 from cltrain.data import sources, stages
 from cltrain.data.exhaustion import needing_memory
+from cltrain.data.form import Form
 from cltrain.distributed import Ranks
 from cltrain.engine import devices, kernel_check, resuming
 from cltrain.engine.experiment import Experiment, plan_of
@@ -201,7 +202,10 @@ def with_model(settings: Settings, stored: Checkpoint, model: nn.Module | None) 
 
 def _new(request: Request, settings: Settings, device: torch.device, ranks: Ranks) -> Experiment:
     config, given = settings.config, "tasks" in with_preset(request.options)
-    dataset = sources.load(config, request.data)
+    needs = models.needs(config, request.model)
+    dataset = sources.load(config, request.data, needs=needs)
+    config = dataset.form.with_image_defaults(config, needs)
+    settings = dataclasses.replace(settings, config=config)
     loaded, tasks = stages.load(
         [stages.first(dataset, config, tasks_given=given)], dataset, config, device
     )
@@ -229,17 +233,17 @@ def _restored(
     stored: Checkpoint,
     resumes: bool,
 ) -> Experiment:
-    config, like, record = settings.config, stored["learner"]["example"], Record(**stored["record"])
+    config, record = settings.config, Record(**stored["record"])
+    like = Form.restored(stored["learner"]["example"], stored["stages"][-1])
     dataset = sources.load(config, request.data, like)
     if resumes:
-        dataset = dataclasses.replace(dataset, was_read=True)
         wanted = stages.moved(stored["stages"], dataset, config)
     else:
         given = "tasks" in with_preset(request.options)
         wanted = stages.extended(
             stored["stages"], record.classes, dataset, config, tasks_given=given
         )
-    loaded, tasks = stages.load(wanted, dataset, config, device, like, forgiving=not resumes)
+    loaded, tasks = stages.load(wanted, dataset, config, device, forgiving=not resumes)
     if resumes:
         stages.check_names(tasks, record.classes)
     state = checkpoint.on_device(stored["learner"], device)

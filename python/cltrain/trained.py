@@ -12,6 +12,7 @@ from cltrain import exporting, runner
 from cltrain.classifier import Classifier
 from cltrain.data import unlabelled
 from cltrain.data.exhaustion import needing_memory
+from cltrain.data.form import Form
 from cltrain.distributed import Ranks
 from cltrain.engine import devices, resuming
 from cltrain.engine.learner import Learner
@@ -57,7 +58,8 @@ class Trained:
         names = [name for task_names in stored["record"]["classes"] for name in task_names]
         self.class_names = names[: strategy.past_classes]
         self.model, self.results = self._learner.model.eval(), stored["results"]
-        self.classifier = Classifier(self._learner, self.class_names)
+        self._form = Form.restored(self._learner.example, stored["stages"][-1])
+        self.classifier = Classifier(self._learner, self.class_names, self._form.scaled)
 
     def predict(self, inputs: Any, *, batch_size: int | None = None) -> list[str]:
         """Each sample's class name, by the method's own classifier, among all classes.
@@ -95,7 +97,7 @@ class Trained:
         size = learner.settings.config.eval_batch_size if batch_size is None else batch_size
         if size < 1:
             raise InputError(f"batch_size must be at least 1, not {size}")
-        if not len(samples := unlabelled.samples(inputs, learner.example).to(strategy.device)):
+        if not len(samples := unlabelled.samples(inputs, self._form).to(strategy.device)):
             return []
         with (
             needing_memory("predicting", "Lower the batch size"),

@@ -203,7 +203,7 @@ def test_a_manifest_sets_unequal_tasks_unless_a_flag_does(arrays, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a.png,cat", "needs a header row"),
+        ("a.png", "needs a header row"),
         ("", "it is empty"),
         ("path,label", "no rows"),
         ("path,label\na.png,", "line 2 has no label"),

@@ -151,11 +151,11 @@ def test_predictions_take_what_training_took_and_name_anything_else(arrays, tmp_
     assert trained.predict(torch.tensor(images).permute(0, 3, 1, 2), batch_size=7) == expected
     assert trained.predict([Image.fromarray(own[..., 0]) for own in images]) == expected
     assert (trained.predict(images[0]), trained.predict([])) == (expected[:1], [])
-    for bad in (images / 255, images[:, 1:]):
-        with pytest.raises(
-            cltrain.InputError, match=r"learned from torch.uint8 samples of \(1, 8, 8\)"
-        ):
-            trained.predict(bad)
+    assert trained.predict(images / 255) == expected
+    with pytest.raises(
+        cltrain.InputError, match=r"learned from torch.uint8 samples of \(1, 8, 8\)"
+    ):
+        trained.predict(images[:, 1:])
     with pytest.raises(cltrain.InputError, match="arrays of one shape"):
         trained.predict([images[0], images[0, 1:]])
 

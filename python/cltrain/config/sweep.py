@@ -13,6 +13,7 @@ import yaml
 from cltrain.config import fields
 from cltrain.config.options import Seed
 from cltrain.config.settings import Settings
+from cltrain.config.text import read_text
 from cltrain.errors import InputError
 
 MOST_RUNS = 10_000
@@ -36,16 +37,31 @@ class Planned(NamedTuple):
     settings: Settings
 
 
+_NULL, _TEXT = "tag:yaml.org,2002:null", "tag:yaml.org,2002:str"
+
+
 class _Loader(yaml.SafeLoader):
+    """Leaves values as text, which each option converts as it does its flag's.
+
+    YAML's own types would make 8 of 010, 1.1 of the class 1.10, and false of the class no.
+    """
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)
+        return _TEXT if tag.endswith((":int", ":float", ":bool", ":timestamp", ":value")) else tag
+
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         """Refuses a key that is given twice, where YAML would let the later one win."""
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if (name := _option_name(key.value)) in seen:
                 raise InputError(
                     f"{key.value} is given twice, again in line {key.start_mark.line + 1}"
                 )
             seen.add(name)
+            if name == "class_order" and isinstance(value, yaml.SequenceNode):
+                for item in value.value:  # A class may be called null.
+                    item.tag = _TEXT if item.tag == _NULL and item.value else item.tag
         return super().construct_mapping(node, deep)
 
 
@@ -58,7 +74,7 @@ def read_config(file: Path) -> dict[str, Any]:
     try:
         if file.stat().st_size > _MOST_BYTES:
             raise InputError(f"it is larger than the limit of {_MOST_BYTES} bytes")
-        options = _flattened(yaml.load(file.read_bytes(), _Loader))
+        options = _flattened(yaml.load(read_text(file), _Loader))
         if "sweep" in options:
             grids = options["sweep"] if isinstance(options["sweep"], list) else [options["sweep"]]
             options["sweep"] = [_flattened(grid) for grid in grids]
@@ -144,7 +160,11 @@ def _axes(grid: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, list[A
 
 
 def _shown(value: Any) -> str:
-    return "+".join(map(str, value)) if isinstance(value, list) else str(value)
+    """A value in a point's name. Switches and decimals have one spelling, as in True and 0.001."""
+    if isinstance(value, list):
+        return "+".join(map(_shown, value))
+    tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, str(value), (True, False))
+    return str(yaml.safe_load(str(value)) if tag.endswith((":float", ":bool")) else value)
 
 
 def _folder_names(names: list[str]) -> list[str]:

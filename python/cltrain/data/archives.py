@@ -1,18 +1,22 @@
 """Arrays in files: npz, and MNIST's IDX."""
 
+import contextlib
 import gzip
 import math
 import pickle
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cltrain.data import room
-from cltrain.data.dataset import KEYS
-from cltrain.errors import InputError
+from cltrain.data.arrays import chunks
+from cltrain.data.dataset import usual_names
+from cltrain.data.spool import Spool
+from cltrain.errors import InputError, RunError
 
 DAMAGED = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error, pickle.UnpicklingError)
 IDX_FILES = {
@@ -21,39 +25,59 @@ IDX_FILES = {
     "x_test": "t10k-images-idx3-ubyte",
     "y_test": "t10k-labels-idx1-ubyte",
 }
-_OTHER_NAMES = [
-    ("train_images", "train_labels", "test_images", "test_labels"),
-    ("train_x", "train_y", "test_x", "test_y"),
-    ("x", "y"),
-    ("images", "labels"),
-    ("features", "labels"),
-]
+_BYTES_AT_ONCE = 1 << 20
 
 
-def read_npz(path: Path, wanted: tuple[str, ...] = (*KEYS, "class_names")) -> dict[str, Any]:
-    """The wanted arrays of an npz file by their usual names, or all of them if none is wanted.
+def read_npz(path: Path) -> dict[str, Any]:
+    """The arrays of an npz file by name. Those that a data set does not use are None."""
+    with opened(path) as archive:
+        used = usual_names(archive.files)
+        check_size(path, archive, list(used.values()))
+        return dict.fromkeys(archive.files) | {
+            name: _spooled(archive, name) if key.startswith("x_") else archive[name]
+            for key, name in used.items()
+        }
 
-    Any other array is listed with the value None, so that a message can say what the file holds.
-    """
+
+def _spooled(archive: Any, name: str) -> Spool | np.ndarray:
+    """Unpacks an array of samples piece by piece, without holding it in memory."""
+    with archive.zip.open(_member(archive, name)) as member:
+        version = np.lib.format.read_magic(member)
+        shape, in_fortran_order, dtype = (
+            np.lib.format.read_array_header_1_0
+            if version == (1, 0)
+            else np.lib.format.read_array_header_2_0
+        )(member)
+        if len(shape) < 2 or 0 in shape or dtype.kind not in "biufc":
+            return archive[name]  # It is refused later, with the cause.
+        spool = Spool(shape[1:], dtype)
+        if in_fortran_order:  # No sample lies in one piece, so the array is read whole.
+            for _, rows in chunks(archive[name]):
+                spool.write(rows.tobytes())
+        else:
+            while piece := member.read(_BYTES_AT_ONCE):
+                spool.write(piece)
+    if spool.shape != shape:
+        raise ValueError(f"{name} does not hold the {shape[0]} samples that its header gives")
+    return spool
+
+
+def _member(archive: Any, name: str) -> zipfile.ZipInfo:
+    return archive.zip.getinfo(name if name in archive.zip.namelist() else f"{name}.npy")
+
+
+def check_size(path: Path, archive: Any, names: list[str]) -> None:
+    """Refuses an npz file whose arrays of those names unpack to more than the limit."""
+    room.check_unpacked(path, sum(_member(archive, name).file_size for name in names))
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    """An npz file, open for reading. Damage that shows within the block is an `InputError`."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            names = {name.lower(): name for name in archive.files}
-            if wanted and not names.keys() & KEYS:
-                other = next(
-                    (spelling for spelling in _OTHER_NAMES if names.keys() >= set(spelling)), ()
-                )
-                names |= {key: names[spelling] for key, spelling in zip(KEYS, other, strict=False)}
-            for part in ("val", "valid") if wanted and not names.keys() & KEYS[2:] else ():
-                names |= {f"{v}_test": names[key] for v in "xy" if (key := f"{v}_{part}") in names}
-            used = {key: name for key, name in names.items() if key in wanted or not wanted}
-            members = (
-                member
-                for member in zipfile.ZipFile(file).infolist()
-                if member.filename[:-4] in used.values()
-            )
-            room.check_unpacked(path, sum(member.file_size for member in members))
-            return dict.fromkeys(names) | {key: archive[name] for key, name in used.items()}
-    except InputError:
+            yield archive
+    except (InputError, RunError):
         raise
     except (*DAMAGED, MemoryError) as error:
         hint = " Save text labels with .astype(str)." if "pickle" in str(error) else ""

@@ -4,16 +4,25 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from cltrain.config.text import read_text
 from cltrain.data import folders, manifest
 from cltrain.data.listing import Entry, Listing
-from cltrain.errors import InputError
+from cltrain.errors import InputError, notify
 
+_ANNOTATIONS = "val_annotations.txt"
 _DOMAINS = ("clipart", "infograph", "painting", "quickdraw", "real", "sketch")
 
 
-def _pairs(file: Path, separator: str | None = None) -> list[list[str]]:
-    lines = file.read_text("utf-8-sig", "replace").splitlines() if file.is_file() else []
-    return [cells for line in lines if len(cells := line.strip().split(separator)) > 1]
+def _pairs(file: Path, separator: str | None = None, *, prose: bool = False) -> list[list[str]]:
+    """The cells of each line. Unless the file is `prose`, each line must have two or more."""
+    try:
+        lines = read_text(file).splitlines() if file.is_file() else []
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+    rows = [line.strip().split(separator) for line in lines]
+    for number in (n for n, cells in enumerate(rows, 1) if len(cells) == 1 and not prose):
+        raise InputError(f"line {number} of {file} needs a path and a label")
+    return [cells for cells in rows if len(cells) > 1]
 
 
 def _in_words(entries: list[Entry], words: dict[str, str]) -> Listing:
@@ -30,15 +39,26 @@ def _in_words(entries: list[Entry], words: dict[str, str]) -> Listing:
 
 def _tiny_imagenet(root: Path) -> Listing:
     """Scores on the validation images, as the field does, since the test images have no labels."""
-    images = root / "val" / "images"
-    if images.is_dir():
-        if not (listed := _pairs(root / "val" / "val_annotations.txt")):
-            raise InputError(f"{images} needs the val_annotations.txt that comes beside it")
-        scored = [Entry(str(images / file), label, "test") for file, label, *_ in listed]
-    else:  # many scripts sort them into class folders
-        scored = folders.by_class(root / "val", "test")
-    words = {code: text.split(",")[0] for code, text, *_ in _pairs(root / "words.txt", "\t")}
-    return _in_words(folders.by_class(root / "train") + scored, words)
+    if (root / _ANNOTATIONS).is_file():  # The folder val/ was given alone.
+        return Listing(_annotated(root, "train"))
+    lines = _pairs(root / "words.txt", "\t", prose=True)
+    words = {code: text.split(",")[0] for code, text, *_ in lines}
+    return _in_words(folders.by_class(root / "train") + _annotated(root / "val", "test"), words)
+
+
+def _annotated(folder: Path, part: str) -> list[Entry]:
+    """Tiny-ImageNet's validation images, of which a script may have sorted some into folders."""
+    paths = {Path(path).name: path for path in folders.images_in(folder)}
+    if not any(Path(path).parent == folder / "images" for path in paths.values()):
+        return folders.by_class(folder, part)
+    if not (listed := _pairs(folder / _ANNOTATIONS)):
+        raise InputError(f"{folder / 'images'} needs the {_ANNOTATIONS} that comes beside it")
+    if unlisted := sorted(paths.keys() - {name for name, *_ in listed}):
+        notify(f"{len(unlisted)} images, such as {unlisted[0]}, are not in {_ANNOTATIONS}")
+    return [
+        Entry(paths.get(name, str(folder / "images" / name)), label, part)
+        for name, label, *_ in listed
+    ]
 
 
 def _mini_imagenet(root: Path) -> Listing:
@@ -59,7 +79,7 @@ def _mini_imagenet(root: Path) -> Listing:
 
 def _imagenet_r(root: Path) -> Listing:
     """Takes the class names from README.txt."""
-    words = {code: word for code, word, *_ in _pairs(root / "README.txt")}
+    words = {code: word for code, word, *_ in _pairs(root / "README.txt", prose=True)}
     return _in_words(folders.read(root).entries, words)
 
 
@@ -95,7 +115,9 @@ BENCHMARKS = {
     "tiny-imagenet": Benchmark(
         _tiny_imagenet,
         ("tiny-imagenet-200", "tiny-imagenet"),
-        lambda root: (root / "wnids.txt").is_file() or (root / "val/val_annotations.txt").is_file(),
+        lambda root: any(
+            (root / name).is_file() for name in ("wnids.txt", f"val/{_ANNOTATIONS}", _ANNOTATIONS)
+        ),
     ),
     "mini-imagenet": Benchmark(
         _mini_imagenet,

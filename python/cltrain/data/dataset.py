@@ -1,25 +1,55 @@
 """A checked data set: inputs as they are stored, and labels that count from 0."""
 
-import math
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cltrain.config import limits
+from cltrain.data import arrays, labels
+from cltrain.data.form import Form, Needs
 from cltrain.data.samples import Samples
-from cltrain.errors import InputError
+from cltrain.errors import InputError, notify
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")
 HELD_OUT = 0.2
 """The share of each class that is scored on, if a data set has no test part."""
 
 Arrays = Mapping[str, Any] | tuple[Any, ...] | list[Any]
+
+_OTHER_NAMES = [
+    ("train_images", "train_labels", "test_images", "test_labels"),
+    ("train_x", "train_y", "test_x", "test_y"),
+    ("x", "y"),
+    ("images", "labels"),
+    ("features", "labels"),
+]
+
+
+class Pool(NamedTuple):
+    """All samples of a data set that came without a test part, and those held out of them."""
+
+    samples: Samples
+    held: Tensor
+    share: float = HELD_OUT
+    fingerprints: Tensor | None = None
+    """One for each sample, if the reader already has them."""
+
+    @classmethod
+    def of(
+        cls, samples: Samples, share: float = HELD_OUT, fingerprints: Tensor | None = None
+    ) -> "Pool":
+        """Holds out a share of each class."""
+        held = torch.from_numpy(held_out(samples.labels.numpy(), share))
+        return cls(samples, held, share, fingerprints)
+
+    def parts(self) -> tuple[Samples, Samples]:
+        """The training samples, and the held-out ones."""
+        return self.samples[~self.held], self.samples[self.held]
 
 
 @dataclass
@@ -29,68 +59,94 @@ class Dataset:
     train: Samples
     test: Samples
     class_names: list[str]
+    form: Form
+    pool: Pool | None = None
+    """None if the data set came with a test part."""
     tasks: list[list[int]] | None = None
     """Each task's classes, where the data set says so itself."""
     sums: dict[str, str] = field(default_factory=dict)
-    was_read: bool = False
-    """Whether every streamed sample is known to be readable."""
+    can_stream: bool = False
+    """Whether the samples may be read again in each epoch, in place of being held."""
 
     def checksums(self) -> dict[str, str]:
         """A checksum of each part, which tells apart data sets that have the same name."""
         for part, samples in (("train", self.train), ("test", self.test)):
             if part not in self.sums:
                 value = 0
-                for column in (samples.inputs, samples.labels):
-                    data = column.cpu().contiguous().view(torch.uint8).numpy().data
-                    value = zlib.crc32(data, value)
+                for column in samples.blocks():
+                    value = zlib.crc32(column.contiguous().numpy().data, value)
+                value = zlib.crc32(samples.labels.contiguous().numpy().data, value)
                 self.sums[part] = f"{value:08x}"
         return self.sums
 
+    def changed_parts(self, checksums: Mapping[str, str]) -> list[str]:
+        """The parts, train or test, that do not have those checksums."""
+        now = self.checksums()
+        return [key.split("_")[0] for key, value in checksums.items() if now.get(key) != value]
+
     @classmethod
-    def of(cls, parts: list[Samples], names: list[str], sums: dict[str, str]) -> "Dataset":
+    def of(
+        cls, parts: list[Samples], names: list[str], form: Form, fingerprints: Tensor | None = None
+    ) -> "Dataset":
         """Builds a data set from its parts. If there is only one, a share of it is held out."""
-        if len(parts) == 1:
-            held = torch.from_numpy(held_out(parts[0].labels.numpy()))
-            parts = [parts[0][~held], parts[0][held]]
-        return cls(parts[0], parts[1], names, sums=sums, was_read=True)
+        if len(parts) == 2:
+            return cls(parts[0], parts[1], names, form)
+        pool = Pool.of(parts[0], fingerprints=fingerprints)
+        return cls(*pool.parts(), names, form, pool)
 
     @classmethod
-    def from_arrays(cls, arrays: Arrays, *, images: bool = False) -> "Dataset":
-        """Checks arrays and builds a data set. With `images`, 3-D and 4-D inputs become NCHW."""
-        if not isinstance(arrays, Mapping):
-            if not isinstance(arrays, tuple | list) or len(arrays) not in (2, len(KEYS)):
+    def from_arrays(
+        cls,
+        given: Arrays,
+        like: Form | None = None,
+        needs: Needs | None = None,
+        *,
+        from_file: bool = False,
+    ) -> "Dataset":
+        """Checks arrays and builds a data set, whose samples get the form `like` if it is given."""
+        if not isinstance(given, Mapping):
+            if not isinstance(given, tuple | list) or len(given) not in (2, len(KEYS)):
                 raise InputError(f"a data set is a name, a path, a Dataset, or ({', '.join(KEYS)})")
-            arrays = dict(zip(KEYS, arrays, strict=False))
+            given = dict(zip(KEYS, given, strict=False))
+        names = usual_names(given)
+        unused = [str(name) for name in given if name not in names.values()]
         # A test part under another name must not be replaced by a held-out one unnoticed.
-        alone = "x_train" in arrays and not re.search("test|val", " ".join(map(str, arrays)))
-        keys = KEYS[:2] if alone else KEYS
-        if missing := [key for key in keys if key not in arrays]:
+        alone = not names.keys() & KEYS[2:] and not re.search("(?i)test|val", " ".join(unused))
+        keys = KEYS[:2] if alone and "x_train" in names else KEYS
+        if missing := [key for key in keys if key not in names]:
             raise InputError(
-                f"{', '.join(missing)} missing; found {', '.join(arrays) or 'nothing'}"
+                f"{', '.join(missing)} missing; found {', '.join(map(str, given)) or 'nothing'}"
             )
-        train, *test = inputs = [as_inputs(key, arrays[key], images) for key in keys[::2]]
-        if test and (train.shape[1:] != test[0].shape[1:] or train.dtype != test[0].dtype):
-            raise InputError(
-                f"samples of x_train are {train.dtype} {tuple(train.shape[1:])}, "
-                f"but those of x_test are {test[0].dtype} {tuple(test[0].shape[1:])}"
+        if unused:
+            notify(
+                f"of the arrays, only {', '.join(names.values())} are used: not {', '.join(unused)}"
             )
-        given = [arrays[key] for key in keys[1::2]]
-        labels, names = numbered(given, arrays.get("class_names"), list(map(len, inputs)))
-        return cls.of(list(map(Samples, inputs, labels)), names, {})
+        found = {key: given[name] for key, name in names.items()}
+        sources = {key: arrays.source_of(key, found[key]) for key in keys[::2]}
+        numbers, class_names = labels.numbered(
+            [found[key] for key in keys[1::2]],
+            found.get("class_names"),
+            [source.shape[0] for source in sources.values()],
+            revision=(like or Form).revision,
+        )
+        parts, form = arrays.convert(sources, like, needs or Needs(), from_file=from_file)
+        labelled = [part.annotated(column) for part, column in zip(parts, numbers, strict=True)]
+        return cls.of(labelled, class_names, form)
 
 
-def numbered(
-    given: list[Any], names: Sequence[Any] | None, counts: list[int] | None = None
-) -> tuple[list[Tensor], list[str]]:
-    """The labels of each part as numbers from 0, and the names of the classes."""
-    parts = list(map(_labels, KEYS[1::2], given, counts or map(len, given)))
-    classes = np.unique(parts[0])
-    limits.check("classes", len(classes), limits.CLASSES, ": are the labels classes?")
-    if unseen := sorted(set(parts[-1].tolist()) - set(classes.tolist())):
-        raise InputError(f"y_test has labels that y_train lacks: {unseen[:10]}")
-    return [torch.from_numpy(np.searchsorted(classes, labels)) for labels in parts], _names(
-        classes, names
-    )
+def usual_names(names: Iterable[Any]) -> dict[str, str]:
+    """For each of `KEYS` and class_names that is among the names, how it is spelled there."""
+    # Of two names that differ in their case alone, the one in lower case wins.
+    spelled = {str(name).lower(): name for name in sorted(names, key=str)}
+    if not spelled.keys() & KEYS:
+        other = next((keys for keys in _OTHER_NAMES if spelled.keys() >= set(keys)), ())
+        spelled |= {key: spelled[name] for key, name in zip(KEYS, other, strict=False)}
+    for part in ("val", "valid", "validation"):
+        if not spelled.keys() & KEYS[2:]:
+            spelled |= {
+                f"{v}_test": spelled[key] for v in "xy" if (key := f"{v}_{part}") in spelled
+            }
+    return {key: spelled[key] for key in (*KEYS, "class_names") if key in spelled}
 
 
 def held_out(labels: np.ndarray, share: float = HELD_OUT) -> np.ndarray:
@@ -100,76 +156,3 @@ def held_out(labels: np.ndarray, share: float = HELD_OUT) -> np.ndarray:
         count = min(len(rows) - 1, max(1, round(share * len(rows))))
         held[np.random.RandomState(0).permutation(rows)[:count]] = True
     return held
-
-
-def as_inputs(key: str, array: Any, images: bool) -> Tensor:
-    """Checks an array of samples, and converts it to the form in which samples are stored."""
-    try:
-        inputs = (
-            array.detach()
-            if isinstance(array, Tensor)
-            else torch.tensor(np.ascontiguousarray(array))
-        )
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{key} must be an array of numbers: {error}") from error
-    if inputs.dim() > 3:
-        pixels = math.prod(sorted(inputs.shape[1:])[-2:])
-        limits.check(f"pixels in an image of {key}", pixels, limits.PIXELS)
-    if inputs.dim() < 2 or inputs.numel() == 0:
-        raise InputError(f"{key} must hold one sample a row, but has shape {tuple(inputs.shape)}")
-    if images and not inputs.is_floating_point():
-        narrow = inputs.to(torch.uint8)
-        inputs = (
-            narrow if inputs.dim() > 2 and torch.equal(narrow.to(inputs.dtype), inputs) else inputs
-        )
-        inputs = inputs if inputs.dtype == torch.uint8 else inputs.float()
-    if inputs.is_floating_point():
-        inputs = inputs.float()
-        if not inputs.isfinite().all():
-            row = int(inputs.isfinite().flatten(1).all(1).int().argmin())
-            raise InputError(f"sample {row} of {key} holds NaN or infinity")
-    return _channels_first(key, inputs) if images or inputs.dtype == torch.uint8 else inputs
-
-
-def _channels_first(key: str, images: Tensor) -> Tensor:
-    if images.dim() == 3:
-        return images[:, None]
-    if images.dim() != 4 or images.shape[1] == images.shape[3] > 4:
-        return images
-    if images.shape[1] == images.shape[3] > 1:
-        raise InputError(f"{key} has shape {tuple(images.shape)}, which may be NHWC or NCHW")
-    return images.permute(0, 3, 1, 2).contiguous() if images.shape[3] < images.shape[1] else images
-
-
-def _labels(key: str, array: Any, count: int) -> np.ndarray:
-    try:
-        labels = array.detach().cpu().numpy() if isinstance(array, Tensor) else np.asarray(array)
-    except ValueError as error:
-        raise InputError(f"{key} must hold one label for each sample") from error
-    if labels.shape not in ((count,), (count, 1)):
-        raise InputError(
-            f"{key} must hold one label for each of {count} samples, not {labels.shape}"
-        )
-    if labels.dtype.kind == "f":
-        if not (np.isfinite(labels) & (labels == labels.round())).all():
-            raise InputError(f"{key} holds numbers that are not whole, so they name no class")
-        labels = labels.astype(np.int64)
-    return _text(labels).ravel()
-
-
-def _text(array: np.ndarray) -> np.ndarray:
-    return np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array
-
-
-def _names(classes: np.ndarray, given: Sequence[Any] | None) -> list[str]:
-    """Names are listed for each class that occurs, or looked up by an integer label."""
-    if given is None:
-        return [str(label) for label in classes.tolist()]
-    names = [str(name) for name in _text(np.ravel(given)).tolist()]
-    if classes.dtype.kind == "U" and set(classes.tolist()) <= set(names):
-        return classes.tolist()  # the labels are the names, which may be listed in any order
-    if len(names) == len(classes):
-        return names
-    if classes.dtype.kind in "iu" and classes[0] >= 0 and classes[-1] < len(names):
-        return [names[label] for label in classes]
-    raise InputError(f"class_names has {len(names)} names for {len(classes)} classes")

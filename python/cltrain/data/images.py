@@ -1,26 +1,29 @@
-"""Decoding image files of any size and mode into uint8 arrays of one shape."""
+"""Decoding image files of any size and mode into arrays of one shape."""
 
 import contextlib
+import math
 import statistics
 import struct
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from cltrain.config import limits
-from cltrain.errors import InputError
+from cltrain.data import levels
+from cltrain.data.form import Form, Needs
+from cltrain.data.levels import Levels
+from cltrain.errors import InputError, notify
 
 Shape = tuple[int, ...]
 """Channels, height and width."""
-Header = tuple[bool, int, int]
-"""Whether it has colour, its height and its width."""
 
 # HEIC is listed so that such a file is refused by name, and not passed over.
 SUFFIXES = frozenset(
@@ -48,6 +51,8 @@ def _opened(path: str) -> Iterator[Image.Image]:
         raise InputError(f"{path} has more pixels than the limit of {limits.PIXELS:,}") from None
     except FileNotFoundError:
         raise InputError(f"{path} does not exist") from None
+    except InputError:
+        raise
     except _DAMAGED as error:
         cause = (
             "its format is unknown" if isinstance(error, Image.UnidentifiedImageError) else error
@@ -62,13 +67,40 @@ def _under_our_limit() -> Iterator[None]:
         yield
 
 
+class Header(NamedTuple):
+    """What must be known of every image before their common form can be chosen."""
+
+    colour: bool
+    height: int
+    width: int
+    kind: str | None = None
+    """The kind of number, if the image is deeper than 8 bits."""
+    span: Levels | None = None
+    """The lowest and highest value of such an image."""
+
+
 def header_of(image: Image.Image) -> Header:
-    """What an image's header says, which can be read without decoding its pixels."""
+    """The header of the image when it is upright. Only a deep image must be decoded for it."""
     colour = Image.getmodebase(image.mode) != "L"
     if image.mode == "P" and image.palette and image.palette.mode == "RGB":
         entries = np.frombuffer(image.palette.getdata()[1], np.uint8)
         colour = bool(len(entries) % 3 or np.ptp(entries.reshape(-1, 3), axis=1).any())
-    return colour, image.height, image.width
+    width, height = image.size
+    # Pillow turns a TIFF by itself. Orientations from 5 on swap the sides.
+    if width != height and image.format != "TIFF":
+        turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        width, height = (height, width) if turned else (width, height)
+    if not _is_deep(image):
+        return Header(colour, height, width)
+    values = np.asarray(image)
+    span = Levels(float(values.min()), float(values.max()))
+    if not all(map(math.isfinite, span)):
+        raise InputError(f"{getattr(image, 'filename', '') or 'an image'} holds NaN or infinity")
+    return Header(colour, height, width, levels.kind_of(values.dtype), span)
+
+
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
 
 
 def headers(paths: Iterable[str]) -> list[Header]:
@@ -82,43 +114,81 @@ def headers(paths: Iterable[str]) -> list[Header]:
         return list(map(read, paths))
 
 
-def common_shape(found: Sequence[Header], image_size: int | None) -> Shape:
-    """The shape in which to store images: their own if it is small and shared, or a square."""
-    channels, most = 3 if any(colour for colour, _, _ in found) else 1, image_size or _USUAL_SIDE
-    sizes = {(height, width) for _, height, width in found}
+@dataclass(frozen=True)
+class Decoder:
+    """Turns a PIL image into a stored sample."""
+
+    shape: Shape
+    levels: Mapping[str, Levels]
+    """For deep images. One of a kind that is not listed is scaled by its own values."""
+    as_floats: bool = False
+
+    def __call__(self, image: Image.Image) -> np.ndarray:
+        """The image as CHW: upright, white where transparent, scaled and cropped to the shape."""
+        channels, height, width = self.shape
+        image.draft(None, (2 * max(height, width),) * 2)  # a large JPEG decodes at a fraction
+        image = ImageOps.exif_transpose(image) or image
+        if _is_deep(image):
+            values = np.asarray(image)
+            scale = self.levels.get(levels.kind_of(values.dtype)) or _levels_of(image, values)
+            image = Image.fromarray(scale.to_bytes(values))
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        image = image.convert("L" if channels == 1 else "RGB")
+        if image.size != (width, height):
+            image = ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
+        pixels = np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
+        return pixels / np.float32(255) if self.as_floats else pixels
+
+
+def _levels_of(image: Image.Image, values: np.ndarray) -> Levels:
+    """The rule of `Form.revision` 1, which looks at one image at a time."""
+    if image.mode.startswith("I;16") or values.max() > 255:
+        return Levels(0, 65535)
+    return Levels(0, 1 if image.mode == "F" and values.max() <= 1 else 255)
+
+
+def decoder_for(
+    found: Sequence[Header],
+    like: Form | None,
+    image_size: int | None = None,
+    needs: Needs | None = None,
+) -> tuple[Decoder, Form]:
+    """The decoder for images with these headers, and the form that it gives them."""
+    form = like or Form(
+        torch.empty(0, *_common_shape(found, image_size, needs or Needs()), dtype=torch.uint8)
+    )
+    example = form.example
+    is_image = example.dtype == torch.uint8 or form.scaled
+    if not is_image or example.dim() != 4 or example.shape[1] not in (1, 3):
+        raise InputError(
+            f"the model learned from {form}, so it takes arrays like those, and no image files"
+        )
+    spans: dict[str, Levels] = {}
+    for *_, kind, span in found if form.revision > 1 else ():
+        if kind and span:
+            spans[kind] = span.joined(spans.get(kind, span))
+    scales = {
+        kind: levels.choose(f"the {kind} images", span, form.levels.get(kind))
+        for kind, span in spans.items()
+    }
+    return Decoder(tuple(example.shape[1:]), scales, bool(form.scaled)), form.remembering(scales)
+
+
+def _common_shape(found: Sequence[Header], image_size: int | None, needs: Needs) -> Shape:
+    """The images' own shape if they share it and the model takes as much, or else a square."""
+    channels = 3 if any(header.colour for header in found) else 1
+    most = image_size or needs.side or _USUAL_SIDE
+    sizes = {(header.height, header.width) for header in found}
     if len(sizes) == 1 and max(next(iter(sizes))) <= most:
         return channels, *sizes.pop()
-    side = min(most, statistics.median_low(min(height, width) for _, height, width in found))
-    return channels, side, side
-
-
-def conformed(image: Image.Image, shape: Shape) -> np.ndarray:
-    """The image as CHW bytes: upright, white where transparent, scaled and cropped to the shape."""
-    channels, height, width = shape
-    image.draft(None, (2 * max(height, width),) * 2)  # a large JPEG decodes at a fraction
-    image = ImageOps.exif_transpose(image) or image
-    if image.mode.startswith(("I", "F")):
-        values = np.asarray(image, dtype=np.float64)
-        # Only 16-bit integers have a range of their own.
-        wide = image.mode.startswith("I;16") or values.max() > 255
-        scale = 1 / 257 if wide else 255 if image.mode == "F" and values.max() <= 1 else 1
-        image = Image.fromarray((scale * values).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("L" if channels == 1 else "RGB")
-    if image.size != (width, height):
-        image = ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
-    return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
-
-
-def check_takes_images(example: Tensor) -> Shape:
-    """The shape of a model's stored samples. It raises if image files cannot be given that form."""
-    if example.dtype != torch.uint8 or example.dim() != 4 or example.shape[1] not in (1, 3):
-        raise InputError(
-            f"the model learned from {example.dtype} samples of {tuple(example.shape[1:])}, so it "
-            "takes arrays like those, and no image files"
+    side = statistics.median_low(min(header.height, header.width) for header in found)
+    if side > most and needs.is_users and not image_size:
+        notify(
+            f"images of {side} pixels a side are scaled to {most}: --image-size sets another size"
         )
-    return tuple(example.shape[1:])
+    return channels, min(most, side), min(most, side)
 
 
 @dataclass(frozen=True)
@@ -126,15 +196,15 @@ class FileReader:
     """Decodes the image files at the given rows into one batch."""
 
     paths: Sequence[str]
-    shape: Shape
+    decoder: Decoder
 
     def __call__(self, rows: Tensor) -> Tensor:
-        """The images at those rows, as uint8 NCHW."""
-        batch = np.empty((len(rows), *self.shape), np.uint8)
+        """The images at those rows, as NCHW."""
+        batch = np.empty((len(rows), *self.decoder.shape), "f4" if self.decoder.as_floats else "u1")
 
         def read(place: int, row: int) -> None:
             with _opened(self.paths[row]) as image:
-                batch[place] = conformed(image, self.shape)
+                batch[place] = self.decoder(image)
 
         with _under_our_limit(), ThreadPoolExecutor(torch.get_num_threads()) as threads:
             list(threads.map(read, range(len(rows)), rows.tolist()))

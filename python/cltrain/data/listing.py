@@ -1,31 +1,24 @@
 """A list of labelled image files, as a data set that reads them on demand."""
 
+import hashlib
 import os
-import re
 import unicodedata
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from cltrain.config import limits
 from cltrain.config.options import Config
-from cltrain.data import images
-from cltrain.data.dataset import HELD_OUT, Dataset, held_out
-from cltrain.data.samples import Origin, Samples, Streamed
-from cltrain.errors import InputError
-
-PARTS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["test", "testing"], "test"),
-    **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "validation"),
-}
-# At most so many headers choose the stored shape. Every file is checked when it is decoded.
-_SURVEYED = 20_000
+from cltrain.data import history, images
+from cltrain.data.dataset import HELD_OUT, Dataset, Pool
+from cltrain.data.form import Form, Needs
+from cltrain.data.labels import in_natural_order
+from cltrain.data.parts import PARTS
+from cltrain.data.samples import Origin, Streamed
+from cltrain.errors import InputError, notify
 
 
 class Entry(NamedTuple):
@@ -46,8 +39,8 @@ class Listing:
     tasks: list[list[str]] | None = None
     held_out: float = HELD_OUT
 
-    def dataset(self, config: Config, like: Tensor | None) -> Dataset:
-        """The data set of these files. `like` has any shape that a model has learned from."""
+    def dataset(self, config: Config, like: Form | None, needs: Needs) -> Dataset:
+        """The data set of these files, whose images get the form `like` if it is given."""
         parts = {
             part: [entry for entry in self.entries if entry.part == part] for part in PARTS.values()
         }
@@ -61,34 +54,38 @@ class Listing:
             raise InputError(
                 f"{stray.path} is of the class {stray.label}, which has no training images"
             )
-        if not test:
-            held = held_out(np.array([numbers[entry.label] for entry in train]), self.held_out)
-            train, test = (
-                [e for e, is_held in zip(train, held, strict=True) if is_held == side]
-                for side in (0, 1)
+        if parts["test"] and parts["validation"]:
+            notify(
+                f"the {len(parts['validation'])} validation images are not used, since there are "
+                "test images to score on"
             )
-        if like is None:
-            some = (train + test)[:: len(train + test) // _SURVEYED + 1]
-            shape = images.common_shape(
-                images.headers(entry.path for entry in some), config.image_size
-            )
-        else:
-            shape = images.check_takes_images(like)
-
-        def samples(entries: list[Entry]) -> Samples:
-            origin = Origin(
-                images.FileReader([entry.path for entry in entries], shape), config.workers
-            )
-            labels = torch.tensor([numbers[entry.label] for entry in entries], dtype=torch.int64)
-            example = torch.empty(0, *shape, dtype=torch.uint8)
-            return Streamed(origin, torch.arange(len(entries)), example, labels)
-
+        entries = train + test
+        paths = [entry.path for entry in entries]
+        # A stored run of revision 1 scales each image on its own, so it needs no survey.
+        headers = images.headers(paths) if like is None or like.revision > 1 else []
+        decoder, form = images.decoder_for(headers, like, config.image_size, needs)
+        samples = Streamed(
+            Origin(images.FileReader(paths, decoder), config.workers),
+            torch.arange(len(entries)),
+            form.example,
+            torch.tensor([numbers[entry.label] for entry in entries], dtype=torch.int64),
+        )
+        ids = torch.tensor(list(map(_fingerprint, paths)))
+        pool = None if test else Pool.of(samples, self.held_out, ids)
+        held = pool.held if pool else torch.arange(len(entries)) >= len(train)
+        sums = {}
+        for part, rows in (("train", ~held), ("test", held)):
+            sums[part] = _checksum([entries[row] for row in rows.nonzero().flatten().tolist()])
+            sums[f"{part}_contents"] = f"{zlib.crc32(ids[rows].numpy().data):08x}"
         return Dataset(
-            samples(train),
-            samples(test),
+            samples[~held],
+            samples[held],
             [self.names.get(label, label) for label in classes],
+            form,
+            pool,
             [[numbers[label] for label in task] for task in self.tasks or []],
-            {"train": _checksum(train), "test": _checksum(test)},
+            sums,
+            can_stream=True,
         )
 
 
@@ -98,16 +95,14 @@ def as_label(text: str) -> str:
     return unicodedata.normalize("NFC", whole)
 
 
-def in_natural_order(labels: Iterable[str]) -> list[str]:
-    """Sorts whole numbers by their value, as in an npz file, and anything else as text."""
-    labels = sorted(labels)
-    return (
-        sorted(labels, key=int) if all(re.fullmatch(r"-?\d{1,18}", s) for s in labels) else labels
-    )
+def _fingerprint(path: str) -> int:
+    """It hashes the file's bytes, which takes far less time than decoding them."""
+    with open(path, "rb") as file:
+        return history.fingerprint(hashlib.file_digest(file, "sha256").digest())
 
 
 def _checksum(entries: list[Entry]) -> str:
-    """A checksum of labels, file names and sizes. Decoding a streamed set would take too long."""
+    """A checksum of labels, file names and sizes."""
     value = 0
     for path, label, _ in entries:
         try:

@@ -3,22 +3,22 @@
 import csv
 import io
 import itertools
-import math
 import os
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import charset_normalizer
-
 from cltrain.config import limits
-from cltrain.data.listing import PARTS, Entry, Listing, as_label
-from cltrain.errors import InputError, Notice
+from cltrain.config.text import read_text
+from cltrain.data import file_lists, parts
+from cltrain.data.file_lists import IMAGE_NAME
+from cltrain.data.form import Form
+from cltrain.data.listing import Entry, Listing, as_label
+from cltrain.errors import InputError
 
-SUFFIXES = (".csv", ".tsv", ".txt")
+SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list")
 # For each column its headings, the best first, in lower case and without spaces or signs.
 _HEADINGS = {
     "path": ("path", "filepath", "imagepath", "filename", "file", "image"),
@@ -27,7 +27,11 @@ _HEADINGS = {
     "split": ("split", "set", "subset"),
 }
 _LINES_ABOVE = 50
-_ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252"]
+_WHOLE = re.compile(r"(-?\d+)(?:[.,]0{1,2})?")
+_NEEDS_HEADER = (
+    "it needs a header row with the columns path and label, and maybe task and split, or else an "
+    "image's path and its label on each line"
+)
 
 
 class Row(NamedTuple):
@@ -37,64 +41,137 @@ class Row(NamedTuple):
     cells: dict[str, str]
 
 
-def read(file: Path, images: Path | None = None) -> Listing:
+def read_with_test_list(file: Path, revision: int) -> Listing:
+    """Reads a manifest. If it is train.txt, the test.txt or val.txt beside it is the test part."""
+    listing = read(file, revision=revision)
+    if revision == 1 or any(entry.part != "train" for entry in listing.entries):
+        return listing
+    classes, is_split = {entry.label for entry in listing.entries}, False
+    for other in parts.counterparts(file):
+        try:
+            scored = [] if is_split else read(other).entries
+        except InputError as error:
+            parts.note_unused(other, str(error))
+            continue
+        if is_split or not classes >= {entry.label for entry in scored}:
+            reason = (
+                "another list is scored on" if is_split else f"it has classes that {file} lacks"
+            )
+            parts.note_unused(other, reason)
+            continue
+        listing.entries += [entry._replace(part="test") for entry in scored]
+        is_split = True
+    return listing
+
+
+def read(file: Path, images: Path | None = None, revision: int = Form.revision) -> Listing:
     """Reads a manifest. A relative path starts at `images`, or else at the manifest's folder."""
     try:
-        rows = list(_rows(file))
-        entries = [_entry(row, images or file.parent) for row in rows]
-        if not entries:
+        rows = _rows(file)
+        if not rows:
             raise InputError("it has no rows below its header")
+        labels = _labels(rows, revision)
+        entries = [
+            _entry(row, label, images or file.parent)
+            for row, label in zip(rows, labels, strict=True)
+        ]
         _check_spellings(rows, entries)
         tasks = _tasks(rows, entries) if any(row.cells.get("task") for row in rows) else None
     except (InputError, csv.Error) as error:
         raise InputError(f"{file}: {error}") from None
+    if "split" not in rows[0].cells:
+        folders = {name for row in rows for name in re.split(r"[/\\]", row.cells["path"])[:-1]}
+        found = {part: name for name in sorted(folders) if (part := parts.part_in(name))}
+        if "train" in found and len(found) > 1:
+            what = f"{file}, with paths in {' and '.join(found.values())},"
+            parts.note_unused(what, "add a column called split")
     return Listing(entries, tasks=tasks)
 
 
-def _rows(file: Path) -> Iterator[Row]:
+def _rows(file: Path) -> list[Row]:
     if not (size := file.stat().st_size):
         raise InputError("it is empty")
     limits.check("bytes", size, limits.MANIFEST_BYTES)
-    reader, header = _below_header(_text(file))
-    places = _places(header)
-    for cells in reader:
+    text = read_text(file)
+    for separator in ",;\t| ":
+        if (line := _header_line(text, separator)) is not None:
+            return list(_below_header(file, text, separator, line))
+    listed = [Row(n, {"path": path, "label": label}) for n, path, label in file_lists.rows(text)]
+    if not any(row.cells["label"] for row in listed):
+        raise InputError(_NEEDS_HEADER)
+    return listed
+
+
+def _header_line(text: str, separator: str) -> int | None:
+    """The number of the header's line, if there is one with that separator."""
+    image_line = None
+    for number, line in enumerate(
+        itertools.islice(io.StringIO(text, newline=None), _LINES_ABOVE), 1
+    ):
+        cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
+        places = _places(cells)
+        # With spaces, a sentence in a title could pass for a header.
+        if {"path", "label"} <= places.keys() and (separator != " " or len(places) == len(cells)):
+            if image_line:
+                raise InputError(
+                    f"line {image_line} names an image, but lies above the header in line "
+                    f"{number}: move the header to the top"
+                )
+            return number
+        if not image_line and _is_row(line, separator):
+            image_line = number
+    return None
+
+
+def _is_row(line: str, separator: str) -> bool:
+    """Whether the line has several cells, of which one ends as an image file's name does."""
+    cells = [cell.strip(' "\n') for cell in line.split(separator)]
+    ends = (found.end() == len(cell) for cell in cells for found in IMAGE_NAME.finditer(cell))
+    return sum(map(bool, cells)) > 1 and any(ends)
+
+
+def _below_header(file: Path, text: str, separator: str, header_line: int) -> Iterator[Row]:
+    lines = itertools.islice(io.StringIO(text, newline=None), header_line - 1, None)
+    records = _records(lines, separator, header_line)
+    places = _places(header := next(records)[1])
+    # The other columns, for as long as all of their cells are names of parts.
+    splits = {place: set[str]() for place in range(len(header)) if place not in places.values()}
+    for line, cells in records:
         cells = [cell.strip() for cell in cells]
         if not any(cells) or _places(cells) == places:
             continue
         if any(cells[len(header) :]):
             raise InputError(
-                f"line {reader.line_num} has more cells than the header: put quotes around a cell "
-                "that holds the separator"
+                f"line {line} has more cells than the header: put quotes around a cell that holds "
+                "the separator"
             )
-        named = {name: cells[place] if place < len(cells) else "" for name, place in places.items()}
-        yield Row(reader.line_num, named)
+        cells += [""] * (len(header) - len(cells))
+        splits = {
+            p: seen | {part} for p, seen in splits.items() if (part := parts.part_in(cells[p]))
+        }
+        yield Row(line, {name: cells[place] for name, place in places.items()})
+    for place, heading in enumerate(header) if "split" not in places else ():
+        if place not in places.values() and (
+            len(splits.get(place, ())) > 1 or parts.suggests_split(heading)
+        ):
+            remedy = "call it split, and fill it with train and test"
+            parts.note_unused(f"the column {heading.strip()} of {file}", remedy)
 
 
-def _text(file: Path) -> str:
-    # Every encoding that can decode the file is kept, and Unicode wins. A choice by likelihood
-    # would take some valid UTF-8 for Windows-1252.
-    readings = charset_normalizer.from_bytes(
-        file.read_bytes(), cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    )
-    if not readings:
-        raise InputError("it is no text in a known encoding: save it as CSV UTF-8")
-    reading = min(readings, key=lambda match: _ENCODINGS.index(match.encoding))
-    if reading.encoding == "cp1252":
-        message = f"{file} is read as Windows-1252: if names look wrong, save it as CSV UTF-8"
-        warnings.warn(message, Notice, stacklevel=2)
-    return str(reading)
-
-
-def _below_header(text: str) -> tuple["csv._reader", list[str]]:  # type: ignore[name-defined]
-    for separator in ",;\t|":
-        lines = io.StringIO(text, newline=None)
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        for cells in itertools.islice(reader, _LINES_ABOVE):
-            if {"path", "label"} <= _places(cells).keys():
-                return reader, cells
-    raise InputError(
-        "it needs a header row with the columns path and label, and maybe task and split"
-    )
+def _records(lines: Iterator[str], separator: str, first: int) -> Iterator[tuple[int, list[str]]]:
+    """Yields each record with its line number. It refuses a stray quote that swallows rows."""
+    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), first
+    try:
+        for cells in reader:
+            if any(_is_row(later, separator) for cell in cells for later in cell.split("\n")[1:]):
+                raise csv.Error
+            yield line, cells
+            line = first + reader.line_num
+    except csv.Error:  # With these settings, only a cell that is too long raises it otherwise.
+        raise InputError(
+            f"line {line} opens a quote that it does not close, so the rows below it would be lost: "
+            "close the quote or remove it"
+        ) from None
 
 
 def _places(cells: list[str]) -> dict[str, int]:
@@ -106,11 +183,11 @@ def _places(cells: list[str]) -> dict[str, int]:
     return {name: plain.index(headings[0]) for name, headings in found.items() if headings}
 
 
-def _entry(row: Row, folder: Path) -> Entry:
+def _entry(row: Row, label: str, folder: Path) -> Entry:
     for name in ("path", "label"):
         if not row.cells[name]:
             raise InputError(f"line {row.line} has no {name}")
-    if (part := PARTS.get(row.cells.get("split", "train").lower())) is None:
+    if (part := parts.PARTS.get(row.cells.get("split", "train").lower())) is None:
         raise InputError(
             f"line {row.line} has the split {row.cells['split']!r}, which is none of train, test "
             "and validation"
@@ -123,12 +200,29 @@ def _entry(row: Row, folder: Path) -> Entry:
     )
     if (path := next(filter(os.path.isfile, spellings), None)) is None:
         raise InputError(f"line {row.line} names {given}, which is no file in {folder}")
-    return Entry(path, _whole(as_label(row.cells["label"])), part)
+    return Entry(path, label, part)
+
+
+def _labels(rows: list[Row], revision: int) -> list[str]:
+    """The labels. If all are whole numbers, 3.0 and 3,00 are a spreadsheet's way to write 3."""
+    labels = [as_label(row.cells["label"]) for row in rows]
+    if revision == 1:
+        return list(map(_whole, labels))
+    if not all(map(_WHOLE.fullmatch, labels)):
+        return labels
+    first: dict[str, tuple[str, int]] = {}
+    for row, label in zip(rows, labels, strict=True):
+        spelling, line = first.setdefault(_whole(label), (label, row.line))
+        if spelling != label:
+            raise InputError(
+                f"line {line} has the label {spelling} and line {row.line} has {label}: write them "
+                "alike if they are one class, and otherwise give them names"
+            )
+    return list(map(_whole, labels))
 
 
 def _whole(text: str) -> str:
-    """A spreadsheet may write 3 as 3.0 or 3,00."""
-    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", text)
+    return found[1] if (found := _WHOLE.fullmatch(text)) else text
 
 
 def _check_spellings(rows: list[Row], entries: list[Entry]) -> None:

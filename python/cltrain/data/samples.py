@@ -18,7 +18,8 @@ Reader = Callable[[Tensor], Tensor]
 
 # Shuffled batches are gathered in blocks of this size, which fit in the processor's cache.
 _BLOCK_BYTES = 1 << 19
-_LOADED_AT_ONCE = 256
+# Whole sets are read in blocks of at most so many bytes and samples.
+_LOADED_BYTES, _LOADED_AT_ONCE = 1 << 20, 1024
 _MOST_WORKERS = 8
 
 
@@ -94,6 +95,11 @@ class Samples:
         together = max(1, _BLOCK_BYTES * len(sizes) // max(1, self.nbytes))
         return itertools.islice(_gathered(columns, order, sizes, together), skip, None)
 
+    def blocks(self) -> Iterator[Tensor]:
+        """Yields all inputs in order, in blocks that take little memory."""
+        size = min(_LOADED_AT_ONCE, max(4, _LOADED_BYTES * len(self) // max(1, self.nbytes)))
+        return (batch[0] for batch in self.batches(size))
+
     def _annotations(self) -> list[Tensor]:
         return [self.labels] if self.queries is None else [self.labels, self.queries]
 
@@ -146,10 +152,10 @@ class Streamed(Samples):
     def inputs(self) -> Tensor:
         """Reads all inputs into one tensor."""
         inputs = self.example.new_empty(len(self), *self.example.shape[1:])
-        for part, (batch, *_) in zip(
-            inputs.split(_LOADED_AT_ONCE), self.batches(_LOADED_AT_ONCE), strict=False
-        ):
-            part.copy_(batch)
+        start = 0
+        for block in self.blocks():
+            inputs[start : start + len(block)] = block
+            start += len(block)
         return inputs
 
     def __getitem__(self, rows: Tensor | slice) -> Samples:

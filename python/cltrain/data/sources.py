@@ -3,15 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from cltrain.config.options import Config
-from cltrain.data import archives, benchmarks, folders, manifest, torch_datasets
+from cltrain.data import archives, benchmarks, folders, manifest, parts, torch_datasets
 from cltrain.data.benchmarks import BENCHMARKS, squeezed
 from cltrain.data.dataset import KEYS, Dataset
+from cltrain.data.form import Form, Needs
 from cltrain.data.listing import Listing
 from cltrain.data.names import DATASETS
-from cltrain.errors import InputError, check_known
+from cltrain.errors import InputError, RunError, check_known
 
 SAMPLE = Path(__file__).with_name("fashion_sample.npz")
 
@@ -28,14 +27,19 @@ def name_of(dataset: str) -> str | None:
     return next((name for name in DATASETS if squeezed(name) == squeezed(dataset)), None)
 
 
-def load(config: Config, given: Any = None, like: Tensor | None = None) -> Dataset:
+def load(
+    config: Config, given: Any = None, like: Form | None = None, needs: Needs | None = None
+) -> Dataset:
     """Reads the data set that `config` names, or takes `given`, which is data from Python.
 
-    Image files get the shape of `like`, which a model has learned from.
+    The samples get the form `like`, if a model has already learned from one. Otherwise the data
+    and the model's `needs` decide it.
     """
+    needs = needs or Needs()
     if given is not None:
-        parts = torch_datasets.parts_of(given)
-        return torch_datasets.read(parts, config, like) if parts else Dataset.from_arrays(given)
+        if datasets := torch_datasets.parts_of(given):
+            return torch_datasets.read(datasets, config, like, needs)
+        return Dataset.from_arrays(given, like, needs)
     name, data_dir = name_of(config.dataset), Path(config.data_dir).expanduser()
     path = SAMPLE if name == "fashion-sample" else Path(config.dataset).expanduser()
     found: Listing | dict[str, Any]
@@ -45,33 +49,38 @@ def load(config: Config, given: Any = None, like: Tensor | None = None) -> Datas
         elif name in BENCHMARKS:
             path, found = _read_benchmark(name, data_dir)
         else:
-            found = _read_path(path)
+            found = _read_path(path, (like or Form).revision)
+    except RunError:
+        raise
     except OSError as error:
         raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from error
     try:
         if isinstance(found, Listing):
-            return found.dataset(config, like)
-        return Dataset.from_arrays(found, images=True)
+            return found.dataset(config, like, needs)
+        return Dataset.from_arrays(found, like, needs, from_file=True)
     except InputError as error:
         raise InputError(error if str(path) in str(error) else f"{path}: {error}") from None
 
 
-def _read_path(path: Path) -> Listing | dict[str, Any]:
+def _read_path(path: Path, revision: int) -> Listing | dict[str, Any]:
     if path.is_dir():
-        known = next(
-            (benchmark for benchmark in BENCHMARKS.values() if benchmark.is_in(path)), None
-        )
-        return (known.read if known else folders.read)(path)
+        for folder in folders.levels_down(path):
+            for benchmark in BENCHMARKS.values():
+                if benchmark.is_in(folder):
+                    return benchmark.read(folder)
+        return folders.read(path)
     if not path.exists():
         if not (path.suffix or len(path.parts) > 1):
             check_known("data set", str(path), DATASETS)
         raise InputError(f"{path} does not exist")
     if path.suffix.lower() in manifest.SUFFIXES:
-        return manifest.read(path)
+        return manifest.read_with_test_list(path, revision)
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
         raise InputError(f"{path} is a workbook: save its sheet as CSV")
     if path.suffix.lower() in (".zip", ".tar", ".gz", ".tgz"):
         raise InputError(f"{path} is an archive: unpack it, and give its folder")
+    for other in parts.counterparts(path):
+        parts.note_unused(other, f"save its arrays in {path.name}, as x_test and y_test")
     return archives.read_npz(path)
 
 
@@ -103,5 +112,5 @@ def read_named(name: str, folder: Path) -> dict[str, Any]:
             f"{name} is missing or damaged in {folder}, and could not be downloaded: give "
             f"--data-dir a folder that holds it ({' '.join(str(error).split())})"
         ) from error
-    parts = (train.data, train.targets, test.data, test.targets)
-    return dict(zip(KEYS, parts, strict=True)) | {"class_names": train.classes}
+    columns = (train.data, train.targets, test.data, test.targets)
+    return dict(zip(KEYS, columns, strict=True)) | {"class_names": train.classes}

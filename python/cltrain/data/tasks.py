@@ -1,6 +1,5 @@
 """Cutting a data set into tasks: of some classes each, or of all classes in a new domain."""
 
-import collections
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -9,10 +8,9 @@ from torch import Tensor
 from cltrain.config.options import Config
 from cltrain.data import domains, order, room
 from cltrain.data.dataset import Dataset
-from cltrain.data.samples import Change, Samples, Streamed
+from cltrain.data.history import Ledger
+from cltrain.data.samples import Change, Samples
 from cltrain.errors import InputError
-
-_CHECKED_AT_ONCE = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,12 +67,14 @@ def split(
     device: torch.device,
     plan: list[list[int]] | None = None,
     start: Start | None = None,
+    ledger: Ledger | None = None,
 ) -> list[Task]:
     """Cuts a data set into tasks. `plan` has each task's classes, by the data set's numbers."""
     plan, start = plan or order.plan(dataset, config), start or Start()
+    ledger = ledger or Ledger(records=False)
     if config.scenario == "classes":
-        return _by_class(dataset, config, plan, device, start)
-    (whole,) = _by_class(dataset, config, plan[:1], device, Start())
+        return _by_class(dataset, config, plan, device, start, ledger)
+    (whole,) = _by_class(dataset, config, plan[:1], device, Start(), ledger)
     changes = domains.changes(
         config.scenario, start.task + len(plan), whole.test.example, config.seed
     )
@@ -88,7 +88,12 @@ def split(
 
 
 def _by_class(
-    dataset: Dataset, config: Config, plan: list[list[int]], device: torch.device, start: Start
+    dataset: Dataset,
+    config: Config,
+    plan: list[list[int]],
+    device: torch.device,
+    start: Start,
+    ledger: Ledger,
 ) -> list[Task]:
     count = len(dataset.class_names)
     train = _rows_by_class(dataset.train, count, config.train_per_class)
@@ -104,14 +109,17 @@ def _by_class(
                 f"task {index} has no samples to be scored on: its classes are {listed}"
             )
     used = sum(len(train[number]) + len(test[number]) for classes in plan for number in classes)
-    streams = room.streams(config.stream, used * dataset.train[:1].nbytes, device)
+    streams = dataset.can_stream and room.streams(
+        config.stream, used * dataset.train[:1].nbytes, device
+    )
 
     def samples(source: Samples, rows: list[Tensor], labels: range) -> Samples:
         numbers = torch.tensor(labels).repeat_interleave(torch.tensor(list(map(len, rows))))
-        picked = source[torch.cat(rows)].annotated(numbers).to(device)
-        if streams and isinstance(picked, Streamed) and not dataset.was_read:
-            collections.deque(picked.batches(_CHECKED_AT_ONCE), 0)  # a bad file is named now
-        return picked if streams else picked.held()
+        picked = source[torch.cat(rows)].annotated(numbers)
+        if not dataset.can_stream:
+            return picked.held().to(device)
+        # On its way to a GPU, a stream is decoded by several workers.
+        return picked.to(device) if streams else picked.to(device).held()
 
     tasks, previous, first = [], start.previous, start.label
     for index, classes in enumerate(plan, start.task):
@@ -119,11 +127,13 @@ def _by_class(
             range(first, first + len(classes)),
             [dataset.class_names[c] for c in classes],
         )
-        parts = (
+        stored, test_samples = (
             samples(source, [rows[number] for number in classes], labels)
             for source, rows in ((dataset.train, train), (scored, test))
         )
-        tasks.append(previous := Task(index, labels, names, next(parts), next(parts), previous))
+        # The ledger reads every streamed sample, so a damaged file is named before training.
+        test_samples = ledger.screen(index, stored, test_samples)
+        tasks.append(previous := Task(index, labels, names, stored, test_samples, previous))
         first = labels.stop
     return tasks
 

@@ -10,9 +10,12 @@ from torch import Tensor
 import clkernels as ck
 from cltrain.config.options import Config
 from cltrain.data.generators import generator_state, restore_generator
-from cltrain.errors import InputError
+from cltrain.data.levels import DARK
+from cltrain.errors import InputError, notify
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Inputs of a larger magnitude than this make training with the usual learning rates unstable.
+_LARGE = 100
 
 
 class ImageFormat(NamedTuple):
@@ -53,6 +56,11 @@ class Transform:
             raise InputError(
                 f"the model takes images of {self._channels} channels, not {some.shape[1]}"
             )
+        self.passes_integers = not (
+            some.is_floating_point() or some.is_complex() or some.dtype == torch.uint8
+        )
+        """Whether integers reach the model as they are, as token ids must, or else as floats."""
+        self._chose_scaling = config.standardize is not None or bool(self.standardizes)
         self._dtype = PRECISIONS[config.precision]
         self._format = torch.channels_last if config.channels_last else torch.contiguous_format
         self._margin = min(some.shape[2:]) // 8 if images else 0  # the usual 4 pixels of CIFAR
@@ -68,6 +76,22 @@ class Transform:
             self._spread = torch.where(spread > 0, spread, 1)
         self.size = config.image_size if expected is None else expected.size
         self._resizes = self.size is not None and some.shape[2:] != (self.size, self.size)
+
+    def note_unusual_range(self, some: Tensor) -> None:
+        """Tells the user if samples would reach the model nearly black, or with large values."""
+        if self.passes_integers or some.is_complex() or some.dtype == torch.bool:
+            return
+        low, high = (float(value) for value in some.aminmax())
+        if self._fused and high < DARK:
+            notify(
+                f"the images are nearly black: their bytes range from {low:g} to {high:g} of 255. "
+                "If they have a smaller range or bit depth, scale them to 0 to 255"
+            )
+        elif some.dtype != torch.uint8 and max(-low, high) > _LARGE and not self._chose_scaling:
+            notify(
+                f"the inputs range from {low:g} to {high:g}, and reach the model unscaled. Scale "
+                "them or give --standardize true, or --standardize false if that is meant"
+            )
 
     def plain(self, stored: Tensor) -> Tensor:
         """The model's fp32 inputs for stored samples, without augmentation."""
@@ -136,6 +160,8 @@ class Transform:
         pairs = zip(stores, rows, strict=True)
         stored = torch.cat([store if r is None else store.index_select(0, r) for store, r in pairs])
         inputs = _scaled(self._crop_and_flip(stored) if random else stored)
+        if not (self.passes_integers or inputs.is_floating_point() or inputs.is_complex()):
+            inputs = inputs.float()
         if self._mean is None or self._spread is None:
             return inputs
         shape = (-1, *[1] * (inputs.dim() - 2))

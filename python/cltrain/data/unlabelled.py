@@ -9,53 +9,42 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from cltrain.data import archives, images
-from cltrain.data.dataset import as_inputs
+from cltrain.data import archives, arrays, images
+from cltrain.data.form import Form, Needs
 from cltrain.data.samples import Origin, Samples, Streamed
-from cltrain.errors import InputError
+from cltrain.errors import InputError, notify
 
 ARRAY_SUFFIXES = (".npy", ".npz")
 
 
-def samples(given: Any, like: Tensor) -> Samples:
-    """Converts image files, PIL images or an array to samples of the shape and dtype of `like`."""
+def samples(given: Any, like: Form) -> Samples:
+    """Converts image files, PIL images or an array to samples of the form `like`."""
     given = [given] if isinstance(given, str | os.PathLike | Image.Image) else given
     listed = isinstance(given, list | tuple)
     if listed and not given:
-        return Samples(like, torch.zeros(0, dtype=torch.int64))
+        return Samples(like.example, torch.zeros(0, dtype=torch.int64))
     if listed and all(isinstance(item, str | os.PathLike) for item in given):
-        reader = images.FileReader(list(map(os.fspath, given)), images.check_takes_images(like))
-        rows = torch.arange(len(given))
-        return Streamed(Origin(reader, 0), rows, like.cpu(), rows)
+        paths, rows = list(map(os.fspath, given)), torch.arange(len(given))
+        decoder, _ = images.decoder_for(images.headers(paths), like)
+        return Streamed(Origin(images.FileReader(paths, decoder), 0), rows, like.example, rows)
     if listed and all(isinstance(item, Image.Image) for item in given):
-        shape = images.check_takes_images(like)
-        inputs = torch.tensor(np.stack([images.conformed(item.copy(), shape) for item in given]))
-    else:
-        try:
-            array = given if isinstance(given, Tensor) else np.asarray(given)
-        except ValueError as error:
-            raise InputError("give only files, only PIL images, or arrays of one shape") from error
-        inputs = _like(array, like)
-    return Samples(inputs, torch.arange(len(inputs)))
-
-
-def _like(array: Any, like: Tensor) -> Tensor:
-    """Converts a batch or a single sample, in any layout that training takes."""
-    failure = None
-    for batch in (array, array[None]):
-        for as_images in (False, True):
-            try:
-                inputs = as_inputs("the input", batch, images=as_images)
-            except InputError as error:
-                failure = failure or (error if "NaN" in str(error) else None)
-                continue
-            if like.is_floating_point() and inputs.dim() == 2:
-                inputs = inputs.float()
-            if (inputs.shape[1:], inputs.dtype) == (like.shape[1:], like.dtype):
-                return inputs
-    raise failure or InputError(
-        f"the input is {array.dtype} {tuple(array.shape)}, but the model learned from {like.dtype} "
-        f"samples of {tuple(like.shape[1:])}"
+        decoder, _ = images.decoder_for(list(map(images.header_of, given)), like)
+        inputs = torch.from_numpy(np.stack([decoder(image.copy()) for image in given]))
+        return Samples(inputs, torch.arange(len(inputs)))
+    if listed and any(isinstance(item, str | os.PathLike | Image.Image) for item in given):
+        raise InputError("give only files, only PIL images, or arrays of one shape")
+    try:
+        array = given if isinstance(given, Tensor) else np.asarray(given)
+    except ValueError as error:
+        raise InputError("give only files, only PIL images, or arrays of one shape") from error
+    for batch in (array, array[None]):  # a single sample is taken too
+        if batch.ndim > 1 and arrays.has_shape(batch, like):
+            if not len(batch):
+                return samples([], like)
+            source = arrays.source_of("the input", batch)
+            return arrays.convert({"the input": source}, like, Needs())[0][0].held()
+    raise InputError(
+        f"the input is {array.dtype} {tuple(array.shape)}, but the model learned from {like}"
     )
 
 
@@ -68,11 +57,15 @@ def read_array(file: Path) -> np.ndarray:
             return np.load(file, mmap_mode="r")
         except archives.DAMAGED as error:
             raise InputError(f"{file} is damaged, or is no npy file of numbers: {error}") from error
-    arrays = archives.read_npz(file, ())
-    usual = ("x_test", "test_images", "test_x", "x", "images", "features")
-    name = next((key for key in usual if key in arrays), None)
-    if name is None and len(arrays) != 1:
-        raise InputError(
-            f"{file} must hold one array, or x_test, not {', '.join(arrays) or 'none'}"
-        )
-    return arrays[name or next(iter(arrays))]
+    with archives.opened(file) as archive:
+        names = {name.lower(): name for name in archive.files}
+        usual = ("x_test", "test_images", "test_x", "x", "images", "features")
+        name = next((names[key] for key in usual if key in names), None)
+        if name is None and len(names) != 1:
+            raise InputError(
+                f"{file} must hold one array, or x_test, not {', '.join(names) or 'none'}"
+            )
+        if name is not None and "train" in " ".join(names):
+            notify(f"of the arrays in {file}, only {name} is predicted")
+        archives.check_size(file, archive, [name := name or archive.files[0]])
+        return archive[name]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from cltrain.config.options import BUILT_IN_MODELS, Config
 from cltrain.data.exhaustion import raise_if_exhausted
+from cltrain.data.form import Needs
 from cltrain.data.transform import PRECISIONS, Transform
 from cltrain.errors import InputError
 from cltrain.models import adapting, factory
@@ -32,6 +33,17 @@ def check_name(name: str) -> None:
         from cltrain.models import pretrained  # timm takes seconds to load
 
         pretrained.check_name(name, BUILT_IN)
+
+
+def needs(config: Config, given: nn.Module | None) -> Needs:
+    """What the data's readers must know about the model, found without building it."""
+    if given is not None or factory.is_named(config.model):
+        return Needs(is_users=True)
+    if config.model in BUILT_IN:
+        return Needs()
+    from cltrain.models import pretrained
+
+    return Needs(side=pretrained.input_side(config.model))
 
 
 def prepare(
@@ -62,7 +74,12 @@ def prepare(
     if config.channels_last or (config.channels_last is False and config.model in CONVOLUTIONAL):
         layout = torch.channels_last if config.channels_last else torch.contiguous_format
         model.to(memory_format=layout)
+    if transform.passes_integers and not _takes(model.to(example.device), example):
+        transform.passes_integers = False
+        example = transform.plain(some[:2])
     _check_fit(model.to(example.device), example, 0 if own_head else classes)
+    if loads_weights:  # A restored run has only blank samples here.
+        transform.note_unusual_range(some)
     network = Network(model, example, PRECISIONS[config.precision])
     if not own_head:  # Such a method freezes the model by itself.
         adapting.restrict_training(network, config)
@@ -89,6 +106,16 @@ def _check_whole(model: nn.Module) -> None:
             "the model's parameters are sharded (FSDP or DTensor), and a run needs whole ones: "
             "pass the plain model, which torchrun trains data-parallel"
         )
+
+
+def _takes(model: nn.Module, example: Tensor) -> bool:
+    """Whether the model runs on the example, as an embedding does on integers."""
+    try:
+        with torch.no_grad():
+            model.eval()(example)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _check_fit(model: nn.Module, example: Tensor, classes: int) -> None:

@@ -17,6 +17,7 @@ Weights = dict[str, Tensor]
 Pair = tuple[Tensor, Tensor]
 # In place of the features, where a step does not read them or the model has none.
 _UNREAD = torch.empty(0)
+_BATCH_NORMS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 _NEEDS_HEAD = (
     "this method reads features, so the model must end in an nn.Linear from [batch, features] to "
     "the logits"
@@ -92,10 +93,20 @@ class Network:
         self.reads_features = False
         """Whether a step's passes read the features, which costs a hook."""
         called: list[tuple[nn.Module, Tensor]] = []
-        kinds = (module for module in model.modules() if isinstance(module, nn.Linear | nn.ReLU))
+        kinds = (
+            module
+            for module in model.modules()
+            if isinstance(module, nn.Linear | nn.ReLU | _BATCH_NORMS)
+        )
         with torch.no_grad(), _watching(kinds, called):
             logits = logits_in(model.eval()(example))
         self._relu = next((m for m, _ in reversed(called) if isinstance(m, nn.ReLU)), None)
+        # These get one value for each channel from a sample, so one sample gives no variance.
+        self._pointwise_norms = [
+            module
+            for module, inputs in called
+            if isinstance(module, _BATCH_NORMS) and inputs[:, 0].numel() == len(example)
+        ]
         self.head: nn.Linear | None = None
         for module, inputs in called:
             if isinstance(module, nn.Linear):
@@ -121,6 +132,13 @@ class Network:
         """
         if not self.in_step.on:
             return Outputs(*map(_widened, self._with_features(inputs, more, weights)))
+        norms = self._pointwise_norms
+        if norms and inputs.shape[0] == 1 and (training := [n.eval() for n in norms if n.training]):
+            try:  # A lone sample is normalised by the running statistics.
+                return self(inputs, *more, weights=weights)
+            finally:
+                for norm in training:
+                    norm.train()
         reads = self.reads_features and self.head is not None
         run: Callable[..., Pair] = self._with_features if reads else self._bare
         if self.uses_compiled and self._compiled is not None:

@@ -42,6 +42,20 @@ def check_name(name: str, built_in: list[str]) -> None:
     )
 
 
+def input_side(name: str) -> int:
+    """The side of the images that the model was trained on, which `build` also finds."""
+    with _reading(name):
+        if timm.is_model(name) and "/" not in name:
+            known = timm.models.get_pretrained_cfg(name)
+            return 224 if known is None else int(known.input_size[-1])
+        described = _json(name, "config.json")
+        if "architecture" in described:
+            return int(described.get("pretrained_cfg", described).get("input_size", [224])[-1])
+        preprocessor = _find(name, "preprocessor_config.json")
+        settings = json.loads(preprocessor.read_bytes()) if preprocessor else {}
+        return transformers_layout.image_format({"model_type": None} | described, settings).size
+
+
 def build(config: Config, classes: int) -> tuple[nn.Module, ImageFormat]:
     """The model with a new head, set up for --image-size, and the images that it expects."""
     model: Any

@@ -116,6 +116,11 @@ def _checksum(run: Run, part: str) -> str | None:
 def _check_comparable(first: Run, other: Run) -> None:
     ours, theirs = _scoring(first.results), _scoring(other.results)
     part = "test" if first.results["scored_on"] == "test" else "train"
+    # Older results of image files have no checksum of the files' contents.
+    if all(_checksum(run, f"{part}_contents") for run in (first, other)):
+        ours["images' contents"], theirs["images' contents"] = (
+            _checksum(run, f"{part}_contents") for run in (first, other)
+        )
     if all(sums := [_checksum(run, part) for run in (first, other)]):
         for scoring, checksum in zip((ours, theirs), sums, strict=True):
             del scoring["data set"]
