@@ -7,6 +7,7 @@ import pytest
 from cltrain import runner
 from cltrain.cli import main
 from cltrain.config import sweep
+from cltrain.strategy.resolving import resolve
 
 CONFIG = """\
 method: der
@@ -73,7 +74,7 @@ def test_the_config_of_a_result_is_a_config_file_and_a_flag_wins(command):
     Path("again.json").write_text(json.dumps(stored()["first"]["config"]))
     assert command("--config", "again.json", "--out", "second") == 0
     assert stored()["second"]["accuracy"] == stored()["first"]["accuracy"]
-    planned = sweep.plan(sweep.read_config(Path("grid.yaml")), {"lr": "0.5", "seed": "7"})
+    planned = sweep.plan(sweep.read_config(Path("grid.yaml")), {"lr": "0.5", "seed": "7"}, resolve)
     assert [(run.settings.config.lr, run.settings.config.seed) for run in planned] == [(0.5, 7)] * 2
 
 
@@ -91,12 +92,12 @@ def test_a_config_as_people_save_it(tmp_path, saved):
     plans = []
     for contents in (CONFIG.encode(), saved):
         (tmp_path / "grid.yaml").write_bytes(contents)
-        plans.append(sweep.plan(sweep.read_config(tmp_path / "grid.yaml"), {}))
+        plans.append(sweep.plan(sweep.read_config(tmp_path / "grid.yaml"), {}, resolve))
     assert plans[0] == plans[1]
 
 
 def test_a_value_cannot_lead_out_of_the_folder():
-    planned = sweep.plan({"sweep": [{"dataset": ["../a.npz", "..\\A.npz"]}]}, {})
+    planned = sweep.plan({"sweep": [{"dataset": ["../a.npz", "..\\A.npz"]}]}, {}, resolve)
     assert [run.folder.parts[0] for run in planned] == ["dataset=.._a.npz", "dataset=.._A.npz-2"]
 
 

@@ -1,5 +1,6 @@
 """From a config file and flags to a list of runs. It loads no torch."""
 
+import io
 import itertools
 import math
 import re
@@ -50,6 +51,11 @@ class _Loader(yaml.SafeLoader):
         tag = super().resolve(kind, value, implicit)
         return _TEXT if tag.endswith((":int", ":float", ":bool", ":timestamp", ":value")) else tag
 
+    def construct_scalar(self, node: Any) -> Any:
+        """Joins the two escapes with which JSON writes a character such as an emoji."""
+        text = super().construct_scalar(node)
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         """Refuses a key that is given twice, where YAML would let the later one win."""
         seen = set()
@@ -74,7 +80,11 @@ def read_config(file: Path) -> dict[str, Any]:
     try:
         if file.stat().st_size > _MOST_BYTES:
             raise InputError(f"it is larger than the limit of {_MOST_BYTES} bytes")
-        options = _flattened(yaml.load(read_text(file), _Loader))
+        text = read_text(file)
+        # JSON may have tabs between its values, and YAML may not.
+        stream = io.StringIO(text.replace("\t", " ") if file.suffix.lower() == ".json" else text)
+        stream.name = file.name  # for YAML's messages
+        options = _flattened(yaml.load(stream, _Loader))
         if "sweep" in options:
             grids = options["sweep"] if isinstance(options["sweep"], list) else [options["sweep"]]
             options["sweep"] = [_flattened(grid) for grid in grids]

@@ -80,9 +80,13 @@ def source_of(key: str, given: Any) -> Source:
     return source
 
 
+def _rows_at_once(source: Source) -> int:
+    return max(1, _NUMBERS_AT_ONCE // math.prod(source.shape[1:]))
+
+
 def chunks(source: Source) -> Iterator[tuple[int, np.ndarray]]:
     """Yields a few rows at a time, each time with the number of the first."""
-    count, step = source.shape[0], max(1, _NUMBERS_AT_ONCE // math.prod(source.shape[1:]))
+    count, step = source.shape[0], _rows_at_once(source)
     for start in range(0, count, step):
         yield start, source[np.arange(start, min(count, start + step))]
 
@@ -164,7 +168,7 @@ def _are_images(key: str, source: Source, values: Values, needs: Needs, from_fil
         has_channels = len(shape) == 3 and min(shape) in (1, 3)
         return low >= 0 and (has_channels or min(sides) >= 8 or needs.side is not None)
     # Standardized images, and most measurements that are no images, have negative or small values.
-    return levels_.black == 0 and high >= levels.DARK
+    return low >= 0 and high >= levels.DARK
 
 
 def _first_form(key: str, source: Source, values: Values, needs: Needs, from_file: bool) -> Form:
@@ -196,12 +200,16 @@ class _Reader:
     """None leaves the numbers as they are."""
 
     def __call__(self, rows: Tensor) -> Tensor:
-        batch, dtype = self.source[rows.numpy()], self.example.numpy().dtype
-        if batch.shape[1:] != self.example.shape[1:]:
-            batch = channels_first("the input", batch)
-        if self.levels is not None:
-            batch = (self.levels.to_bytes if dtype == np.uint8 else self.levels.to_unit)(batch)
-        return torch.from_numpy(np.ascontiguousarray(batch, dtype))
+        stored = np.empty((len(rows), *self.example.shape[1:]), self.example.numpy().dtype)
+        step = _rows_at_once(self.source)
+        for start in range(0, len(rows), step):
+            batch = self.source[rows.numpy()[start : start + step]]
+            if batch.shape[1:] != stored.shape[1:]:
+                batch = channels_first("the input", batch)
+            if (scale := self.levels) is not None:
+                batch = scale.to_bytes(batch) if stored.dtype == np.uint8 else scale.to_unit(batch)
+            stored[start : start + step] = batch
+        return torch.from_numpy(stored)
 
 
 def has_shape(source: Source, form: Form) -> bool:

@@ -149,7 +149,8 @@ def _flat(root: Path) -> list[Entry]:
     entries, classes = by_class(root), _with_images(root)
     if [folder.name.lower() in _WRAPPERS for folder in classes] == [True]:
         return entries
-    split, inner_names = {}, set()
+    split: dict[str, str] = {}
+    inner_names = set()
     for folder in classes:
         inner = _with_images(folder)
         named = {str(child): part for child in inner if (part := parts.part_in(child.name))}

@@ -43,7 +43,9 @@ def is_image(path: Path) -> bool:
 def _opened(path: str) -> Iterator[Image.Image]:
     Image.init()
     try:
-        with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
+        formats = [name for name in _FORMATS if name in Image.OPEN]
+        # Given a path, Pillow maps a plain grey TIFF into memory, and scrambles it if it is turned.
+        with open(path, "rb") as file, Image.open(file, formats=formats) as image:
             if image.width * image.height > limits.PIXELS:
                 raise Image.DecompressionBombError
             yield image
@@ -51,8 +53,6 @@ def _opened(path: str) -> Iterator[Image.Image]:
         raise InputError(f"{path} has more pixels than the limit of {limits.PIXELS:,}") from None
     except FileNotFoundError:
         raise InputError(f"{path} does not exist") from None
-    except InputError:
-        raise
     except _DAMAGED as error:
         cause = (
             "its format is unknown" if isinstance(error, Image.UnidentifiedImageError) else error
@@ -95,7 +95,7 @@ def header_of(image: Image.Image) -> Header:
     values = np.asarray(image)
     span = Levels(float(values.min()), float(values.max()))
     if not all(map(math.isfinite, span)):
-        raise InputError(f"{getattr(image, 'filename', '') or 'an image'} holds NaN or infinity")
+        raise InputError("the pixels of an image hold NaN or infinity")
     return Header(colour, height, width, levels.kind_of(values.dtype), span)
 
 

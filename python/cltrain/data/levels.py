@@ -36,7 +36,9 @@ class Levels(NamedTuple):
 
     def to_bytes(self, values: np.ndarray) -> np.ndarray:
         """The values as the nearest of 256 shades."""
-        return (255 * self.to_unit(values)).round().astype(np.uint8)
+        shades = self.to_unit(values)
+        shades *= 255
+        return shades.round(out=shades).astype(np.uint8)
 
     def __str__(self) -> str:
         return f"{self.black:.8g} to {self.white:.8g}"
@@ -52,9 +54,9 @@ def kind_of(dtype: np.dtype) -> str:
 def usual(found: Levels) -> Levels:
     """The narrowest usual range that holds the values found, or else their own range."""
     # Resampling overshoots a little, which must not turn 0..1 into 0..255.
-    slack = 0 if found.black.is_integer() and found.white.is_integer() else 0.25
+    slack = 0 if found.black.is_integer() and found.white.is_integer() else 0.2
     for white in _USUAL_WHITES:
-        margin = slack * white * (white <= 255)
+        margin = slack * white * (white <= 255 and found.white > white / 2)
         if -margin <= found.black and found.white <= white + margin:
             return Levels(0.0, float(white))
     return Levels(min(found.black, 0.0), max(found.white, 1.0))

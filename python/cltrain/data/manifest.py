@@ -16,7 +16,7 @@ from cltrain.data import file_lists, parts
 from cltrain.data.file_lists import IMAGE_NAME
 from cltrain.data.form import Form
 from cltrain.data.listing import Entry, Listing, as_label
-from cltrain.errors import InputError
+from cltrain.errors import InputError, notify
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list")
 # For each column its headings, the best first, in lower case and without spaces or signs.
@@ -28,6 +28,10 @@ _HEADINGS = {
 }
 _LINES_ABOVE = 50
 _WHOLE = re.compile(r"(-?\d+)(?:[.,]0{1,2})?")
+# A spreadsheet's error, or a long number that it has rounded to a few digits.
+_SPOILED = re.compile(r"#(N/A|NAME\?|(DIV/0|VALUE|REF|NUM|NULL)!)|\d([.,]\d+)?E\+\d+")
+_MISSING = frozenset(["nan", "n/a", "na", "<na>", "null", "inf", "-", "?"])
+_INVISIBLE = re.compile("[\0\u00ad\u200b\u200e\u200f\u2060\ufeff]|\x1b\\[[0-9;]*m")
 _NEEDS_HEADER = (
     "it needs a header row with the columns path and label, and maybe task and split, or else an "
     "image's path and its label on each line"
@@ -70,7 +74,7 @@ def read(file: Path, images: Path | None = None, revision: int = Form.revision) 
         rows = _rows(file)
         if not rows:
             raise InputError("it has no rows below its header")
-        labels = _labels(rows, revision)
+        labels = _labels(file, rows, revision)
         entries = [
             _entry(row, label, images or file.parent)
             for row, label in zip(rows, labels, strict=True)
@@ -169,8 +173,8 @@ def _records(lines: Iterator[str], separator: str, first: int) -> Iterator[tuple
             line = first + reader.line_num
     except csv.Error:  # With these settings, only a cell that is too long raises it otherwise.
         raise InputError(
-            f"line {line} opens a quote that it does not close, so the rows below it would be lost: "
-            "close the quote or remove it"
+            f"line {line} opens a quote that it does not close, so the rows below it would be "
+            "lost: close the quote or remove it"
         ) from None
 
 
@@ -203,11 +207,25 @@ def _entry(row: Row, label: str, folder: Path) -> Entry:
     return Entry(path, label, part)
 
 
-def _labels(rows: list[Row], revision: int) -> list[str]:
+def _labels(file: Path, rows: list[Row], revision: int) -> list[str]:
     """The labels. If all are whole numbers, 3.0 and 3,00 are a spreadsheet's way to write 3."""
     labels = [as_label(row.cells["label"]) for row in rows]
     if revision == 1:
         return list(map(_whole, labels))
+    labels = [re.sub(r"[\s\xa0]", " ", _INVISIBLE.sub("", label)).strip() for label in labels]
+    lines = {label: row.line for row, label in zip(rows[::-1], labels[::-1], strict=True)}
+    words = [label for label in lines if not re.fullmatch(r"-?[\d., ]*", label)]
+    for label in words:
+        if _SPOILED.fullmatch(label):
+            raise InputError(
+                f"line {lines[label]} has the label {label}, which a spreadsheet wrote in place of "
+                "the real one: format the column as text, and enter the label again"
+            )
+        if label.lower() in _MISSING or (len(words) == 1 and len(lines) > 2):
+            notify(
+                f"line {lines[label]} of {file} has the label {label}, which becomes a class. If "
+                "it is a slip or marks a missing label, correct or remove its rows"
+            )
     if not all(map(_WHOLE.fullmatch, labels)):
         return labels
     first: dict[str, tuple[str, int]] = {}
@@ -226,16 +244,15 @@ def _whole(text: str) -> str:
 
 
 def _check_spellings(rows: list[Row], entries: list[Entry]) -> None:
-    """Refuses labels that differ only in case, except single letters, where A and a may differ."""
+    """Refuses labels that differ only in case or spaces, except single letters such as A and a."""
     first: dict[str, tuple[str, int]] = {}
     for row, (_, label, _) in zip(rows, entries, strict=True):
-        spelling, line = first.setdefault(
-            label.casefold() if label[1:] else label, (label, row.line)
-        )
+        plain = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+        spelling, line = first.setdefault(plain if label[1:] else label, (label, row.line))
         if spelling != label:
             raise InputError(
                 f"line {line} has the label {spelling} and line {row.line} has {label}: spell them "
-                "alike, or apart by more than their case"
+                "alike, or apart by more than their case and spaces"
             )
 
 
@@ -243,7 +260,7 @@ def _tasks(rows: list[Row], entries: list[Entry]) -> list[list[str]]:
     """Each task's labels. Numbered tasks go by their numbers, and named ones as they appear."""
     of_label: dict[str, tuple[str, int]] = {}
     for row, entry in zip(rows, entries, strict=True):
-        if task := _whole(row.cells["task"].casefold()):
+        if task := _whole(unicodedata.normalize("NFKC", row.cells["task"]).casefold()):
             earlier, line = of_label.setdefault(entry.label, (task, row.line))
             if earlier != task:
                 raise InputError(

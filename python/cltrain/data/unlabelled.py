@@ -34,7 +34,7 @@ def samples(given: Any, like: Form) -> Samples:
     if listed and any(isinstance(item, str | os.PathLike | Image.Image) for item in given):
         raise InputError("give only files, only PIL images, or arrays of one shape")
     try:
-        array = given if isinstance(given, Tensor) else np.asarray(given)
+        array = arrays.as_numpy(given) if isinstance(given, Tensor) else np.asarray(given)
     except ValueError as error:
         raise InputError("give only files, only PIL images, or arrays of one shape") from error
     for batch in (array, array[None]):  # a single sample is taken too
