@@ -13,9 +13,10 @@ from torch import nn
 
 from cltrain import models
 from cltrain.config.settings import Settings, with_preset
-from cltrain.data import sources, stages
+from cltrain.data import continuing, sources, stages
 from cltrain.data.exhaustion import needing_memory
 from cltrain.data.form import Form
+from cltrain.data.tasks import Task
 from cltrain.distributed import Ranks
 from cltrain.engine import devices, kernel_check, resuming
 from cltrain.engine.experiment import Experiment, plan_of
@@ -26,7 +27,7 @@ from cltrain.errors import InputError, Notice
 from cltrain.methods.unified import Term
 from cltrain.output import board, checkpoint, storage
 from cltrain.output.checkpoint import Checkpoint
-from cltrain.strategy.resolving import group_of, resolve
+from cltrain.strategy.resolving import group_of, resolve, why_no_relearning
 
 AnyPath = str | os.PathLike[str]
 _LESS_DATA = "Give --stream, or lower --train-per-class or --image-size"
@@ -64,7 +65,7 @@ def run(
         out: the folder for `results.json` and the checkpoints. Without it nothing is written.
         overwrite: whether results already in `out` may be replaced.
         resume: whether to go on from the checkpoint in `out`, if there is one.
-        continue_from: the folder of a finished run, which then learns the new classes of `dataset`.
+        continue_from: the folder of a finished run, which then learns what is new in `dataset`.
         progress: whether to show progress on standard error.
         **options: the other flags, with underscores: `method="er", buffer_size=200`. `method` may
             be a subclass of `cltrain.Strategy`, and `add` may list subclasses of `cltrain.Plugin`.
@@ -209,10 +210,11 @@ def _new(request: Request, settings: Settings, device: torch.device, ranks: Rank
     loaded, tasks = stages.load(
         [stages.first(dataset, config, tasks_given=given)], dataset, config, device
     )
+    _check_relearning(settings, tasks)
     decided = settings
     if not given and config.scenario == "classes":
         sizes = tuple(len(task.names) for task in tasks)
-        counts = sizes if dataset.tasks and sizes[1:] else (len(sizes),)
+        counts = sizes if dataset.tasks and sizes[1:] and not dataset.names_recur else (len(sizes),)
         decided = dataclasses.replace(settings, config=dataclasses.replace(config, tasks=counts))
     torch.manual_seed(config.seed)  # a Dataset may have drawn from it
     experiment = Experiment.start(decided, tasks, request.model, ranks)
@@ -225,6 +227,15 @@ def _new(request: Request, settings: Settings, device: torch.device, ranks: Rank
     return experiment
 
 
+def _check_relearning(settings: Settings, tasks: Sequence[Task]) -> None:
+    if settings.config.scenario == "classes" and (refusal := why_no_relearning(settings)):
+        for task in tasks:
+            if len(task.new_classes) < len(task.classes):
+                raise InputError(
+                    f"the class {task.names[0]} comes back in task {task.index + 1}, but {refusal}"
+                )
+
+
 def _restored(
     request: Request,
     settings: Settings,
@@ -234,14 +245,20 @@ def _restored(
     resumes: bool,
 ) -> Experiment:
     config, record = settings.config, Record(**stored["record"])
+    del record.class_names[sum(stored["learner"]["plans"][-1][0]) :]
     like = Form.restored(stored["learner"]["example"], stored["stages"][-1])
     dataset = sources.load(config, request.data, like)
     if resumes:
         wanted = stages.moved(stored["stages"], dataset, config)
     else:
         given = "tasks" in with_preset(request.options)
-        wanted = stages.extended(
-            stored["stages"], record.classes, dataset, config, tasks_given=given
+        wanted = continuing.extended(
+            stored["stages"],
+            record.class_names,
+            dataset,
+            config,
+            tasks_given=given,
+            refusal=why_no_relearning(settings),
         )
     loaded, tasks = stages.load(wanted, dataset, config, device, forgiving=not resumes)
     if resumes:
@@ -250,12 +267,15 @@ def _restored(
     learner = Learner.restore(settings, state, request.model, ranks)
     options = stored["options"]
     if not resumes:
-        classes = [*record.classes, *(task.names for task in tasks[-len(loaded[-1]["plan"]) :])]
-        record = record if len(loaded) == len(wanted) else Record([])  # Some data is gone.
-        record.classes, record.ahead, record.continues = classes, {}, str(request.continue_from)
+        added = tasks[-len(loaded[-1]["plan"]) :]
+        _check_relearning(settings, added)
+        if len(loaded) < len(wanted):  # Some data is gone.
+            record = Record(record.classes, class_names=record.class_names)
+        record.add_tasks(added)
+        record.ahead, record.continues = {}, str(request.continue_from)
         if config.method == "joint" and tasks[0].index:
             raise InputError("joint trains on the data of all tasks, and some is not at hand")
-        learner.extend(plan_of(classes, config.scenario))
+        learner.extend(plan_of(added, learner.plans[-1]))
         options = resuming.stored_options(settings, learner.settings)
     experiment = Experiment(learner, tasks, record)
     experiment.origin = {

@@ -16,6 +16,7 @@ from cltrain.data.form import Form
 from cltrain.distributed import Ranks
 from cltrain.engine import devices, resuming
 from cltrain.engine.learner import Learner
+from cltrain.engine.record import Record
 from cltrain.errors import InputError
 from cltrain.models.network import Outputs
 from cltrain.output import checkpoint
@@ -55,8 +56,7 @@ class Trained:
         strategy = self._learner.strategy
         if not strategy.tasks_done:
             raise InputError(f"{self._path} has not finished a task yet: --resume it")
-        names = [name for task_names in stored["record"]["classes"] for name in task_names]
-        self.class_names = names[: strategy.past_classes]
+        self.class_names = Record(**stored["record"]).class_names[: strategy.past_classes]
         self.model, self.results = self._learner.model.eval(), stored["results"]
         self._form = Form.restored(self._learner.example, stored["stages"][-1])
         self.classifier = Classifier(self._learner, self.class_names, self._form.scaled)

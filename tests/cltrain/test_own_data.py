@@ -212,7 +212,7 @@ def test_a_manifest_sets_unequal_tasks_unless_a_flag_does(arrays, tmp_path):
         ("path,label,label\na.png,a,b", "two columns called label"),
         ("path,label,split\na.png,cat,later", "the split 'later'"),
         ("path,label\na.png,cat\na.png,Cat", "line 2 has the label cat and line 3 has Cat"),
-        ("path,label,task\na.png,cat,1\na.png,cat,2", "a class belongs to one task"),
+        ("path,label,task\na.png,cat,1\na.png,cat,2\na.png,cat,", "its class cat has several"),
         ("path,label,split\na.png,cat,train\na.png,dog,test", "dog, which has no training images"),
     ],
 )

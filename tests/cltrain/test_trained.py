@@ -163,7 +163,7 @@ def test_predictions_take_what_training_took_and_name_anything_else(arrays, tmp_
 @pytest.mark.parametrize(
     ("classes", "options", "message"),
     [
-        ([3, 4], {}, r"some of the classes that the run has learned \(3\)"),
+        ([2, 3], {}, "has no class that the run has not learned, and no new training sample"),
         ([4, 5], {"buffer_size": 9}, "--buffer-size was 36, and is now 9"),
         ([4, 5], {"out": "first", "overwrite": True}, "keeps the finished run"),
     ],

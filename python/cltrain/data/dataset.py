@@ -1,5 +1,7 @@
 """A checked data set: inputs as they are stored, and labels that count from 0."""
 
+import collections
+import functools
 import re
 import zlib
 from collections.abc import Iterable, Mapping
@@ -20,6 +22,8 @@ HELD_OUT = 0.2
 """The share of each class that is scored on, if a data set has no test part."""
 
 Arrays = Mapping[str, Any] | tuple[Any, ...] | list[Any]
+Key = tuple[str, int]
+"""A class's name, and how many other classes before it have the same name."""
 
 _OTHER_NAMES = [
     ("train_images", "train_labels", "test_images", "test_labels"),
@@ -67,6 +71,14 @@ class Dataset:
     sums: dict[str, str] = field(default_factory=dict)
     can_stream: bool = False
     """Whether the samples may be read again in each epoch, in place of being held."""
+    names_recur: bool = False
+    """Whether a class has a number for each of the `tasks` that it is in, all with one name."""
+
+    @functools.cached_property
+    def keys(self) -> list[Key]:
+        """For each number, the class that it stands for."""
+        names = self.class_names
+        return [(name, 0) for name in names] if self.names_recur else keys_of(names)
 
     def checksums(self) -> dict[str, str]:
         """A checksum of each part, which tells apart data sets that have the same name."""
@@ -132,6 +144,15 @@ class Dataset:
         parts, form = arrays.convert(sources, like, needs or Needs(), from_file=from_file)
         labelled = [part.annotated(column) for part, column in zip(parts, numbers, strict=True)]
         return cls.of(labelled, class_names, form)
+
+
+def keys_of(names: Iterable[str]) -> list[Key]:
+    """The keys of separate classes that have these names."""
+    keys, counts = [], collections.Counter[str]()
+    for name in names:
+        keys.append((name, counts[name]))
+        counts[name] += 1
+    return keys
 
 
 def usual_names(names: Iterable[Any]) -> dict[str, str]:

@@ -17,6 +17,9 @@ from cltrain.data.dataset import Dataset, Pool, held_out
 from cltrain.data.samples import Samples
 from cltrain.errors import InputError, notify
 
+Members = tuple[Tensor, Tensor]
+"""The fingerprints of a task's training samples, and of its test samples."""
+
 
 class History(TypedDict):
     """The fingerprints of a run's samples, over all of its data sets. A checkpoint holds it."""
@@ -58,9 +61,11 @@ class Ledger:
     """
 
     def __init__(self, *, records: bool) -> None:
-        self.records, self._before = records, empty()
+        self.records = records
         self._found: dict[str, list[Tensor]] = {key: [] for key in empty()}
         self._left_out = 0
+        self.members: dict[int, Members] = {}
+        """By the index of each task that has been screened, if it records."""
 
     def begin(self, dataset: Dataset, before: History | None) -> Dataset:
         """The data set, split so that each sample stays on the side where the run first had it.
@@ -68,14 +73,12 @@ class Ledger:
         `before` is the run's history when it was given the data set. A data set that has a test
         part of its own is returned unchanged.
         """
-        self._before = before or empty()
         if (pool := dataset.pool) is None or not (self.records or before):
             return dataset
         ids = fingerprints(pool.samples) if pool.fingerprints is None else pool.fingerprints
-        in_train = torch.isin(ids, self._before["train_side"]) | torch.isin(
-            ids, self._before["trained"]
-        )
-        in_test = torch.isin(ids, self._before["test_side"])
+        before = before or empty()
+        in_train = torch.isin(ids, before["train_side"]) | torch.isin(ids, before["trained"])
+        in_test = torch.isin(ids, before["test_side"])
         # Copies of one sample that lay on both sides keep the usual split.
         held, new = torch.where(in_train & in_test, pool.held, in_test), ~(in_train | in_test)
         held[new] = torch.from_numpy(held_out(pool.samples.labels[new].numpy(), pool.share))
@@ -84,9 +87,9 @@ class Ledger:
         train, test = Pool(pool.samples, held).parts()
         return dataclasses.replace(dataset, train=train, test=test)
 
-    def screen(self, index: int, train: Samples, test: Samples) -> Samples:
+    def screen(self, index: int, train: Samples, test: Samples, before: History | None) -> Samples:
         """A task's test samples, without those that the run trained on before this data set."""
-        before = self._before
+        before = before or empty()
         if not (self.records or len(before["trained"])):
             return test
         ids = fingerprints(test)
@@ -101,13 +104,14 @@ class Ledger:
             self._left_out += int(leaked.sum())
             ids, test = ids[~leaked], test[(~leaked).to(test.labels.device)]
         if self.records:
-            self._found["trained"].append(fingerprints(train))
+            self.members[index] = fingerprints(train), ids
+            self._found["trained"].append(self.members[index][0])
             self._found["scored"].append(ids)
         return test
 
-    def close(self) -> History:
+    def close(self, earlier: History | None) -> History:
         """Tells the user what was found, and returns the history with the tasks' samples added."""
-        before: Any = self._before
+        before: Any = earlier or empty()
         after: Any = {key: _union([before[key], *found]) for key, found in self._found.items()}
         if self._left_out:
             notify(

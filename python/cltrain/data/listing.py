@@ -27,6 +27,7 @@ class Entry(NamedTuple):
     path: str
     label: str
     part: str = "train"
+    task: str = ""
 
 
 @dataclass
@@ -36,7 +37,8 @@ class Listing:
     entries: list[Entry]
     names: Mapping[str, str] = field(default_factory=dict)
     """The class name for each label that is only a code."""
-    tasks: list[list[str]] | None = None
+    tasks: dict[str, list[str]] = field(default_factory=dict)
+    """Each task's labels, by the task's name and in the tasks' order."""
     held_out: float = HELD_OUT
 
     def dataset(self, config: Config, like: Form | None, needs: Needs) -> Dataset:
@@ -49,8 +51,23 @@ class Listing:
             raise InputError("there are no training images")
         classes = in_natural_order({entry.label for entry in train})
         limits.check("classes", len(classes), limits.CLASSES)
-        numbers = {label: number for number, label in enumerate(classes)}
-        if stray := next((entry for entry in test if entry.label not in numbers), None):
+        homes: dict[str, list[str]] = {label: [] for label in classes}
+        for task, labels in self.tasks.items():
+            for label in labels:
+                homes[label].append(task)
+        # A class gets a number for each of its tasks, so that each holds out its own samples.
+        pairs = [(label, task) for label in classes for task in homes[label] or [""]]
+        numbers = {pair: number for number, pair in enumerate(pairs)}
+
+        def number_of(entry: Entry) -> int:
+            if len(tasks := homes[entry.label] or [""]) > 1 and entry.task not in tasks:
+                raise InputError(
+                    f"{entry.path} is of the class {entry.label}, which is in several tasks: give "
+                    "it one of those in the column task"
+                )
+            return numbers[entry.label, entry.task if tasks[1:] else tasks[0]]
+
+        if stray := next((entry for entry in test if entry.label not in homes), None):
             raise InputError(
                 f"{stray.path} is of the class {stray.label}, which has no training images"
             )
@@ -68,7 +85,7 @@ class Listing:
             Origin(images.FileReader(paths, decoder), config.workers),
             torch.arange(len(entries)),
             form.example,
-            torch.tensor([numbers[entry.label] for entry in entries], dtype=torch.int64),
+            torch.tensor(list(map(number_of, entries)), dtype=torch.int64),
         )
         ids = torch.tensor(list(map(_fingerprint, paths)))
         pool = None if test else Pool.of(samples, self.held_out, ids)
@@ -77,15 +94,20 @@ class Listing:
         for part, rows in (("train", ~held), ("test", held)):
             sums[part] = _checksum([entries[row] for row in rows.nonzero().flatten().tolist()])
             sums[f"{part}_contents"] = f"{zlib.crc32(ids[rows].numpy().data):08x}"
+        tasks = [[numbers[label, task] for label in labels] for task, labels in self.tasks.items()]
+        if recur := len(pairs) > len(classes):
+            value = zlib.crc32(samples.labels.numpy().data, zlib.crc32(str(tasks).encode()))
+            sums["train_tasks"] = f"{value:08x}"
         return Dataset(
             samples[~held],
             samples[held],
-            [self.names.get(label, label) for label in classes],
+            [self.names.get(label, label) for label, _ in pairs],
             form,
             pool,
-            [[numbers[label] for label in task] for task in self.tasks or []],
+            tasks,
             sums,
             can_stream=True,
+            names_recur=recur,
         )
 
 
@@ -104,7 +126,7 @@ def _fingerprint(path: str) -> int:
 def _checksum(entries: list[Entry]) -> str:
     """A checksum of labels, file names and sizes."""
     value = 0
-    for path, label, _ in entries:
+    for path, label, *_ in entries:
         try:
             line = f"{label}/{as_label(os.path.basename(path))}/{os.stat(path).st_size}\n"
         except OSError as error:

@@ -80,7 +80,7 @@ def read(file: Path, images: Path | None = None, revision: int = Form.revision) 
             for row, label in zip(rows, labels, strict=True)
         ]
         _check_spellings(rows, entries)
-        tasks = _tasks(rows, entries) if any(row.cells.get("task") for row in rows) else None
+        tasks = _tasks(rows, entries) if any(row.cells.get("task") for row in rows) else {}
     except (InputError, csv.Error) as error:
         raise InputError(f"{file}: {error}") from None
     if "split" not in rows[0].cells:
@@ -204,7 +204,8 @@ def _entry(row: Row, label: str, folder: Path) -> Entry:
     )
     if (path := next(filter(os.path.isfile, spellings), None)) is None:
         raise InputError(f"line {row.line} names {given}, which is no file in {folder}")
-    return Entry(path, label, part)
+    task = _whole(unicodedata.normalize("NFKC", row.cells.get("task", "")).casefold())
+    return Entry(path, label, part, task)
 
 
 def _labels(file: Path, rows: list[Row], revision: int) -> list[str]:
@@ -246,7 +247,7 @@ def _whole(text: str) -> str:
 def _check_spellings(rows: list[Row], entries: list[Entry]) -> None:
     """Refuses labels that differ only in case or spaces, except single letters such as A and a."""
     first: dict[str, tuple[str, int]] = {}
-    for row, (_, label, _) in zip(rows, entries, strict=True):
+    for row, (_, label, *_) in zip(rows, entries, strict=True):
         plain = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
         spelling, line = first.setdefault(plain if label[1:] else label, (label, row.line))
         if spelling != label:
@@ -256,26 +257,38 @@ def _check_spellings(rows: list[Row], entries: list[Entry]) -> None:
             )
 
 
-def _tasks(rows: list[Row], entries: list[Entry]) -> list[list[str]]:
-    """Each task's labels. Numbered tasks go by their numbers, and named ones as they appear."""
-    of_label: dict[str, tuple[str, int]] = {}
-    for row, entry in zip(rows, entries, strict=True):
-        if task := _whole(unicodedata.normalize("NFKC", row.cells["task"]).casefold()):
-            earlier, line = of_label.setdefault(entry.label, (task, row.line))
-            if earlier != task:
+def _tasks(rows: list[Row], entries: list[Entry]) -> dict[str, list[str]]:
+    """Each task's labels. Numbered tasks go by their numbers, and named ones as they appear.
+
+    A row without a task belongs to the one that its class has.
+    """
+    lines: dict[str, dict[str, int]] = {}
+    homes: dict[str, set[str]] = {entry.label: set() for entry in entries}
+    numbered = [(row.line, entry) for row, entry in zip(rows, entries, strict=True)]
+    for line, entry in numbered:
+        if entry.task:
+            lines.setdefault(entry.task, {}).setdefault(entry.label, line)
+            homes[entry.label].add(entry.task)
+    for line, entry in numbered:
+        if not entry.task and len(homes[entry.label]) != 1:
+            if homes[entry.label]:
                 raise InputError(
-                    f"the class {entry.label} is in task {earlier} in line {line}, and in task "
-                    f"{task} in line {row.line}: a class belongs to one task"
+                    f"line {line} has no task, and its class {entry.label} has several"
                 )
-    for row, entry in zip(rows, entries, strict=True):
-        if entry.label not in of_label:
-            raise InputError(f"line {row.line} has no task, nor has any other of {entry.label}")
-    tasks: dict[str, list[str]] = {}
-    trained = {entry.label for entry in entries if entry.part == "train"}
-    for label, (task, _) in of_label.items():
-        if label in trained:
-            tasks.setdefault(task, []).append(label)
-    numbers = {task: re.fullmatch(r"(\D*)(\d{1,18})", task) for task in tasks}
+            raise InputError(f"line {line} has no task, nor has any other of {entry.label}")
+    numbers = {task: re.fullmatch(r"(\D*)(\d{1,18})", task) for task in lines}
     by_number = {task: int(found[2]) for task, found in numbers.items() if found}
-    order = sorted(tasks, key=by_number.__getitem__) if len(by_number) == len(tasks) else tasks
-    return [tasks[task] for task in order]
+    order = sorted(lines, key=by_number.__getitem__) if len(by_number) == len(lines) else lines
+    trained = {(e.label, e.task or min(homes[e.label])) for e in entries if e.part == "train"}
+    classes, learned, tasks = {label for label, _ in trained}, set(), {}
+    for task in order:
+        for label, line in lines[task].items():
+            if label in classes and label not in learned and (label, task) not in trained:
+                raise InputError(
+                    f"line {line} scores the class {label} in task {task}, before any task has "
+                    "trained on it"
+                )
+            learned.add(label)
+        if labels := [label for label in lines[task] if label in classes]:
+            tasks[task] = labels
+    return tasks

@@ -8,7 +8,7 @@ import numpy as np
 
 from cltrain.config import limits
 from cltrain.config.options import Config
-from cltrain.data.dataset import Dataset
+from cltrain.data.dataset import Dataset, Key
 from cltrain.errors import InputError, check_known
 
 
@@ -22,19 +22,26 @@ def plan(
     """Each task's classes, by their numbers in the data set. Only `classes` are used, if given."""
     wanted = set(range(len(dataset.class_names)) if classes is None else classes)
     listed = [kept for task in dataset.tasks or [] if (kept := [c for c in task if c in wanted])]
-    order = _ordered([c for task in listed for c in task] or sorted(wanted), dataset, config)
+    # A class that a manifest has in several tasks has several numbers.
+    numbers: dict[Key, list[int]] = {}
+    for number in [c for task in listed for c in task] or sorted(wanted):
+        numbers.setdefault(dataset.keys[number], []).append(number)
+    firsts = _ordered([same[0] for same in numbers.values()], dataset, config)
+    order = [numbers[dataset.keys[first]] for first in firsts]
     if config.scenario != "classes":
-        return [order] * config.tasks[0]
+        return [list(itertools.chain(*order))] * config.tasks[0]
     if tasks_given and config.tasks != (len(listed),):
         sizes = _task_sizes(config.tasks, len(order))
     elif listed:
         if config.class_order or config.class_seed is not None:
             raise InputError("the manifest sets the tasks: to order the classes anew, give --tasks")
-        sizes = list(map(len, listed))
-    else:
-        sizes = _task_sizes((min(config.tasks[0], len(order)),), len(order))
+        limits.check("tasks", len(listed), limits.TASKS)
+        return listed
+    else:  # A task of one class would teach no contrast.
+        sizes = _task_sizes((max(1, min(config.tasks[0], len(order) // 2)),), len(order))
     limits.check("tasks", len(sizes), limits.TASKS)
-    return [order[a:b] for a, b in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+    bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    return [list(itertools.chain(*order[start:stop])) for start, stop in bounds]
 
 
 def _ordered(classes: list[int], dataset: Dataset, config: Config) -> list[int]:

@@ -6,12 +6,12 @@ from typing import Any, NotRequired, TypedDict
 
 import torch
 
-from cltrain.config import limits
 from cltrain.config.options import Config
-from cltrain.data import history, order, sources
+from cltrain.data import order, sources
 from cltrain.data.dataset import Dataset
 from cltrain.data.form import Form
-from cltrain.data.history import History, Ledger
+from cltrain.data.history import History, Ledger, Members
+from cltrain.data.rows import Chooser
 from cltrain.data.tasks import Start, Task, split
 from cltrain.errors import InputError, notify
 
@@ -30,21 +30,28 @@ class Stage(TypedDict):
     start: tuple[int, int]
     """The index of its first task, and of its first class."""
     form: NotRequired[dict[str, Any]]
-    """How its samples are stored. Older checkpoints lack this key and the two below."""
+    """How its samples are stored. Older checkpoints lack this key and those below."""
     before: NotRequired[History]
     """The run's history when it was given this data set, unless the data set was its first."""
     after: NotRequired[History]
     """In the last stage, the history with the samples of all stages."""
+    labels: NotRequired[list[list[int]]]
+    """The run's label for each number of the plan. Without it, all of the classes are new."""
+    members: NotRequired[list[Members]]
+    """Each task's samples, by which they are found again in data that has grown."""
+    by_members: NotRequired[bool]
+    """Whether the data set is such a later state of the one that the tasks were made from."""
 
 
 def first(dataset: Dataset, config: Config, *, tasks_given: bool) -> Stage:
     """The stage of a new run."""
-    return _stage(dataset, config, order.plan(dataset, config, tasks_given=tasks_given), (0, 0))
+    return stage_of(dataset, config, order.plan(dataset, config, tasks_given=tasks_given), (0, 0))
 
 
-def _stage(
+def stage_of(
     dataset: Dataset, config: Config, plan: list[list[int]], start: tuple[int, int]
 ) -> Stage:
+    """A stage that has these tasks of the data set."""
     options = {name: getattr(config, name) for name in OPTIONS}
     named = config.dataset == FROM_PYTHON or sources.name_of(config.dataset)
     for name in ["data_dir"] if named else ["dataset"]:
@@ -71,7 +78,7 @@ def moved(stages: list[Stage], dataset: Dataset, config: Config) -> list[Stage]:
             f"the {changed[0]} samples of {config.dataset} are not those that the run began with: "
             "give the same --dataset, or start anew with another --out"
         )
-    where = _stage(dataset, config, [], (0, 0))["options"]
+    where = stage_of(dataset, config, [], (0, 0))["options"]
     place = {name: where[name] for name in ("dataset", "data_dir")}
     return [
         stage | {"options": stage["options"] | place}
@@ -79,63 +86,6 @@ def moved(stages: list[Stage], dataset: Dataset, config: Config) -> list[Stage]:
         else stage
         for stage in stages
     ]
-
-
-def extended(
-    stages: list[Stage],
-    known: list[list[str]],
-    dataset: Dataset,
-    config: Config,
-    *,
-    tasks_given: bool,
-) -> list[Stage]:
-    """Adds a stage for the new classes of `dataset`. `known` has each earlier task's names."""
-    numbers = {name: number for number, name in enumerate(dataset.class_names)}
-    learned = {name for names in known for name in names}
-    new = [number for number, name in enumerate(dataset.class_names) if name not in learned]
-    if config.scenario != "classes":
-        if numbers.keys() != learned:
-            raise InputError(f"a {config.scenario} run goes on only with the classes that it has")
-        plan, start = [[numbers[name] for name in known[0]]] * config.tasks[0], (len(known), 0)
-    elif not new:
-        raise InputError(
-            f"{config.dataset} has no class that the run has not learned: new classes need names "
-            f"or labels other than {', '.join(list(numbers)[:10])}"
-        )
-    else:
-        plan = order.plan(dataset, config, new, tasks_given=tasks_given)
-        start = len(known), sum(map(len, known))
-    limits.check("tasks", len(known) + len(plan), limits.TASKS)
-    earlier, before = [], stages[-1].get("after")
-    for stage in stages:
-        names = known[stage["start"][0] :][: len(stage["plan"])]
-        here = [name for task in names for name in task if name in numbers]
-        if len(here) == sum(map(len, names)):  # as when a class's folder was added to the others
-            stored = dataclasses.replace(config, **{n: stage["options"][n] for n in OPTIONS[2:]})
-            if before is None and dataset.changed_parts(stage["checksums"]):
-                notify(
-                    f"{config.dataset} has changed, and the run's checkpoint is too old to list "
-                    "the samples that it trained on. If the samples of its classes have changed, "
-                    "some of those may now be scored"
-                )
-            stage = _stage(
-                dataset, stored, [[numbers[n] for n in task] for task in names], stage["start"]
-            )
-            stage["before"] = before or history.empty()
-        elif here:
-            raise InputError(
-                f"{config.dataset} has some of the classes that the run has learned "
-                f"({', '.join(here[:10])}): give new classes new names, and include all of the "
-                "old ones or none"
-            )
-        earlier.append(stage)
-    if config.scenario == "classes" and (old := [name for name in numbers if name in learned]):
-        message = (
-            f"{len(old)} classes of {config.dataset} ({', '.join(old[:10])}) are taken as those "
-            "that the run has learned: they are scored on its samples, and not learned again"
-        )
-        notify(message)
-    return [*earlier, _stage(dataset, config, plan, start) | {"before": before or history.empty()}]
 
 
 def load(
@@ -151,23 +101,35 @@ def load(
     No task is scored on a sample that the run trained on before it was given that task's data.
     """
     tasks: list[Task] = []
-    ledger = Ledger(records="after" not in stages[-1])
+    ledger, chooser, read = Ledger(records="after" not in stages[-1]), None, None
     for stage in stages:
-        stage_config = dataclasses.replace(config, **stage["options"])
-        try:
-            is_latest = not latest.changed_parts(stage["checksums"])
-            dataset = latest if is_latest else _earlier(stage, stage_config, latest.form)
-        except InputError as error:
-            if not forgiving:
-                raise
-            notify(f"{error}. Past classes are still predicted, but their tasks are not scored")
-            return load(stages[-1:], latest, config, device)
-        dataset = ledger.begin(dataset, stage.get("before"))
-        start = Start(*stage["start"], *tasks[-1:])
-        tasks += split(dataset, stage_config, device, stage["plan"], start, ledger)
+        stage_config, before = dataclasses.replace(config, **stage["options"]), stage.get("before")
+        if chooser is None or read != (stage["checksums"], id(before)):
+            try:
+                is_latest = not latest.changed_parts(stage["checksums"])
+                dataset = latest if is_latest else _earlier(stage, stage_config, latest.form)
+            except InputError as error:
+                if not forgiving:
+                    raise
+                notify(f"{error}. Past classes are still predicted, but their tasks are not scored")
+                return load(stages[-1:], latest, config, device)
+            chooser, read = Chooser(ledger.begin(dataset, before)), (stage["checksums"], id(before))
+        members = stage["members"] if stage.get("by_members") else None
+        previous = tasks[-1] if tasks else None
+        start = Start(*stage["start"], previous, before, stage.get("labels"), members)
+        tasks += split(chooser, stage_config, device, stage["plan"], start, ledger)
     if ledger.records:
-        stages = [*stages[:-1], stages[-1] | {"after": ledger.close()}]
+        if config.scenario == "classes":
+            stages = [_with_members(stage, ledger) for stage in stages]
+        stages = [*stages[:-1], stages[-1] | {"after": ledger.close(stages[-1].get("before"))}]
     return stages, tasks
+
+
+def _with_members(stage: Stage, ledger: Ledger) -> Stage:
+    indices = range(stage["start"][0], stage["start"][0] + len(stage["plan"]))
+    return (
+        stage if "members" in stage else stage | {"members": [ledger.members[i] for i in indices]}
+    )
 
 
 def _earlier(stage: Stage, config: Config, like: Form) -> Dataset:

@@ -1,5 +1,6 @@
 """Cutting a data set into tasks: of some classes each, or of all classes in a new domain."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -7,8 +8,9 @@ from torch import Tensor
 
 from cltrain.config.options import Config
 from cltrain.data import domains, order, room
-from cltrain.data.dataset import Dataset
-from cltrain.data.history import Ledger
+from cltrain.data.dataset import Dataset, Key
+from cltrain.data.history import History, Ledger, Members
+from cltrain.data.rows import Chooser, scored_part
 from cltrain.data.samples import Change, Samples
 from cltrain.errors import InputError
 
@@ -18,9 +20,12 @@ class Task:
     """One task of a run: its classes, and its training and test samples."""
 
     index: int
-    classes: range
-    """Labels count the classes in the order in which they are learned."""
+    classes: Sequence[int]
+    """The labels of its classes, in rising order. Labels count the classes by first appearance."""
+    new_classes: range
+    """The labels of the classes that no earlier task had."""
     names: list[str]
+    """The name of each of `classes`."""
     stored: Samples
     """The training samples, before any permutation or rotation."""
     test: Samples
@@ -29,10 +34,6 @@ class Task:
     change: Change | None = None
     latest: dict[int, Samples] = field(default_factory=dict)
     """Shared by the tasks of a scenario, so that only one holds its changed samples at a time."""
-
-    @property
-    def new_classes(self) -> range:
-        return self.classes
 
     @property
     def train(self) -> Samples:
@@ -54,15 +55,33 @@ class Task:
 
 @dataclass(frozen=True)
 class Start:
-    """The first task index and first label of a data set, in a run that has had other data sets."""
+    """How a data set joins a run that has had other data sets."""
 
     task: int = 0
+    """The index of its first task."""
     label: int = 0
+    """How many classes the run had before it."""
     previous: Task | None = None
+    before: History | None = None
+    labels: list[list[int]] | None = None
+    """The run's label for each number of the plan. Without it, all classes are new."""
+    members: list[Members] | None = None
+    """Each task's samples, if the tasks were first made from an earlier state of the data."""
+
+
+def labels_for(
+    dataset: Dataset, plan: list[list[int]], first: int, known: Mapping[Key, int] = {}
+) -> list[list[int]]:
+    """The label for each number of the plan. New classes count from `first` as they appear."""
+    labels, offset = dict(known), first - len(known)
+    return [
+        [labels.setdefault(dataset.keys[number], offset + len(labels)) for number in task]
+        for task in plan
+    ]
 
 
 def split(
-    dataset: Dataset,
+    dataset: Dataset | Chooser,
     config: Config,
     device: torch.device,
     plan: list[list[int]] | None = None,
@@ -70,50 +89,55 @@ def split(
     ledger: Ledger | None = None,
 ) -> list[Task]:
     """Cuts a data set into tasks. `plan` has each task's classes, by the data set's numbers."""
-    plan, start = plan or order.plan(dataset, config), start or Start()
+    chooser = dataset if isinstance(dataset, Chooser) else Chooser(dataset)
+    plan, start = plan or order.plan(chooser.dataset, config), start or Start()
     ledger = ledger or Ledger(records=False)
     if config.scenario == "classes":
-        return _by_class(dataset, config, plan, device, start, ledger)
-    (whole,) = _by_class(dataset, config, plan[:1], device, Start(), ledger)
+        return _by_class(chooser, config, plan, device, start, ledger)
+    (whole,) = _by_class(chooser, config, plan[:1], device, Start(before=start.before), ledger)
     changes = domains.changes(
         config.scenario, start.task + len(plan), whole.test.example, config.seed
     )
-    tasks, previous = [], start.previous
+    tasks, previous, count = [], start.previous, len(whole.classes)
     for index, change in list(enumerate(changes))[start.task :]:
-        test = whole.test.changed(change)
-        tasks.append(
-            previous := replace(whole, index=index, test=test, change=change, previous=previous)
+        new, test = range(count if index else 0, count), whole.test.changed(change)
+        previous = replace(
+            whole, index=index, new_classes=new, test=test, change=change, previous=previous
         )
+        tasks.append(previous)
     return tasks
 
 
 def _by_class(
-    dataset: Dataset,
+    chooser: Chooser,
     config: Config,
     plan: list[list[int]],
     device: torch.device,
     start: Start,
     ledger: Ledger,
 ) -> list[Task]:
-    count = len(dataset.class_names)
-    train = _rows_by_class(dataset.train, count, config.train_per_class)
-    scored, test = dataset.test, _rows_by_class(dataset.test, count, config.test_per_class)
-    if config.validation:
-        kept = [max(1, round(len(rows) * (1 - config.validation))) for rows in train]
-        scored, test = dataset.train, [rows[n:] for rows, n in zip(train, kept, strict=True)]
-        train = [rows[:n] for rows, n in zip(train, kept, strict=True)]
-    for index, classes in enumerate(plan, start.task + 1):
-        if not any(len(test[number]) for number in classes):
-            listed = ", ".join(dataset.class_names[number] for number in classes)
-            raise InputError(
-                f"task {index} has no samples to be scored on: its classes are {listed}"
-            )
-    used = sum(len(train[number]) + len(test[number]) for classes in plan for number in classes)
+    dataset, labels = chooser.dataset, start.labels
+    labels = labels or labels_for(dataset, plan, start.label)
+    pairs = [sorted(zip(*task, strict=True)) for task in zip(labels, plan, strict=True)]
+    if start.members is None:
+        known = [number for task in pairs for label, number in task if label < start.label]
+        chosen = [chooser.unseen(config, start.before, known)] * len(plan)
+    else:
+        chosen = [chooser.holding(config, members) for members in start.members]
+    used = 0
+    for index, (numbers, rows) in enumerate(zip(plan, chosen, strict=True), start.task + 1):
+        for part, purpose in zip(rows, ("learned from", "scored on"), strict=True):
+            if not (count := sum(len(part[number]) for number in numbers)):
+                listed = ", ".join(dataset.class_names[number] for number in numbers)
+                raise InputError(
+                    f"task {index} has no samples to be {purpose}: its classes are {listed}"
+                )
+            used += count
     streams = dataset.can_stream and room.streams(
         config.stream, used * dataset.train[:1].nbytes, device
     )
 
-    def samples(source: Samples, rows: list[Tensor], labels: range) -> Samples:
+    def samples(source: Samples, rows: list[Tensor], labels: list[int]) -> Samples:
         numbers = torch.tensor(labels).repeat_interleave(torch.tensor(list(map(len, rows))))
         picked = source[torch.cat(rows)].annotated(numbers)
         if not dataset.can_stream:
@@ -121,23 +145,22 @@ def _by_class(
         # On its way to a GPU, a stream is decoded by several workers.
         return picked.to(device) if streams else picked.to(device).held()
 
-    tasks, previous, first = [], start.previous, start.label
-    for index, classes in enumerate(plan, start.task):
-        labels, names = (
-            range(first, first + len(classes)),
-            [dataset.class_names[c] for c in classes],
-        )
-        stored, test_samples = (
-            samples(source, [rows[number] for number in classes], labels)
-            for source, rows in ((dataset.train, train), (scored, test))
+    tasks, previous, seen = [], start.previous, start.label
+    for index, (task, rows) in enumerate(zip(pairs, chosen, strict=True), start.task):
+        stored, test = (
+            samples(source, [part[number] for _, number in task], [label for label, _ in task])
+            for source, part in zip(
+                (dataset.train, scored_part(dataset, config)), rows, strict=True
+            )
         )
         # The ledger reads every streamed sample, so a damaged file is named before training.
-        test_samples = ledger.screen(index, stored, test_samples)
-        tasks.append(previous := Task(index, labels, names, stored, test_samples, previous))
-        first = labels.stop
+        test = ledger.screen(index, stored, test, start.before)
+        names = {label: dataset.class_names[number] for label, number in task}
+        new = range(seen, max(seen, task[-1][0] + 1))
+        span = range(task[0][0], task[-1][0] + 1)
+        classes = span if len(span) == len(names) else tuple(names)
+        tasks.append(
+            previous := Task(index, classes, new, [*names.values()], stored, test, previous)
+        )
+        seen = new.stop
     return tasks
-
-
-def _rows_by_class(samples: Samples, classes: int, most: int | None) -> list[Tensor]:
-    counts = samples.labels.bincount(minlength=classes).tolist()
-    return [rows[:most] for rows in samples.labels.argsort(stable=True).split(counts)]

@@ -35,9 +35,11 @@ from cltrain.strategy.component import CLASSIFYING_HOOKS, overridden_outside
 _MOST_SAMPLES, _MOST_ELEMENTS = 2000, 1 << 26
 
 
-def plan_of(names: list[list[str]], scenario: str) -> Plan:
-    """The plan for tasks that have these class names."""
-    return Plan(tuple(map(len, names if scenario == "classes" else names[:1])), len(names))
+def plan_of(tasks: list[Task], earlier: Plan | None = None) -> Plan:
+    """The plan for these tasks, after those of an earlier plan."""
+    sizes, count = earlier or Plan((), 0)
+    added = (len(task.new_classes) for task in tasks if task.new_classes)
+    return Plan((*sizes, *added), count + len(tasks))
 
 
 class Experiment:
@@ -72,10 +74,11 @@ class Experiment:
         """Builds a new run, and scores the untrained model for forward transfer."""
         config, first, ranks = settings.config, tasks[0].train, ranks or Ranks()
         most = max(2, min(_MOST_SAMPLES, _MOST_ELEMENTS // first.example.shape[1:].numel()))
-        names, some = [task.names for task in tasks], first[:: len(first) // most + 1].inputs
-        learner = Learner(settings, some, plan_of(names, config.scenario), model, ranks)
+        some = first[:: len(first) // most + 1].inputs
+        learner = Learner(settings, some, plan_of(tasks), model, ranks)
         learner.stepper.broadcast_state()
-        experiment = cls(learner, tasks, Record(names))
+        experiment = cls(learner, tasks, Record([]))
+        experiment.record.add_tasks(tasks)
         # A classifier other than the logits knows no class ahead of its task.
         parts = learner.stepper.objective.components
         hooks = "forward", *CLASSIFYING_HOOKS
@@ -184,6 +187,7 @@ class Experiment:
             "status": status,
             "config": self.settings.as_dict(),
             "classes": [task.names for task in self.tasks],
+            "class_names": record.class_names,
             "checksums": self.origin["stages"][-1]["checksums"],
             "scored_on": "validation" if self.settings.config.validation else "test",
             **record.figures([len(task.test) for task in self.learned]),

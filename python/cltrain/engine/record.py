@@ -36,6 +36,18 @@ class Record:
 
     confusion: Tensor | None = None
     """After the latest task, rows of (true class, predicted class, count)."""
+    class_names: list[str] = field(default_factory=list)
+    """The name of each class, by its label."""
+
+    def __post_init__(self) -> None:
+        # An older checkpoint lacks these names. Past its last class, they repeat.
+        self.class_names = self.class_names or [name for names in self.classes for name in names]
+
+    def add_tasks(self, tasks: Iterable[Task]) -> None:
+        """Notes the classes of tasks that are still to be learned."""
+        for task in tasks:
+            self.classes.append(task.names)
+            self.class_names += task.names[len(task.names) - len(task.new_classes) :]
 
     def note_failures(self, lines: Iterable[str]) -> None:
         self.kernel_failures = list(dict.fromkeys([*self.kernel_failures, *lines]))

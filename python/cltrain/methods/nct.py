@@ -46,7 +46,8 @@ class NCT(HerdingStrategy):
     def extend_tasks(self, optimizer: torch.optim.Optimizer) -> None:
         classes = sum(self.context.task_sizes)
         check_width(self.head.in_features, classes)
-        self.head.grow(classes - self.head.num_classes, generator=self.context.generator)
+        if added := classes - self.head.num_classes:
+            self.head.grow(added, generator=self.context.generator)
         self.start, self.targets = self.terminus, self.terminus.clone()
 
     def main_term(self) -> LossTerm:

@@ -106,6 +106,16 @@ def _is_analysis(analysis: Any, results: dict[str, Any]) -> bool:
     )
 
 
+def _is_confusion(rows: Any, results: dict[str, Any]) -> bool:
+    if rows is None or "class_names" not in results:
+        return True
+    last = len(results["class_names"]) - 1
+    return isinstance(rows, list) and all(
+        _are(row, 3, 0, 2**53) and max(row[:2]) <= last and all(type(x) is int for x in row)
+        for row in rows
+    )
+
+
 def _is_config(config: Any, _: dict[str, Any]) -> bool:
     parts = [part for key, part in config.items() if key.endswith("_options")]
     parts += config.get("add_options", {}).values()
@@ -131,6 +141,13 @@ _REQUIREMENTS: dict[str, Callable[[Any, dict[str, Any]], bool]] = {
     "accuracy_untrained": _is_one_a_task,
     "train_seconds": lambda seconds, _: _are([seconds], 1, 0),
     "analysis": _is_analysis,
+    "class_names": lambda names, _: (
+        names is None or (isinstance(names, list) and all(type(name) is str for name in names))
+    ),
+    "confusion": _is_confusion,
+    "test_samples": lambda counts, results: (
+        counts is None or _are(counts, len(results["accuracy"]["class_il"]), 1)
+    ),
 }
 
 

@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 
 from cltrain.output.display import DECOMPOSITION
 from cltrain.output.estimates import estimate
-from cltrain.report import tables
+from cltrain.report import classes, tables
 from cltrain.report.runs import Group
 
 _WIDTH = 10
@@ -32,7 +32,9 @@ _STYLE: Any = {
 }
 # Okabe and Ito's colours, which those with a colour-vision deficiency can tell apart.
 _COLOURS = ["#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#000000"]
-_MOST_NUMBERED_TASKS = 12
+_MOST_NUMBERED = 12
+# The names of more classes could not be read, and more matrices would take long to draw.
+_MOST_CLASSES, _MOST_CONFUSIONS = 30, 6
 
 
 class Picture(NamedTuple):
@@ -69,6 +71,13 @@ def _drawn(groups: Sequence[Group]) -> Iterator[tuple[str, str, Figure]]:
     for key, title in tables.titles(groups).items():
         caption = f"{title} accuracy (%) on each task after each task, averaged over seeds."
         yield f"matrix-{title.lower()}", caption, _matrices(groups, key)
+    if counted := [group for group in groups if classes.counted(group)]:
+        caption = "The share (%) of each class's samples that is predicted as each class."
+        if len(classes.counted(counted[0])[0]["class_names"]) > _MOST_CLASSES:
+            caption += f" Shown are the {_MOST_CLASSES} classes in the most mistakes."
+        if len(counted) > _MOST_CONFUSIONS:
+            caption += f" Shown are the first {_MOST_CONFUSIONS} settings."
+        yield "confusion", caption, _confusions(counted[:_MOST_CONFUSIONS])
     if any(map(_parts, groups)):
         caption = "The three parts of forgetting. The two gaps usually have opposite signs."
         yield "decomposition", caption, _decomposition([group for group in groups if _parts(group)])
@@ -165,23 +174,40 @@ def _matrices(groups: Sequence[Group], key: str) -> Figure:
         axes.set_title(_label(group, 38), fontsize=9)
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        for after, task in np.argwhere(~np.isnan(matrix)) if tasks <= _MOST_NUMBERED_TASKS else ():
-            value = matrix[after, task]
-            colour = "white" if value > 60 else "black"
-            axes.text(
-                task + 1,
-                after + 1,
-                f"{value:.0f}",
-                ha="center",
-                va="center",
-                color=colour,
-                size=7,
-                in_layout=False,
-            )
+        _write_values(axes, matrix, first=1)
     for axes in panels.flat[len(groups) :]:
         axes.set_axis_off()
     figure.colorbar(image, ax=panels[0], shrink=0.8, label="%")
     return figure
+
+
+def _confusions(groups: Sequence[Group]) -> Figure:
+    columns = min(len(groups), 2)
+    rows = math.ceil(len(groups) / columns)
+    figure = _figure(4.8 * rows)
+    panels = figure.subplots(rows, columns, squeeze=False)
+    for axes, group in zip(panels.flat, groups, strict=False):
+        names, matrix = classes.confusion(group, _MOST_CLASSES)
+        names = [name if len(name) <= 24 else f"{name[:23]}…" for name in names]
+        names = [" ".join(name.encode(errors="replace").decode().split()) for name in names]
+        image = axes.imshow(matrix, cmap="Blues", vmin=0, vmax=100)
+        axes.set_xticks(range(len(names)), names, rotation=90, size=7)
+        axes.set_yticks(range(len(names)), names, size=7)
+        axes.set(xlabel="Predicted class", ylabel="True class")
+        axes.set_title(_label(group, 48), fontsize=9)
+        _write_values(axes, np.where(matrix >= 0.5, matrix, np.nan), first=0)
+    for axes in panels.flat[len(groups) :]:
+        axes.set_axis_off()
+    figure.colorbar(image, ax=panels[0], shrink=0.8, label="%")
+    return figure
+
+
+def _write_values(axes: Any, matrix: np.ndarray, *, first: int) -> None:
+    """Writes each percentage into its cell, if there is room."""
+    for row, column in np.argwhere(~np.isnan(matrix)) if len(matrix) <= _MOST_NUMBERED else ():
+        value = matrix[row, column]
+        look = {"color": "white" if value > 60 else "black", "size": 7, "in_layout": False}
+        axes.text(column + first, row + first, f"{value:.0f}", ha="center", va="center", **look)
 
 
 def _parts(group: Group) -> dict[str, float]:

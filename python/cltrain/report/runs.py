@@ -14,6 +14,8 @@ from cltrain.output import results
 MOST_GROUPS = 100
 # These options change what a run learns at most by rounding, so they form no new group.
 _INCIDENTAL = INCIDENTAL | {"seed", "analyze", "compile", "fused", "channels_last"}
+# Older results lack these options, which is the same as having them unset.
+_ADDED_TO_PARTS = ".rank", ".bf16_products"
 
 
 class Run(NamedTuple):
@@ -146,7 +148,11 @@ def flat_options(outcome: dict[str, Any]) -> dict[str, Any]:
     for part, options in nested.items():
         config |= {f"{part}.{name}": value for name, value in options.items()}
     config["terms"] = outcome.get("terms", [])
-    return {key: value for key, value in config.items() if key not in _INCIDENTAL}
+    return {
+        key: value
+        for key, value in config.items()
+        if key not in _INCIDENTAL and (value or not key.endswith(_ADDED_TO_PARTS))
+    }
 
 
 def _grouped(runs: list[Run]) -> list[Group]:

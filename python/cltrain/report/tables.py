@@ -13,6 +13,7 @@ import scipy.stats
 from cltrain.output import results
 from cltrain.output.display import DECOMPOSITION, accuracy_titles
 from cltrain.output.estimates import Estimate, estimate
+from cltrain.report import classes
 from cltrain.report.runs import Group, flat_options
 
 _METRICS = {
@@ -25,6 +26,7 @@ _METRICS = {
     "forgetting_from_first": "From first",
     "forgetting_stepwise": "Stepwise",
 }
+_OF_SAMPLES = {"accuracy": "Right answers", "average_incremental_accuracy": "Average incremental"}
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -132,8 +134,10 @@ def build(groups: Sequence[Group]) -> dict[str, Table]:
     tables = [_side_by_side(groups), *(_metrics(groups, *item) for item in titles(groups).items())]
     if analysed := [group for group in groups if analyses(group)]:
         tables.append(_decomposition(analysed))
-    classes = groups[0].outcomes[0]["classes"]
-    rows: list[Any] = [[str(task), ", ".join(names)] for task, names in enumerate(classes, 1)]
+    if counted := [group for group in groups if classes.counted(group)]:
+        tables.append(_by_class(counted))
+    tasks = groups[0].outcomes[0]["classes"]
+    rows: list[Any] = [[str(task), ", ".join(names)] for task, names in enumerate(tasks, 1)]
     tables.append(Table("tasks", "", ["Task", "Classes"], rows))
     first, *others = (flat_options(group.outcomes[0]) for group in groups)
     shared = [
@@ -151,6 +155,8 @@ def build(groups: Sequence[Group]) -> dict[str, Table]:
 def _side_by_side(groups: Sequence[Group]) -> Table:
     keys, baseline = titles(groups), groups[0]
     compared = keys if groups[1:] else {}
+    unequal = any(len(set(run.get("test_samples") or ())) > 1 for g in groups for run in g.outcomes)
+    of_samples = _OF_SAMPLES if unequal else {}
     rows: list[list[str | Estimate]] = [
         [
             group.name,
@@ -160,6 +166,7 @@ def _side_by_side(groups: Sequence[Group]) -> Table:
                 "baseline" if group is baseline else paired(group, baseline, key)
                 for key in compared
             ),
+            *(estimate(_of_samples(run, key) for run in group.outcomes) for key in of_samples),
             estimate((outcome["train_seconds"] for outcome in group.outcomes), 1),
         ]
         for group in groups
@@ -169,9 +176,32 @@ def _side_by_side(groups: Sequence[Group]) -> Table:
         note += (
             " Δ is the difference from the baseline on the same seeds, with Student's 95% interval."
         )
+    if unequal:
+        note += (
+            f" The tasks differ in size, and {' and '.join(keys.values())} are means over tasks. "
+            "Right answers is the share of all scored samples, and average incremental is the mean "
+            "of that share after each task."
+        )
     differences = (f"Δ {title}" for title in compared.values())
-    head = ["Setting", "Seeds", *keys.values(), *differences, "Training (s)"]
+    head = ["Setting", "Seeds", *keys.values(), *differences, *of_samples.values(), "Training (s)"]
     return Table("methods", note, head, rows)
+
+
+def _of_samples(outcome: dict[str, Any], key: str) -> float | None:
+    counts = outcome.get("test_samples")
+    return results.summarize(outcome["accuracy"], counts)[key] if counts else None
+
+
+def _by_class(groups: Sequence[Group]) -> Table:
+    names = classes.counted(groups[0])[0]["class_names"]
+    # A run that has gone on without its earlier data may know other classes than the rest.
+    groups = [g for g in groups if classes.counted(g)[0]["class_names"] == names]
+    columns = [zip(*map(classes.accuracies, classes.counted(g)), strict=True) for g in groups]
+    rows: list[list[str | Estimate]] = [
+        [name, *map(estimate, by_group)] for name, *by_group in zip(names, *columns, strict=True)
+    ]
+    note = "The share (%) of each class's samples that is classified correctly after the last task."
+    return Table("classes", note, ["Class", *(group.name for group in groups)], rows)
 
 
 def _metrics(groups: Sequence[Group], key: str, title: str) -> Table:

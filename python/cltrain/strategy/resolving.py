@@ -85,6 +85,20 @@ def group_of(plugin: Any) -> str:
     return re.sub(r"[-_]", "", registry.class_name(name)).lower()
 
 
+def why_no_relearning(settings: Settings) -> str | None:
+    """Why the run cannot learn a class in a second task, or None if it can."""
+    if settings.config.heads == "per-task":
+        return "with --heads per-task, a class belongs to one task: leave that option out"
+    for name, kind in (
+        {settings.config.method: settings.strategy} | dict(settings.plugins)
+    ).items():
+        if not kind.relearns_classes:
+            methods = registry.built_in(METHOD)
+            able = (m for m in methods if registry.find(m, METHOD)[1].relearns_classes)
+            return f"{name} cannot learn a class again. These methods can: {', '.join(able)}"
+    return None
+
+
 def _check_curvature(group: str, options: Any, curvature: str) -> None:
     if options is not None and options.rank and curvature != "kfac":
         raise InputError(f"--{group}.rank is for the curvature kfac, not {curvature}")

@@ -1,0 +1,42 @@
+"""Each class's accuracy and the classes that it is taken for, from the runs' confusion counts."""
+
+from typing import Any
+
+import numpy as np
+
+from cltrain.report.runs import Group
+
+
+def counted(group: Group) -> list[dict[str, Any]]:
+    """The results of each seed that has the counts. Older results lack them."""
+    runs = [run for run in group.outcomes if run.get("confusion") and run.get("class_names")]
+    return [run for run in runs if run["class_names"] == runs[0]["class_names"]]
+
+
+def accuracies(outcome: dict[str, Any]) -> list[float | None]:
+    """The percentage of right answers for each class, or None if it has no scored sample."""
+    true, predicted, counts = np.array(outcome["confusion"]).T
+    totals, right = (
+        np.bincount(true, weights, len(outcome["class_names"]))
+        for weights in (counts, counts * (true == predicted))
+    )
+    return [float(100 * a / b) if b else None for a, b in zip(right, totals, strict=True)]
+
+
+def confusion(group: Group, most: int) -> tuple[list[str], np.ndarray]:
+    """Class names, and the percentage of each one's samples that are predicted as each.
+
+    Of more than `most` classes, it keeps those that are involved in the most mistakes.
+    """
+    runs = counted(group)
+    names = runs[0]["class_names"]
+    true, predicted, counts = np.concatenate([run["confusion"] for run in runs]).T
+    wrong = counts * (true != predicted)
+    mistakes = np.bincount(true, wrong, len(names)) + np.bincount(predicted, wrong, len(names))
+    kept = np.sort(np.argsort(-mistakes, kind="stable")[:most])
+    shown = np.isin(true, kept) & np.isin(predicted, kept)
+    matrix = np.zeros((len(kept), len(kept)))
+    places = kept.searchsorted(true[shown]), kept.searchsorted(predicted[shown])
+    np.add.at(matrix, places, counts[shown])
+    totals = np.bincount(true, counts, len(names))[kept, None]
+    return [names[label] for label in kept], 100 * matrix / np.where(totals, totals, np.nan)
