@@ -10,7 +10,7 @@ import scipy.stats
 
 import cltrain
 from cltrain.cli import main
-from cltrain.report import runs, tables
+from cltrain.report import classes, runs, tables
 
 NAMES = ["=1+1", "<script>alert(1)</script>", r"\input{x} 50% $a_b$", "a|b & c", "猫", "-"]
 RUN_NAME = r"=<b>$\frac{$_|"
@@ -194,3 +194,28 @@ def test_a_cut_file_and_an_empty_folder_are_named(folder, capsys):
     for name, message in causes.items():
         assert main(["report", str(folder / name)]) == 2
         assert message in capsys.readouterr().err
+
+
+def test_each_class_has_its_accuracy_and_its_row_of_the_confusion_matrix(folder):
+    counts = [[0, 0, 3], [0, 1, 1], [1, 1, 2], [2, 0, 5], [4, 4, 1], [5, 5, 1]]
+    for file in folder.glob("*/*/results.json"):
+        edit(file, lambda outcome: outcome.update(confusion=counts))
+    assert main(["report", str(folder)]) == 0
+    with (folder / "report" / "classes.csv").open(encoding="utf-8-sig") as table:
+        rows = list(csv.reader(table))[1:]
+    assert [row[0].lstrip("'") for row in rows] == NAMES
+    assert [rows[label][1][:4] for label in range(3)] == ["75.0", "100.", "0.00"]
+    assert (folder / "report" / "confusion.png").read_bytes().startswith(b"\x89PNG")
+    group = runs.gather([folder], None).groups[0]
+    names, matrix = classes.confusion(group, most=2)
+    assert (names, matrix.tolist()) == ([NAMES[0], NAMES[2]], [[75, 0], [100, 0]])
+
+
+def test_tasks_of_unequal_size_also_show_the_share_of_right_answers(folder):
+    accuracy = {kind: [[80], [80, 50], [80, 50, 20]] for kind in ("class_il", "task_il")}
+    for file in folder.glob("*/*/results.json"):
+        edit(file, lambda outcome: outcome.update(accuracy=accuracy, test_samples=[80, 10, 10]))
+    table = tables.build(runs.gather([folder], None).groups)["methods"]
+    cells = dict(zip(table.head, table.rows[0], strict=True))
+    assert cells["Right answers"].mean == pytest.approx(71)
+    assert cells["Average incremental"].mean == pytest.approx((80 + 6900 / 90 + 71) / 3)

@@ -44,7 +44,7 @@ class Config:
     """Hold out this share of the training samples, and score on it in place of the test set."""
     tasks: tuple[Count, ...] = (5,)
     """The number of tasks, or each task's number of classes, as in 3,2,5. If not given: those of
-    a manifest, and never more than the classes."""
+    a manifest, or else up to five of at least two classes."""
     class_order: tuple[str, ...] = ()
     """All class names, in the order to learn them, as in cat,dog,bird. If not given: sorted."""
     class_seed: Seed | None = None
