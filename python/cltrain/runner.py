@@ -212,7 +212,7 @@ def _new(request: Request, settings: Settings, device: torch.device, ranks: Rank
     )
     _check_relearning(settings, tasks)
     decided = settings
-    if not given and config.scenario == "classes":
+    if (config.increment or not given) and not config.changes_domain:
         sizes = tuple(len(task.names) for task in tasks)
         counts = sizes if dataset.tasks and sizes[1:] and not dataset.names_recur else (len(sizes),)
         decided = dataclasses.replace(settings, config=dataclasses.replace(config, tasks=counts))
@@ -228,7 +228,7 @@ def _new(request: Request, settings: Settings, device: torch.device, ranks: Rank
 
 
 def _check_relearning(settings: Settings, tasks: Sequence[Task]) -> None:
-    if settings.config.scenario == "classes" and (refusal := why_no_relearning(settings)):
+    if not settings.config.changes_domain and (refusal := why_no_relearning(settings)):
         for task in tasks:
             if len(task.new_classes) < len(task.classes):
                 raise InputError(

@@ -64,6 +64,8 @@ def _add_other_commands(commands: Any) -> argparse.ArgumentParser:
     report.add_argument(
         "--baseline", metavar="X", help="A setting's name or folder, for the paired differences."
     )
+    for name, what in (("lipschitz", "L"), ("smoothness", "β"), ("loss-bound", "largest value")):
+        report.add_argument(f"--{name}", metavar="X", help=f"The loss's {what}, for the bounds.")
     predict = commands.add_parser("predict", help="name the class of each image, by a trained run")
     predict.add_argument("folder", metavar="DIR", help="The run's --out, or a checkpoint file.")
     predict.add_argument("files", nargs="+", metavar="FILE", help="Images, folders, .npy or .npz.")

@@ -2,16 +2,18 @@
 
 from pathlib import Path
 
+from cltrain.config import fields
 from cltrain.output import display
-from cltrain.report import page, runs
+from cltrain.report import bounds, page, runs
 
 
-def main(folders: list[str], out: str | None = None, baseline: str | None = None) -> int:
+def main(folders: list[str], out: str | None = None, baseline: str | None = None, **constants: str | None) -> int:
     """Writes one page that compares the runs in the folders."""
     paths = [Path(folder).expanduser() for folder in folders]
+    assumed = fields.build(bounds.Constants, {k: v for k, v in constants.items() if v is not None})
     comparison = runs.gather(paths, baseline)
     first = paths[0] if paths[0].is_dir() else paths[0].parent
-    file = page.write(comparison, Path(out) if out else first / "report")
+    file = page.write(comparison, Path(out) if out else first / "report", assumed)
     console = display.console()
     for path, cause in comparison.left_out:
         console.print(f"Left out {path}: {cause}", soft_wrap=True)

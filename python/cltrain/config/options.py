@@ -3,14 +3,25 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from cltrain.config.fields import Count, Fraction, Positive, Size, Weight
+from cltrain.config.fields import Count, Fraction, Positive, Share, Size, Weight
 
 Curvature = Literal["diagonal", "kfac", "ekfac"]
 FisherKind = Literal["sampled", "empirical", "weighted", "exact"]
 Seed = Annotated[int, "between 0 and 2^63", lambda value: 0 <= value < 1 << 63]
+Unit = Annotated[float, "between 0 and 1", lambda value: 0 <= value <= 1]
+Policy = Literal[
+    "crop-flip",
+    "brightness",
+    "resized-crop",
+    "contrastive",
+    "autoaugment",
+    "randaugment",
+    "trivialaugment",
+    "augmix",
+]
 Side = Annotated[int, "between 1 and 4096", lambda value: 1 <= value <= 4096]
 
-BUILT_IN_MODELS = "mlp", "convnet", "alexnet", "resnet18", "slim-resnet18"
+BUILT_IN_MODELS = "mlp", "convnet", "alexnet", "resnet18", "slim-resnet18", "resnet32"
 
 
 @dataclass(frozen=True)
@@ -45,19 +56,48 @@ class Config:
     tasks: tuple[Count, ...] = (5,)
     """The number of tasks, or each task's number of classes, as in 3,2,5. If not given: those of
     a manifest, or else up to five of at least two classes."""
+    increment: Count | None = None
+    """New classes in each task, with any remainder last. It takes the place of --tasks."""
+    base_classes: Size = 0
+    """With --increment, the first task's classes. 0 gives it as many as the others."""
     class_order: tuple[str, ...] = ()
     """All class names, in the order to learn them, as in cat,dog,bird. If not given: sorted."""
     class_seed: Seed | None = None
     """Shuffle the order of the classes with this seed."""
-    scenario: Literal["classes", "permuted", "rotated"] = "classes"
-    """classes gives each task new classes. permuted and rotated change the images instead."""
+    scenario: Literal["classes", "permuted", "rotated", "blurry", "si-blurry"] = "classes"
+    """classes gives each task new classes. permuted and rotated change the images instead. blurry
+    spreads some classes over all tasks, and si-blurry does so in tasks of random sizes."""
+    disjoint: Unit = 0.5
+    """In a blurry scenario, the share of the classes that lie in one task."""
+    blur: Unit = 0.1
+    """In a blurry scenario, the share of the other classes' samples that go to all tasks."""
+    imbalance: Share = 1.0
+    """A long tail: the smallest class keeps this share of the largest one's training samples."""
+    imbalance_order: Literal["ordered", "shuffled"] = "ordered"
+    """ordered learns the largest class first. shuffled sizes the classes in sorted order, so that
+    --class-seed mixes them."""
+    shots: Count | None = None
+    """After the first task, keep only so many training samples of each class."""
     augment: bool | None = None
     """Random crops and flips. If not given: on for colour images, unless --freeze."""
+    augment_policy: Policy = "crop-flip"
+    """crop-flip; brightness, which adds a change of brightness; resized-crop; contrastive, which
+    adds colour jitter to that; or torchvision's autoaugment, randaugment, trivialaugment, augmix."""
+    crop_padding: Size | None = None
+    """Pixels added on each side before a random crop. If not given: an eighth of the side."""
+    crop_area: Share = 0.08
+    """The least share of the area that a resized crop keeps."""
+    crop_share: Share = 1.0
+    """Without augmentation, keep this central share of each side, and resize it."""
     standardize: bool | None = None
     """Zero mean and unit variance in each channel. If not given: on for colour images."""
+    mean: tuple[float, ...] = ()
+    """Each channel's mean, to standardize by. If not given: the model's, or the first task's."""
+    std: tuple[Positive, ...] = ()
+    """Each channel's standard deviation, to go with --mean."""
     model: str = "mlp"
-    """mlp, convnet, alexnet, resnet18, slim-resnet18, a timm name, a hub name, a folder, or
-    package.module:factory."""
+    """mlp, convnet, alexnet, resnet18, slim-resnet18, resnet32, a timm name, a hub name, a folder,
+    or package.module:factory."""
     weights: str = "pretrained"
     """For a model from timm, the hub or a folder: pretrained, random, or a file."""
     image_size: Side | None = None
@@ -72,29 +112,54 @@ class Config:
     """Steps of each task, whatever its size, in place of --epochs."""
     heads: Literal["shared", "per-task"] = "shared"
     """shared trains one softmax over all classes. per-task trains each sample's own task's."""
-    optimizer: Literal["sgd", "adam", "natural"] = "sgd"
-    """sgd, adam, or natural for natural-gradient descent."""
+    optimizer: Literal["sgd", "adam", "adamw", "natural"] = "sgd"
+    """sgd, adam, adamw, or natural for natural-gradient descent."""
     lr: Positive = 0.03
     """The learning rate."""
     backbone_lr: Positive | None = None
     """The learning rate of all the model's weights but the head's. If not given: --lr, or a small
     one for a pretrained model if --lr is not given either."""
-    schedule: Literal["constant", "intra-task", "continuous", "cosine"] = "constant"
-    """constant, cosine, or lr / t: t counts a task's steps (intra-task) or all (continuous)."""
+    schedule: Literal[
+        "constant", "intra-task", "continuous", "cosine", "quarter-cosine", "restarts"
+    ] = "constant"
+    """constant, cosine, or lr / t: t counts a task's steps (intra-task) or all (continuous).
+    quarter-cosine is CODA-Prompt's. restarts is seven cosine cycles of doubling length."""
+    warmup: Weight = 0.0
+    """Epochs of each task over which the learning rate rises linearly."""
     milestones: tuple[Count, ...] = ()
-    """After these epochs of each task the learning rate falls tenfold, as in 35,45."""
+    """After these epochs of each task the learning rate falls, as in 35,45."""
+    milestone_factor: Share = 0.1
+    """The factor on the learning rate at each milestone."""
+    first_epochs: Count | None = None
+    """The first task's epochs. If not given: --epochs."""
+    first_lr: Positive | None = None
+    """The first task's learning rate. If not given: --lr."""
+    first_milestones: tuple[Count, ...] = ()
+    """The first task's milestones. If not given: --milestones."""
+    first_weight_decay: Weight | None = None
+    """The first task's weight decay. If not given: --weight-decay."""
     momentum: Fraction = 0.0
     """SGD's momentum."""
+    nesterov: bool = False
+    """Use Nesterov's form of the momentum."""
     weight_decay: Weight = 0.0
     """The optimizer's weight decay."""
     batch_size: Count = 32
     """New samples in a step."""
+    accumulate: Count = 1
+    """Average the gradients of so many batches, each with its own replay, in one step."""
+    clip_norm: Positive | None = None
+    """Scale the whole gradient down to at most this norm."""
     replay_size: Count | None = None
     """Samples in a replayed batch. If not given: the batch size."""
     eval_batch_size: Count = 256
     """Samples scored at a time. It does not change the predictions."""
     buffer_size: Size = 500
     """Samples that the replay memory holds."""
+    buffer_per_class: Count | None = None
+    """For a method with a class-balanced memory: so many of each class, in place of a total."""
+    eval_every: Count | None = None
+    """Also score the classes seen so far after every so many training samples."""
     analyze: bool = False
     """Decompose the forgetting, and measure the gradients' alignment. Training stays the same."""
     analyze_every: Count = 1
@@ -125,6 +190,16 @@ class Config:
     If not given: as often as costs little time."""
     tensorboard: bool = False
     """Log the loss and the accuracies to tensorboard/ in --out."""
+
+    @property
+    def changes_domain(self) -> bool:
+        """Whether each task has all classes, in images of its own kind."""
+        return self.scenario in ("permuted", "rotated")
+
+    @property
+    def is_blurry(self) -> bool:
+        """Whether some classes are spread over all tasks."""
+        return self.scenario in ("blurry", "si-blurry")
 
 
 INCIDENTAL = frozenset(

@@ -7,21 +7,52 @@ _SPLIT_MNIST = {"dataset": "mnist", "model": "mlp", "tasks": 5, "epochs": 1, "ba
 _DOMAINS = _SPLIT_MNIST | {"tasks": 20, "batch_size": 128, "lr": 0.1}
 _RESNET = {"model": "resnet18", "lr": 0.03, "batch_size": 32, "replay_size": 32, "epochs": 50}
 _CIFAR10 = _RESNET | {"dataset": "cifar10", "tasks": 5}
+_CIFAR10 |= {"mean": (0.4914, 0.4822, 0.4465), "std": (0.2470, 0.2435, 0.2615)}
+_CIFAR100_STATISTICS = {"mean": (0.5071, 0.4867, 0.4408), "std": (0.2675, 0.2565, 0.2761)}
 _CIFAR100 = _RESNET | {"dataset": "cifar100", "tasks": 10, "milestones": (35, 45)}
+_CIFAR100 |= _CIFAR100_STATISTICS
 _TINY_IMAGENET = _RESNET | {"dataset": "tiny-imagenet", "tasks": 10, "epochs": 100}
+_TINY_IMAGENET |= {"mean": (0.4802, 0.4480, 0.3975), "std": (0.2770, 0.2691, 0.2821)}
+_TINY_IMAGENET |= {"crop_padding": 4}
 # ProNC's paper.
 _TINY_DECAYED = _TINY_IMAGENET | {"milestones": (45, 75, 95)}
-# KOPPA's paper.
-_PROMPTS = {
+# PyCIL's recipe, for 10 tasks. --base-classes and --increment give its other splits.
+_PYCIL = _CIFAR100_STATISTICS | {
     "dataset": "cifar100",
+    "model": "resnet32",
+    "tasks": 10,
+    "class_seed": 1993,
+    "augment_policy": "brightness",
+    "batch_size": 128,
+    "lr": 0.1,
+    "momentum": 0.9,
+    "epochs": 170,
+    "milestones": (60, 100, 140),
+    "weight_decay": 2e-4,
+    "first_epochs": 200,
+    "first_milestones": (60, 120, 170),
+    "first_weight_decay": 5e-4,
+}
+_IN21K = {"model": "vit_base_patch16_224.augreg_in21k"}
+_VIT = {
     "model": "vit_base_patch16_224.augreg_in21k_ft_in1k",
     "tasks": 10,
-    "epochs": 20,
     "batch_size": 128,
-    "optimizer": "adam",
-    "lr": 1e-3,
-    "schedule": "cosine",
+    "augment_policy": "resized-crop",
+    "standardize": False,
 }
+_VIT_DATA = {
+    "cifar100": _VIT | {"dataset": "cifar100", "epochs": 20},
+    "imagenet-r": _VIT | {"dataset": "imagenet-r", "epochs": 50, "crop_share": 0.875},
+}
+# KOPPA's paper, which takes CODA-Prompt's recipe.
+_PROMPTS = {"optimizer": "adam", "lr": 1e-3, "schedule": "quarter-cosine"}
+_RANPAC = {
+    "cifar100": _VIT_DATA["cifar100"] | _IN21K | {"class_seed": 1993},
+    "imagenet-r": _VIT_DATA["imagenet-r"] | {"class_seed": 1993},
+}
+_SGD = {"lr": 0.01, "momentum": 0.9, "weight_decay": 5e-4, "epochs": 20}
+_ADAPTING = _SGD | {"batch_size": 48, "schedule": "cosine", "crop_area": 0.05}
 # The stability analysis. Its paper compares the three values of --schedule.
 _STABILITY = {
     "dataset": "cifar100",
@@ -66,16 +97,28 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cifar100-nct-200": _CIFAR100 | _method("nct", 200, align=18, distill=170),
     "tiny-imagenet-derpp-500": _TINY_IMAGENET | _method("derpp", 500, alpha=0.2, beta=0.5),
     "cifar10-derpp-500": _CIFAR10 | _method("derpp", 500, alpha=0.2, beta=0.5),
-    "cifar100-derpp-500": _CIFAR100 | _method("derpp", 500, alpha=0.3, beta=0.5),
+    "cifar100-derpp-500": _CIFAR100 | {"milestone_factor": 0.2} | _method("derpp", 500, alpha=0.3, beta=0.5),
     **{
-        f"{data}-{name}": _PROMPTS | {"dataset": data, "epochs": epochs} | _method(name, 0)
-        for data, epochs in (("cifar100", 20), ("imagenet-r", 50))
-        for name in ("l2p", "dualprompt", "coda", "koppa", "ranpac")
+        f"{data}-{name}": options | _PROMPTS | _method(name, 0)
+        for data, options in _VIT_DATA.items()
+        for name in ("l2p", "dualprompt", "coda", "koppa")
     },
+    **{f"{data}-ranpac": options | _method("ranpac", 0) for data, options in _RANPAC.items()},
+    **{
+        f"{data}-ranpac-adapted": _RANPAC[data] | _ADAPTING | _method("ranpac", 0, adapter=adapter)
+        for data, adapter in (("cifar100", "adaptformer"), ("imagenet-r", "ssf"))
+    },
+    "cifar100-slca": _VIT_DATA["cifar100"] | _IN21K | _SGD | {"milestones": (18,)} | _method("slca", 0),
+    "cifar100-inflora": _VIT_DATA["cifar100"] | _IN21K | _method("inflora", 0),
+    "cifar100-icarl-2000": _PYCIL | {"milestones": (80, 120)} | _method("icarl", 2000),
+    "cifar100-wa-2000": _PYCIL | _method("wa", 2000),
+    "cifar100-bic-2000": _PYCIL | _method("bic", 2000),
+    "mnist-si": _mnist(0.1, 10) | _method("si", 0, strength=1, damping=0.9),
+    "mnist-gdumb-500": {"dataset": "mnist", "tasks": 5, "momentum": 0.9} | _method("gdumb", 500),
     "cifar100-stability": _STABILITY | _method("finetune", 500),
     "mini-imagenet-stability": _STABILITY
     | {"dataset": "mini-imagenet", "model": "resnet18", "tasks": 20, "image_size": 84}
     | _method("finetune", 500),
     # Not the paper's: what won on a validation split.
-    "cifar100-koppa-plus": _PROMPTS | _method("koppa", 0, router="none", calibration="statistics"),
+    "cifar100-koppa-plus": _VIT_DATA["cifar100"] | _PROMPTS | _method("koppa", 0, router="none", calibration="statistics"),
 }

@@ -11,6 +11,7 @@ BACKBONE_LR = 1e-5
 _OF_DATA_AND_MODEL = INCIDENTAL | {
     *("model", "weights", "image_size", "standardize", "freeze", "seed", "validation"),
     *("tasks", "class_order", "class_seed", "train_per_class", "test_per_class"),
+    *("increment", "base_classes", "shots", "imbalance", "imbalance_order"),
 }
 
 
@@ -34,6 +35,7 @@ def defaults(given: Mapping[str, Any], strategy: Any) -> dict[str, Any]:
     chosen: dict[str, Any] = {}
     if hasattr(strategy.Options, "train_first") and not given.keys() & {"epochs", "steps", "lora"}:
         chosen["method.train_first"] = False
-    if not given.keys() & {"freeze", "lora"}:
+    sets_own_rate = "backbone_lr" in strategy.defaults or given.get("method.adapter")
+    if not (sets_own_rate or given.keys() & {"freeze", "lora"}):
         chosen["backbone_lr"] = BACKBONE_LR
     return chosen

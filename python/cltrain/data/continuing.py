@@ -29,6 +29,8 @@ def extended(
 
     `names` are the run's classes. `refusal` says why its method cannot learn a class again, if so.
     """
+    if config.is_blurry:
+        raise InputError("a blurry stream is dealt as a whole, so its run cannot go on to more data")
     known, keys = keys_of(names), dataset.keys
     labels = {key: label for label, key in enumerate(known)}
     old = [number for number, key in enumerate(keys) if key in labels]
@@ -37,7 +39,7 @@ def extended(
         earlier = _with_history(earlier, dataset, config)
     before = earlier[-1].get("after")
     start = earlier[-1]["start"][0] + len(earlier[-1]["plan"]), len(known)
-    if config.scenario != "classes":
+    if config.changes_domain:
         if set(keys) != labels.keys():
             raise InputError(f"a {config.scenario} run goes on only with the classes that it has")
         plan = [sorted(old, key=lambda number: labels[keys[number]])] * config.tasks[0]

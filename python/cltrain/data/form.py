@@ -61,7 +61,7 @@ class Form:
         colour = self.example.shape[1] == 3
         defaults: dict[str, Any] = {
             "standardize": colour or needs.side is not None,
-            "augment": colour and config.scenario == "classes" and not config.freeze,
+            "augment": colour and not config.changes_domain and not config.freeze,
         }
         unset = {name: value for name, value in defaults.items() if getattr(config, name) is None}
         return dataclasses.replace(config, **unset)

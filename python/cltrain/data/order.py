@@ -28,9 +28,11 @@ def plan(
         numbers.setdefault(dataset.keys[number], []).append(number)
     firsts = _ordered([same[0] for same in numbers.values()], dataset, config)
     order = [numbers[dataset.keys[first]] for first in firsts]
-    if config.scenario != "classes":
+    if config.changes_domain:
         return [list(itertools.chain(*order))] * config.tasks[0]
-    if tasks_given and config.tasks != (len(listed),):
+    if config.increment:
+        sizes = _increments(config.base_classes or config.increment, config.increment, len(order))
+    elif tasks_given and config.tasks != (len(listed),):
         sizes = _task_sizes(config.tasks, len(order))
     elif listed:
         if config.class_order or config.class_seed is not None:
@@ -61,6 +63,15 @@ def _ordered(classes: list[int], dataset: Dataset, config: Config) -> list[int]:
         missing = ", ".join(sorted(numbers.keys() - set(names))[:10]) or "none, but repeats one"
         raise InputError(f"--class-order must name each class once. It lacks {missing}")
     return [numbers[name] for name in names]
+
+
+def _increments(base: int, increment: int, classes: int) -> list[int]:
+    if base > classes:
+        raise InputError(
+            f"a first task of {base} classes is more than the data's {classes}: lower "
+            "--base-classes or --increment"
+        )
+    return [base, *(min(increment, classes - start) for start in range(base, classes, increment))]
 
 
 def _task_sizes(tasks: tuple[int, ...], classes: int) -> list[int]:

@@ -119,7 +119,7 @@ def load(
         start = Start(*stage["start"], previous, before, stage.get("labels"), members)
         tasks += split(chooser, stage_config, device, stage["plan"], start, ledger)
     if ledger.records:
-        if config.scenario == "classes":
+        if not config.changes_domain:
             stages = [_with_members(stage, ledger) for stage in stages]
         stages = [*stages[:-1], stages[-1] | {"after": ledger.close(stages[-1].get("before"))}]
     return stages, tasks

@@ -1,5 +1,6 @@
 """Cutting a data set into tasks: of some classes each, or of all classes in a new domain."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cltrain.config.options import Config
-from cltrain.data import domains, order, room
+from cltrain.data import domains, order, room, streams
 from cltrain.data.dataset import Dataset, Key
 from cltrain.data.history import History, Ledger, Members
 from cltrain.data.rows import Chooser, scored_part
@@ -92,7 +93,7 @@ def split(
     chooser = dataset if isinstance(dataset, Chooser) else Chooser(dataset)
     plan, start = plan or order.plan(chooser.dataset, config), start or Start()
     ledger = ledger or Ledger(records=False)
-    if config.scenario == "classes":
+    if not config.changes_domain:
         return _by_class(chooser, config, plan, device, start, ledger)
     (whole,) = _by_class(chooser, config, plan[:1], device, Start(before=start.before), ledger)
     changes = domains.changes(
@@ -116,14 +117,19 @@ def _by_class(
     start: Start,
     ledger: Ledger,
 ) -> list[Task]:
-    dataset, labels = chooser.dataset, start.labels
-    labels = labels or labels_for(dataset, plan, start.label)
-    pairs = [sorted(zip(*task, strict=True)) for task in zip(labels, plan, strict=True)]
+    dataset = chooser.dataset
+    labels = start.labels or labels_for(dataset, plan, start.label)
     if start.members is None:
-        known = [number for task in pairs for label, number in task if label < start.label]
-        chosen = [chooser.unseen(config, start.before, known)] * len(plan)
+        numbered = zip(itertools.chain(*labels), itertools.chain(*plan), strict=True)
+        known = [number for label, number in numbered if label < start.label]
+        rows = streams.thinned(chooser.unseen(config, start.before, known), plan, config, start.task)
+        chosen = [rows] * len(plan)
+        if config.is_blurry:
+            plan, chosen = streams.blurred(rows, plan, config)
+            labels = labels_for(dataset, plan, start.label)
     else:
         chosen = [chooser.holding(config, members) for members in start.members]
+    pairs = [sorted(zip(*task, strict=True)) for task in zip(labels, plan, strict=True)]
     used = 0
     for index, (numbers, rows) in enumerate(zip(plan, chosen, strict=True), start.task + 1):
         for part, purpose in zip(rows, ("learned from", "scored on"), strict=True):
@@ -133,7 +139,7 @@ def _by_class(
                     f"task {index} has no samples to be {purpose}: its classes are {listed}"
                 )
             used += count
-    streams = dataset.can_stream and room.streams(
+    is_streamed = dataset.can_stream and room.streams(
         config.stream, used * dataset.train[:1].nbytes, device
     )
 
@@ -143,7 +149,7 @@ def _by_class(
         if not dataset.can_stream:
             return picked.held().to(device)
         # On its way to a GPU, a stream is decoded by several workers.
-        return picked.to(device) if streams else picked.to(device).held()
+        return picked.to(device) if is_streamed else picked.to(device).held()
 
     tasks, previous, seen = [], start.previous, start.label
     for index, (task, rows) in enumerate(zip(pairs, chosen, strict=True), start.task):

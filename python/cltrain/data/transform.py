@@ -11,6 +11,7 @@ import clkernels as ck
 from cltrain.config.options import Config
 from cltrain.data.generators import generator_state, restore_generator
 from cltrain.data.levels import DARK
+from cltrain.data.policies import Policy
 from cltrain.errors import InputError, notify
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -38,14 +39,17 @@ class Transform:
         colour = self._fused and some.shape[1] == 3
         self.augments = config.augment
         if self.augments is None:  # a crop or a flip would undo a task's own change
-            self.augments = colour and config.scenario == "classes" and not config.freeze
+            wanted = colour or config.augment_policy != "crop-flip"
+            self.augments = wanted and not config.changes_domain and not config.freeze
         self.standardizes = config.standardize
         if self.standardizes is None:
-            self.standardizes = colour or (expected is not None and some.dtype == torch.uint8)
+            for_model = expected is not None and some.dtype == torch.uint8
+            self.standardizes = colour or for_model or bool(config.mean)
         needs = {
             "--model": expected,
             "--image-size": config.image_size,
             "--augment": self.augments,
+            "--crop-share": config.crop_share < 1,
             "--channels-last": config.channels_last,
         }
         for flag, used in needs.items():
@@ -64,11 +68,21 @@ class Transform:
         self._dtype = PRECISIONS[config.precision]
         self._format = torch.channels_last if config.channels_last else torch.contiguous_format
         self._margin = min(some.shape[2:]) // 8 if images else 0  # the usual 4 pixels of CIFAR
+        if config.crop_padding is not None:
+            self._margin = config.crop_padding
+            if images and self._margin >= min(some.shape[2:]):
+                raise InputError("--crop-padding must be below the images' side")
         self._rng = torch.tensor([seed, 0], device=some.device)
         self.generator = torch.Generator(some.device).manual_seed(seed)
         """Crops images that are not bytes, which the fused op does not take."""
+        self._policy = None
+        if self.augments and config.augment_policy != "crop-flip":
+            self._policy = Policy(config.augment_policy, config.crop_area, some, self.generator)
         self._mean = self._spread = None
-        if self.standardizes and expected is not None:
+        if self.standardizes and config.mean:
+            given = _statistics(config, self._channels or some.shape[1])
+            self._mean, self._spread = given.to(some.device)
+        elif self.standardizes and expected is not None:
             self._mean, self._spread = torch.tensor(expected[1:], device=some.device)
         elif self.standardizes:
             values = _scaled(some).float()
@@ -76,6 +90,11 @@ class Transform:
             self._spread = torch.where(spread > 0, spread, 1)
         self.size = config.image_size if expected is None else expected.size
         self._resizes = self.size is not None and some.shape[2:] != (self.size, self.size)
+        self._share = config.crop_share
+        if self._share < 1:
+            if self.size is None:
+                raise InputError("--crop-share needs an --image-size to resize the crop to")
+            self._resizes = True
 
     def note_unusual_range(self, some: Tensor) -> None:
         """Tells the user if samples would reach the model nearly black, or with large values."""
@@ -95,13 +114,13 @@ class Transform:
 
     def plain(self, stored: Tensor) -> Tensor:
         """The model's fp32 inputs for stored samples, without augmentation."""
-        return self._assembled([stored], [None], False, torch.float32)
+        return self._assembled([self._centre(stored)], [None], False, torch.float32)
 
     def traceable(self, stored: Tensor) -> Tensor:
         """As `plain`, in ops that any exporter knows."""
         if self._channels is not None:
             stored = stored.expand(-1, self._channels, -1, -1)
-        inputs = self._in_plain_torch([stored], [None], False)
+        inputs = self._in_plain_torch([self._centre(stored)], [None], False)
         if not self._resizes or self.size is None:
             return inputs
         # Resizing is linear, and runtimes differ in their own, so it is stored as two matrices.
@@ -110,6 +129,11 @@ class Transform:
 
     def augmented(self, stores: list[Tensor], rows: list[Tensor | None]) -> Tensor:
         """The given rows of each store, augmented and joined into one batch for a training step."""
+        if (policy := self._policy) is not None:
+            changed = policy(_gathered(stores, rows))
+            return self._assembled([changed], [None], not policy.crops, self._dtype)
+        if self._share < 1 and not self.augments:
+            stores, rows = [self._centre(_gathered(stores, rows))], [None]
         return self._assembled(stores, rows, bool(self.augments), self._dtype)
 
     def state_dict(self) -> dict[str, Any]:
@@ -125,6 +149,14 @@ class Transform:
         self._mean, self._spread = state["statistics"]
         self._rng.copy_(state["rng"])
         restore_generator(self.generator, state["generator"])
+
+    def _centre(self, images: Tensor) -> Tensor:
+        if self._share == 1:
+            return images
+        for axis, side in enumerate(images.shape[2:], 2):
+            kept = max(1, round(self._share * side))
+            images = images.narrow(axis, (side - kept) // 2, kept)
+        return images.contiguous()
 
     def _assembled(
         self, stores: list[Tensor], rows: list[Tensor | None], random: bool, dtype: torch.dtype
@@ -157,8 +189,7 @@ class Transform:
     def _in_plain_torch(
         self, stores: list[Tensor], rows: list[Tensor | None], random: bool
     ) -> Tensor:
-        pairs = zip(stores, rows, strict=True)
-        stored = torch.cat([store if r is None else store.index_select(0, r) for store, r in pairs])
+        stored = _gathered(stores, rows)
         inputs = _scaled(self._crop_and_flip(stored) if random else stored)
         if not (self.passes_integers or inputs.is_floating_point() or inputs.is_complex()):
             inputs = inputs.float()
@@ -175,6 +206,19 @@ class Transform:
         crops = windows[torch.arange(count, device=device), :, top, left]
         flipped = torch.rand(count, 1, 1, 1, generator=generator, device=device) < 0.5
         return torch.where(flipped, crops.flip(3), crops)
+
+
+def _gathered(stores: list[Tensor], rows: list[Tensor | None]) -> Tensor:
+    pairs = zip(stores, rows, strict=True)
+    return torch.cat([store if r is None else store.index_select(0, r) for store, r in pairs])
+
+
+def _statistics(config: Config, channels: int) -> Tensor:
+    """--mean and --std as [2, channels]. Grey images take the average of a colour preset's."""
+    given = torch.tensor([config.mean, config.std])
+    if len(config.mean) not in (1, channels) and channels > 1:
+        raise InputError(f"--mean has {len(config.mean)} values, for {channels} channels")
+    return (given if channels > 1 else given.mean(1, keepdim=True)).expand(2, channels).clone()
 
 
 def _resizing(before: int, after: int) -> Tensor:

@@ -26,6 +26,7 @@ from cltrain.engine.watch import Watch
 from cltrain.errors import DivergedError, NearChance
 from cltrain.evaluation.accuracy import Scorer, evaluate_ahead
 from cltrain.evaluation.analysis import Analysis
+from cltrain.evaluation.anytime import Anytime
 from cltrain.evaluation.chance import advice_if_near_chance
 from cltrain.output import display, results
 from cltrain.output.board import Board
@@ -58,7 +59,9 @@ class Experiment:
         """What a checkpoint holds of the options and the data."""
         self.scorer = Scorer(self.strategy, config.eval_batch_size)
         self.frozen = FrozenScoring(self.strategy)
-        self.analysis = None
+        self.anytime, self.analysis = None, None
+        if config.eval_every:
+            self.anytime = Anytime(self.strategy, self.tasks, record.anytime, config.eval_batch_size)
         if config.analyze:
             self.analysis = Analysis(self.strategy, config.analyze_every, seeds.analysis)
             self.stepper.tracker = self.analysis.tracker
@@ -182,7 +185,7 @@ class Experiment:
     def results(self, status: str) -> dict[str, Any]:
         """The contents of `results.json`."""
         record, first = self.record, self.tasks[0].index
-        contents = {
+        contents: dict[str, Any] = {
             "format": results.FORMAT,
             "status": status,
             "config": self.settings.as_dict(),
@@ -191,6 +194,7 @@ class Experiment:
             "checksums": self.origin["stages"][-1]["checksums"],
             "scored_on": "validation" if self.settings.config.validation else "test",
             **record.figures([len(task.test) for task in self.learned]),
+            "train_samples": [len(task.stored) for task in self.tasks],
             "steps": self.stepper.steps,
             "curvature": self.stepper.coverage(),
             "terms": list(map(str, self.settings.terms)),
@@ -202,6 +206,8 @@ class Experiment:
                 "eager": record.eager,
             },
         }
+        if self.settings.config.shots and not first:
+            contents["summary"] |= results.base_and_new(record.accuracy, contents["test_samples"])
         if record.continues is not None:
             contents |= {"continues": record.continues, "unscored_classes": record.classes[:first]}
         return json.loads(json.dumps(contents))

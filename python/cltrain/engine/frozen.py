@@ -8,7 +8,6 @@ from torch import Tensor
 
 from cltrain.strategy.base import Strategy
 from cltrain.strategy.cache import Cache
-from cltrain.strategy.component import overridden_outside
 
 
 class FrozenScoring:
@@ -23,7 +22,7 @@ class FrozenScoring:
     def using_known_features(self) -> Iterator[None]:
         """Within the block, the method's `outputs` apply only the head, where that is exact."""
         strategy, network = self.strategy, self.strategy.network
-        frozen = network.trains_head_only() and not overridden_outside(strategy, "forward")
+        frozen = network.trains_head_only() and type(strategy).forward is Strategy.forward
         # BatchNorm's statistics move without any gradient, which the probe shows.
         probe = network.example_features() if frozen else None
         if probe is None or self.probe is None or not torch.equal(probe, self.probe):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from clkernels import torch_private
 from cltrain.config.options import Config
+from cltrain.data import policies
 from cltrain.engine import lifecycle
 from cltrain.engine.stepper import Stepper
 
@@ -98,6 +99,8 @@ def capture_blocker(stepper: Stepper, config: Config) -> str | None:
         return f"capturing a step failed: {Recorder.failure}"
     if config.analyze:
         return "--analyze keeps its counts on the host"
+    if config.augment and config.augment_policy in policies.OF_TORCHVISION:
+        return "torchvision's augmentation policies run on the CPU"
     if stepper.strategy.ranks.count > 1:
         return "the ranks exchange gradients within a step"
     if not config.fused and (config.optimizer != "natural" or stepper.scaler is not None):

@@ -1,6 +1,6 @@
 """A step's loss: drawing the batches of a method's terms, passing them, and adding the terms up."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,8 @@ class Loss(NamedTuple):
     total: Tensor
     logits: Tensor
     """Those of this rank's new samples."""
+    parts: Sequence[Tensor] = ()
+    """Under --accumulate, those logits for each of the step's parts."""
 
 
 class Objective:
@@ -151,7 +153,7 @@ def _as_one(step: Step, *, labelled: bool = True) -> Batch:
     labels = torch.cat([batch.labels for batch in batches])
     teacher = first.teacher and Outputs.joined([b.teacher for b in batches if b.teacher])
     whole = first.whole and sum(batch.whole or 0 for batch in batches)
-    return Batch(step.inputs, labels, labels, teacher, queries, first.noise, whole)
+    return Batch(step.inputs, labels, labels, teacher, queries, first.noise, whole, first.drawn)
 
 
 def _first_rows(step: Step, outputs: Outputs, count: int) -> tuple[Batch, Outputs]:
@@ -161,7 +163,7 @@ def _first_rows(step: Step, outputs: Outputs, count: int) -> tuple[Batch, Output
     teacher = batch.teacher and batch.teacher.split(sizes)[0]
     queries = None if batch.queries is None else batch.queries[:count]
     whole = batch.whole and len(step.stored)
-    new = Batch(batch.inputs[:count], labels, labels, teacher, queries, batch.noise, whole)
+    new = Batch(batch.inputs[:count], labels, labels, teacher, queries, batch.noise, whole, batch.drawn)
     return new, outputs.split(sizes)[0]
 
 

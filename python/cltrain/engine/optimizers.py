@@ -1,6 +1,7 @@
 """The run's optimizer, from its options."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from cltrain.engine import lifecycle
 from cltrain.errors import InputError
 from cltrain.strategy.base import Strategy
 
-_OWN_RATE = "backbone_lr"
+_OWN_RATE, _FACTOR = "backbone_lr", "rate_factor"
 
 
 class PlainSGD(torch.optim.SGD):
@@ -63,27 +64,29 @@ def build(
         )
     if config.fused:
         common["fused"] = True
-    if config.optimizer == "adam":
-        return torch.optim.Adam(
+    if config.optimizer != "sgd":
+        return (torch.optim.Adam if config.optimizer == "adam" else torch.optim.AdamW)(
             params, capturable=bool(config.fused) and strategy.device.type == "cuda", **common
         )
-    plain = not (config.fused or config.momentum or config.weight_decay)
-    return (PlainSGD if plain else torch.optim.SGD)(params, momentum=config.momentum, **common)
+    plain = not (config.fused or config.momentum or config.weight_decay or config.first_weight_decay)
+    return (PlainSGD if plain else torch.optim.SGD)(params, momentum=config.momentum, nesterov=config.nesterov, **common)
 
 
 def _groups(strategy: Strategy, backbone_lr: float | None) -> list[dict[str, Any]]:
-    params = lifecycle.parameters(strategy)
-    if backbone_lr is None:
-        return [{"params": params}]
-    if (head := strategy.network.head) is None:
-        raise InputError("--backbone-lr needs a model that ends in an nn.Linear: give only --lr")
-    backbone = set(strategy.model.parameters()) - set(head.parameters())
-    slow = {
-        "params": [p for p in params if p in backbone],
-        "lr": backbone_lr,
-        _OWN_RATE: backbone_lr,
-    }
-    return [{"params": [p for p in params if p not in backbone]}, *[slow] * bool(backbone)]
+    """First the parameters that take --lr, then those with a rate or a factor of their own."""
+    wanted: list[tuple[set[Tensor], dict[str, Any]]] = []
+    if backbone_lr is not None:
+        if strategy.network.head is None:
+            raise InputError("--backbone-lr needs a model that ends in an nn.Linear: give only --lr")
+        backbone = set(strategy.network.backbone_parameters())
+        wanted.append((backbone, {"lr": backbone_lr, _OWN_RATE: backbone_lr}))
+    wanted += [(set(part), {_FACTOR: n}) for n, (part, _) in enumerate(strategy.rate_factors())]
+    rest, groups = lifecycle.parameters(strategy), []
+    for members, options in wanted:
+        if params := [param for param in rest if param in members]:
+            groups.append({"params": params} | options)
+        rest = [param for param in rest if param not in members]
+    return [{"params": rest}, *groups]
 
 
 def can_fuse(strategy: Strategy, settings: Settings) -> bool:
@@ -101,6 +104,14 @@ def start_momentum(optimizer: torch.optim.Optimizer) -> None:
                 optimizer.state[param].setdefault("momentum_buffer", torch.zeros_like(param))
 
 
+def clip_gradients(params: list[Tensor], most: float | Tensor) -> None:
+    """Scales the gradients down to that norm together, without waiting for the device."""
+    grads = [p.grad.to_dense() if p.grad.is_sparse else p.grad for p in params if p.grad is not None]
+    if grads:
+        factor = (most / (torch.nn.utils.get_total_norm(grads) + 1e-6)).clamp(max=1)
+        torch._foreach_mul_([p.grad for p in params if p.grad is not None], factor)
+
+
 def state_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     """The optimizer's state without its options, which may differ on another device."""
     return {key: value for key, value in optimizer.state_dict().items() if key != "param_groups"}
@@ -116,9 +127,10 @@ class Rate:
     """Sets the learning rates. A graph would freeze a float, so there each is a tensor."""
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, base: float, device: torch.device | None
+        self, optimizer: torch.optim.Optimizer, base: float, device: torch.device | None, factors: Sequence[float] = ()
     ) -> None:
-        self.groups, self.base = optimizer.param_groups, base
+        """`factors` are those of the method's `rate_factors`."""
+        self.groups, self.base, self.factors = optimizer.param_groups, base, factors
         self.value: float | None = None
         self.tensors = [
             None if device is None else torch.zeros((), device=device) for _ in self.groups
@@ -130,4 +142,5 @@ class Rate:
             self.value = value
             for group, tensor in zip(self.groups, self.tensors, strict=True):
                 rate = value * group[_OWN_RATE] / self.base if _OWN_RATE in group else value
+                rate *= self.factors[group[_FACTOR]] if _FACTOR in group else 1
                 group["lr"] = rate if tensor is None else tensor.fill_(rate)

@@ -1,5 +1,6 @@
 """What a run has measured so far."""
 
+import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,6 +39,8 @@ class Record:
     """After the latest task, rows of (true class, predicted class, count)."""
     class_names: list[str] = field(default_factory=list)
     """The name of each class, by its label."""
+    anytime: dict[str, Any] = field(default_factory=dict)
+    """Under --eval-every, the state of `Anytime`."""
 
     def __post_init__(self) -> None:
         # An older checkpoint lacks these names. Past its last class, they repeat.
@@ -75,9 +78,15 @@ class Record:
             key: {kind: [row[kind] for row in rows[:done]] for kind in self.accuracy}
             for key, rows in self.ahead.items()
         }
+        summary, curve = results.summarize(self.accuracy, test_samples), {}
+        if self.anytime:
+            points = self.anytime["accuracy"]
+            summary["auc"] = statistics.fmean(points) if points else None
+            curve["anytime"] = {"samples": self.anytime["samples"], "accuracy": points}
         return {
             **accuracies,
-            "summary": results.summarize(self.accuracy, test_samples),
+            **curve,
+            "summary": summary,
             "test_samples": test_samples,
             "confusion": None if self.confusion is None else self.confusion.tolist(),
             "metrics": results.metrics(accuracies),

@@ -67,7 +67,7 @@ class RefreshStepper(Stepper):
         def on_new_samples() -> Loss:
             # All of the method's passes run, so that BatchNorm moves as it would without refresh.
             return self.differentiate(
-                step, lambda loss: self.objective.new_samples_loss(step, loss.logits)
+                step, lambda part, loss: self.objective.new_samples_loss(part, loss.logits)
             )
 
         whole = self.options.ascent_loss == "whole"

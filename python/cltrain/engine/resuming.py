@@ -13,7 +13,8 @@ from cltrain.strategy.resolving import group_of, listed, resolve
 
 _OF_NEW_TASKS = frozenset(
     "tasks class_order class_seed train_per_class test_per_class validation epochs steps lr "  # noqa: SIM905
-    "schedule milestones batch_size compile".split()
+    "schedule milestones batch_size compile increment base_classes warmup milestone_factor "
+    "accumulate clip_norm".split()
 )
 
 
@@ -53,6 +54,7 @@ def settings_from(
     _refuse(differences)
     if new_tasks:
         asked |= {"tasks": (1,), "class_order": (), "class_seed": None}
+        asked |= {"increment": None, "base_classes": 0}
     options = asked | classes | {key: value for key, value in wanted.items() if key in free}
     settings = resolve(options | {"preset": None}, stored["terms"])
     names = {key: asked[key] for key in ("preset", "method", "add")}

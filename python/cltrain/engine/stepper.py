@@ -1,6 +1,7 @@
 """Taking a method's steps with an optimizer."""
 
 import contextlib
+import math
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -24,7 +25,7 @@ class Stepper:
         self.objective, self.strategy = objective, objective.strategy
         self.tracker: ck.analysis.ForgettingTracker | None = None
         self.steps = 0
-        self.natural = settings.natural
+        self.config, self.natural = settings.config, settings.natural
         self.fisher_generator = torch.Generator().manual_seed(seed + 1)
         self.optimizer = optimizers.build(self.strategy, settings, self.fisher_generator)
         self.scaler = None
@@ -60,14 +61,24 @@ class Stepper:
 
     def device_step(self, *columns: Tensor) -> Tensor:
         """The part of a step that a CUDA graph can replay: all but counting it."""
-        step = self.objective.draw(*columns)
+        whole = self.config.accumulate == 1
+        step = self.objective.draw(*columns) if whole else self._drawn_in_parts(columns)
         if self.tracker is not None:
             self.tracker.before_step()
         loss = self.descend(step)
         if self.tracker is not None:
             self.tracker.after_step()
-        self.strategy.record(step, loss.logits.detach())
+        if whole:
+            self.strategy.record(step, loss.logits.detach())
+        for part, logits in zip(step.parts, loss.parts, strict=True):
+            self.strategy.record(part, logits)
         return loss.total.detach()
+
+    def _drawn_in_parts(self, columns: tuple[Tensor, ...]) -> Step:
+        count = min(self.config.accumulate, math.ceil(len(columns[0]) / self.config.batch_size))
+        batches = zip(*(column.tensor_split(count) for column in columns), strict=True)
+        parts = [self.objective.draw(*batch) for batch in batches]
+        return parts[0]._replace(parts=parts)
 
     def graph_key(self) -> Hashable:
         """Within a task, steps with one key and one batch size launch the same kernels."""
@@ -90,21 +101,36 @@ class Stepper:
 
     def backward(self, step: Step) -> Loss:
         """Leaves the method's whole gradient in `.grad`, with its adjustments."""
-        loss = self.differentiate(step, lambda loss: loss.total)
+        loss = self.differentiate(step, lambda _, loss: loss.total)
         scale = 1.0 if self.scaler is None else self.scaler.scale(loss.logits.new_ones(()))
         added = self.strategy.adjust_gradients(step, scale)
+        if self.config.clip_norm is not None:
+            optimizers.clip_gradients(self.parameters(), scale * self.config.clip_norm)
         return loss if added is None else loss._replace(total=loss.total.detach() + added)
 
-    def differentiate(self, step: Step, part: Callable[[Loss], Tensor]) -> Loss:
-        """Leaves the gradient of that part of the loss in `.grad`, scaled under fp16."""
+    def differentiate(self, step: Step, value_of: Callable[[Step, Loss], Tensor]) -> Loss:
+        """Leaves the gradient of that value in `.grad`, scaled under fp16."""
         self.zero_grad()
+        if not step.parts:
+            return self._add_gradient(step, value_of, 1)
+        samples, total, logits = sum(len(part.stored) for part in step.parts), [], []
+        for part in step.parts:
+            loss = self._add_gradient(part, value_of, share := len(part.stored) / samples)
+            total.append(share * loss.total.detach())
+            logits.append(loss.logits.detach())
+        return Loss(torch.stack(total).sum(), logits[0], logits)
+
+    def _add_gradient(
+        self, step: Step, value_of: Callable[[Step, Loss], Tensor], weight: float
+    ) -> Loss:
         losses = []
 
         def compute() -> Tensor:
             losses.append(self.objective.loss(step))
-            return part(losses[0])
+            return value_of(step, losses[0])
 
         value = self._averaging(compute)
+        value = value if weight == 1 else weight * value
         (value if self.scaler is None else self.scaler.scale(value)).backward()
         return losses[0]
 

@@ -8,25 +8,19 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-import clkernels as ck
 from cltrain.config.options import Config
 from cltrain.data.exhaustion import needing_memory
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.engine import devices, graphs, lifecycle
 from cltrain.engine.optimizers import Rate
+from cltrain.engine.schedule import Schedule
 from cltrain.engine.stepper import Stepper
 from cltrain.errors import DivergedError, InputError
-from cltrain.strategy.cosine import cosine_decay
 
 # Reading a loss waits for the device, so they are read only at each progress update.
 _STEPS_BETWEEN_UPDATES = 50
 
-_SCHEDULES = {
-    "constant": ck.optim.ConstantRate,
-    "intra-task": ck.optim.IntraTaskDecay,
-    "continuous": ck.optim.ContinuousDecay,
-}
 _SMALLER_STEP = (
     "Lower --batch-size, --replay-size or --image-size, or give --precision bf16, or on a GPU "
     "--graph false"
@@ -45,6 +39,9 @@ class Observer:
 
     def progress(self, done: int, total: int, loss: float) -> None:
         """The task's steps so far, all of them, and the recent loss."""
+
+    def stepped(self, labels: Tensor) -> None:
+        """Under --eval-every, a step has been taken on samples with these labels."""
 
     def checkpoint_due(self, epochs: int) -> bool:
         """Whether to pause for a checkpoint, after so many epochs of the task."""
@@ -99,9 +96,8 @@ class _Epochs:
     ) -> None:
         self.stepper, self.task, self.samples = stepper, task, samples
         self.config, self.observer, self.ranks = config, observer, stepper.strategy.ranks
-        self.sizes = _batch_sizes(len(samples), config.batch_size)
-        self.total = config.steps or config.epochs * len(self.sizes)
-        self.epochs = math.ceil(self.total / len(self.sizes))
+        self.schedule = schedule = Schedule(config, len(samples), first=task.index == 0)
+        self.sizes, self.total, self.epochs = schedule.sizes, schedule.steps, schedule.epochs
         self.done = done
         self.losses: list[Tensor] = []
 
@@ -113,13 +109,14 @@ class _Epochs:
                 epoch, skip = divmod(self.done, len(self.sizes))
                 last = min(self.total, (epoch + 1) * len(self.sizes))
                 stepper.strategy.begin_epoch(epoch, self.epochs)
-                lr = config.lr * 0.1 ** sum(epoch >= after for after in config.milestones)
                 order = generator.get_state()
                 batches = self.samples.batches(self.sizes, generator, skip)
                 for batch in itertools.islice(batches, last - self.done):
-                    rate.set(lr * _decay(config.schedule, self.done, self.total, stepper.steps))
+                    rate.set(self.schedule.rate(self.done, stepper.steps))
                     self.losses.append(step(*batch))
                     self.done += 1
+                    if config.eval_every:
+                        self.observer.stepped(batch[1])
                     if self.done < last and self._must_stop():
                         self._pause(order)
                 if self._must_stop(look=True) or self.observer.checkpoint_due(epoch + 1):
@@ -141,16 +138,21 @@ class _Epochs:
             step = graphs.CapturedSteps(stepper, self.observer.runs_eagerly)
         if config.compile:
             step = self._compiled(step)
+        for group in stepper.optimizer.param_groups:
+            group["weight_decay"] = self.schedule.weight_decay
+        factors = [factor for _, factor in strategy.rate_factors()]
+        rate = Rate(stepper.optimizer, config.lr, strategy.device if captures else None, factors)
         with (
             stepper.training(),
             strategy.network.compiling(config.compile),
             devices.tf32(strategy.device, config.tf32),
         ):
-            yield step, Rate(stepper.optimizer, config.lr, strategy.device if captures else None)
+            yield step, rate
 
     def _compiled(self, step: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """Compiles full steps only. A short batch is not worth a compilation of its own."""
-        network, size = self.stepper.strategy.network, self.config.batch_size
+        network = self.stepper.strategy.network
+        size = self.config.batch_size * self.config.accumulate
         first = math.ceil(self.stepper.strategy.memory.replay_size / size)
 
         def regular_ones_compiled(*columns: Tensor) -> Tensor:
@@ -184,19 +186,6 @@ class _Epochs:
         self._read_losses()
         self._check_weights()
         self.observer.pause(self.done, order)
-
-
-def _decay(schedule: str, in_task: int, of_task: int, overall: int) -> float:
-    if schedule == "cosine":
-        return cosine_decay(in_task, of_task)
-    return _SCHEDULES[schedule].factor(in_task, overall)
-
-
-def _batch_sizes(samples: int, batch_size: int) -> list[int]:
-    sizes = [min(batch_size, samples - start) for start in range(0, samples, batch_size)]
-    if len(sizes) > 1 and sizes[-1] == 1 < batch_size:  # BatchNorm cannot train on one sample
-        sizes[-2:] = [batch_size + 1]
-    return sizes
 
 
 def _diverged(what: str, step: int, task: Task, config: Config) -> DivergedError:

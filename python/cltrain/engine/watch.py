@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 
 from cltrain.data.tasks import Task
+from cltrain.engine import devices
 from cltrain.engine.learner import Learner
 from cltrain.engine.record import Record
 from cltrain.engine.signals import Deferred
 from cltrain.engine.training import Observer
 from cltrain.errors import Notice
+from cltrain.evaluation.anytime import Anytime
 from cltrain.output import checkpoint, display, results
 from cltrain.output.board import Board
 
@@ -30,6 +32,7 @@ class Run(Protocol):
     order: torch.Generator
     steps_in_task: int | None
     origin: dict[str, Any]
+    anytime: Anytime | None
 
     def position(self, order: Tensor) -> dict[str, Any]: ...
 
@@ -70,6 +73,14 @@ class Watch(Observer):
         description = f"{self.title}  loss {loss:.3f}"
         self.bar.update(self.row, completed=done, total=total, description=description)
         self.board.log(self.run.learner.stepper.steps, {"loss": loss})
+
+    def stepped(self, labels: Tensor) -> None:
+        learner, anytime = self.run.learner, self.run.anytime
+        if anytime and anytime.is_due_after(labels, learner.settings.config.eval_every or 1):
+            self._count_time()
+            with devices.tf32(labels.device, False):
+                anytime.score()
+            self.since = time.perf_counter()
 
     def checkpoint_due(self, epochs: int) -> bool:
         return self.out is not None and self.ranks.gathered(self.pace.due_after_epoch(epochs))[0]

@@ -14,6 +14,7 @@ from cltrain.errors import InputError
 from cltrain.models import adapting, factory
 from cltrain.models.network import Network, logits_in
 from cltrain.models.resnet import resnet18
+from cltrain.models.resnet32 import resnet32
 from cltrain.models.small import alexnet, convnet, mlp
 
 CONVOLUTIONAL: dict[str, Callable[[Sequence[int], int], nn.Module]] = {
@@ -21,6 +22,7 @@ CONVOLUTIONAL: dict[str, Callable[[Sequence[int], int], nn.Module]] = {
     "alexnet": alexnet,
     "resnet18": lambda shape, classes: resnet18(shape[0], classes, width=64),
     "slim-resnet18": lambda shape, classes: resnet18(shape[0], classes, width=20),
+    "resnet32": resnet32,
 }
 BUILT_IN = list(BUILT_IN_MODELS)
 

@@ -162,6 +162,17 @@ class Network:
         in_head = set(self.head.parameters())
         return not any(p.requires_grad for p in self.model.parameters() if p not in in_head)
 
+    def backbone_parameters(self) -> list[Tensor]:
+        """All of the model's parameters but the head's."""
+        in_head = set(self.linear_head().parameters())
+        return [param for param in self.model.parameters() if param not in in_head]
+
+    def linear_head(self) -> nn.Linear:
+        """The head. A model that has none is refused."""
+        if self.head is None:
+            raise InputError(_NEEDS_HEAD)
+        return self.head
+
     @torch.no_grad()
     def example_features(self) -> Tensor:
         """The features of the example, in eval mode."""
@@ -212,9 +223,7 @@ class Network:
 
     def feature_width(self) -> int:
         """The width of the features. A model that has none is refused."""
-        if self.head is None:
-            raise InputError(_NEEDS_HEAD)
-        return self.head.in_features
+        return self.linear_head().in_features
 
     def use_features(self, *, before_relu: bool = False) -> int:
         """Makes a built-in method's steps read the features, and returns their width."""

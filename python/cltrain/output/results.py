@@ -49,6 +49,18 @@ def summarize(
     }
 
 
+def base_and_new(
+    accuracy: dict[str, list[list[float]]], test_samples: list[int]
+) -> dict[str, float | None]:
+    """For few-shot runs: the accuracy on the first task, on all later ones, and their harmonic mean."""
+    if len(test_samples) < 2:
+        return dict.fromkeys(["base_accuracy", "new_accuracy", "harmonic_mean"])
+    base, *later = accuracy["class_il"][-1]
+    new = statistics.fmean(later, test_samples[1:])
+    mean = float(statistics.harmonic_mean([base, new]))
+    return {"base_accuracy": base, "new_accuracy": new, "harmonic_mean": mean}
+
+
 def read(file: Path) -> dict[str, Any]:
     """Reads a `results.json`, and checks every key that a report or a sweep uses."""
     try:
@@ -145,6 +157,16 @@ _REQUIREMENTS: dict[str, Callable[[Any, dict[str, Any]], bool]] = {
         names is None or (isinstance(names, list) and all(type(name) is str for name in names))
     ),
     "confusion": _is_confusion,
+    "train_samples": lambda counts, results: (
+        counts is None or _are(counts, len(results["classes"]), 1)
+    ),
+    "anytime": lambda curve, _: (
+        curve is None
+        or (
+            _are(curve["samples"], len(curve["samples"]), 1)
+            and _are(curve["accuracy"], len(curve["samples"]), 0, 100)
+        )
+    ),
     "test_samples": lambda counts, results: (
         counts is None or _are(counts, len(results["accuracy"]["class_il"]), 1)
     ),

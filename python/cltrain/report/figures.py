@@ -68,6 +68,9 @@ def _drawn(groups: Sequence[Group]) -> Iterator[tuple[str, str, Figure]]:
         "The mean accuracy on the tasks so far. A band is one standard deviation.",
         _curves(groups),
     )
+    if any(run.get("anytime") for group in groups for run in group.outcomes):
+        caption = "The accuracy on the classes seen so far, during training. Each line is a seed."
+        yield "anytime", caption, _anytime(groups)
     for key, title in tables.titles(groups).items():
         caption = f"{title} accuracy (%) on each task after each task, averaged over seeds."
         yield f"matrix-{title.lower()}", caption, _matrices(groups, key)
@@ -132,6 +135,20 @@ def _side_by_side(groups: Sequence[Group]) -> Figure:
         axes.set_xlabel(f"{title} accuracy (%)")
         axes.grid()
     _name_rows(panels[0], groups)
+    return figure
+
+
+def _anytime(groups: Sequence[Group]) -> Figure:
+    figure = _figure(3.6)
+    axes = figure.subplots()
+    for group, style in _styled(groups):
+        curves = [run["anytime"] for run in group.outcomes if run.get("anytime")]
+        for seed, curve in enumerate(curves):
+            look = style | {"marker": None, "alpha": 0.7, "label": None if seed else _label(group)}
+            axes.plot(curve["samples"], curve["accuracy"], **look)
+    axes.set(xlabel="Training samples", ylabel="Accuracy (%)")
+    axes.grid()
+    _legend_below(figure, axes, len(groups))
     return figure
 
 

@@ -8,16 +8,16 @@ from pathlib import Path
 import jinja2
 
 from cltrain.errors import InputError
-from cltrain.report import figures, tables
+from cltrain.report import bounds, figures, tables
 from cltrain.report.runs import Comparison, dataset_name
 
 _MARK = '<meta name="generator" content="clkernels">'
 
 
-def write(comparison: Comparison, folder: Path) -> Path:
+def write(comparison: Comparison, folder: Path, constants: bounds.Constants | None = None) -> Path:
     """Writes the report, and returns its page. It replaces an earlier report, and nothing else."""
     groups, page = comparison.groups, folder / "index.html"
-    pictures, sheets = figures.build(groups), tables.build(groups)
+    pictures, sheets = figures.build(groups), tables.build(groups, constants)
     parts: list[figures.Picture | tables.Table] = [*pictures.values(), *sheets.values()]
     files = {name: contents for part in parts for name, contents in part.files().items()}
     environment = jinja2.Environment(

@@ -15,7 +15,10 @@ MOST_GROUPS = 100
 # These options change what a run learns at most by rounding, so they form no new group.
 _INCIDENTAL = INCIDENTAL | {"seed", "analyze", "compile", "fused", "channels_last"}
 # Older results lack these options, which is the same as having them unset.
-_ADDED_TO_PARTS = ".rank", ".bf16_products"
+_ADDED_TO_PARTS = (
+    *(".rank", ".bf16_products", ".adapter", ".projector", ".distill_old_only"),
+    *(".distill_grows", ".backbone_rate", ".random_memory"),
+)
 
 
 class Run(NamedTuple):

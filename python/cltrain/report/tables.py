@@ -13,7 +13,7 @@ import scipy.stats
 from cltrain.output import results
 from cltrain.output.display import DECOMPOSITION, accuracy_titles
 from cltrain.output.estimates import Estimate, estimate
-from cltrain.report import classes
+from cltrain.report import bounds, classes
 from cltrain.report.runs import Group, flat_options
 
 _METRICS = {
@@ -27,6 +27,7 @@ _METRICS = {
     "forgetting_stepwise": "Stepwise",
 }
 _OF_SAMPLES = {"accuracy": "Right answers", "average_incremental_accuracy": "Average incremental"}
+_OF_FEW_SHOTS = {"base_accuracy": "Base", "new_accuracy": "New", "harmonic_mean": "Harmonic mean"}
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -129,11 +130,13 @@ class Table:
         return "\n".join([rf"\begin{{tabular}}{{{sides}}}", *body, r"\end{tabular}", ""])
 
 
-def build(groups: Sequence[Group]) -> dict[str, Table]:
+def build(groups: Sequence[Group], constants: bounds.Constants | None = None) -> dict[str, Table]:
     """Makes all tables of the report, and returns them by stem."""
     tables = [_side_by_side(groups), *(_metrics(groups, *item) for item in titles(groups).items())]
     if analysed := [group for group in groups if analyses(group)]:
         tables.append(_decomposition(analysed))
+        if (table := _bounds(analysed, constants or bounds.Constants())).rows:
+            tables.append(table)
     if counted := [group for group in groups if classes.counted(group)]:
         tables.append(_by_class(counted))
     tasks = groups[0].outcomes[0]["classes"]
@@ -156,7 +159,11 @@ def _side_by_side(groups: Sequence[Group]) -> Table:
     keys, baseline = titles(groups), groups[0]
     compared = keys if groups[1:] else {}
     unequal = any(len(set(run.get("test_samples") or ())) > 1 for g in groups for run in g.outcomes)
-    of_samples = _OF_SAMPLES if unequal else {}
+    of_samples = dict(_OF_SAMPLES) if unequal else {}
+    if any(run.get("anytime") for group in groups for run in group.outcomes):
+        of_samples["auc"] = "Area under the curve"
+    if any(group.outcomes[0]["config"].get("shots") for group in groups):
+        of_samples |= _OF_FEW_SHOTS
     rows: list[list[str | Estimate]] = [
         [
             group.name,
@@ -188,8 +195,11 @@ def _side_by_side(groups: Sequence[Group]) -> Table:
 
 
 def _of_samples(outcome: dict[str, Any], key: str) -> float | None:
+    if key == "auc":
+        return estimate((outcome.get("anytime") or {}).get("accuracy", [])).mean
+    figures = results.summarize if key in _OF_SAMPLES else results.base_and_new
     counts = outcome.get("test_samples")
-    return results.summarize(outcome["accuracy"], counts)[key] if counts else None
+    return figures(outcome["accuracy"], counts)[key] if counts else None
 
 
 def _by_class(groups: Sequence[Group]) -> Table:
@@ -241,3 +251,18 @@ def _decomposition(groups: Sequence[Group]) -> Table:
     )
     head = ["Setting", *DECOMPOSITION.values(), "Absolute IGG", "Absolute CGG"]
     return Table("decomposition", note, head, rows)
+
+
+def _bounds(groups: Sequence[Group], constants: bounds.Constants) -> Table:
+    rows: list[list[str | Estimate]] = [
+        [group.name, *(estimate([bound], 4) for bound in pair)]
+        for group in groups
+        if (pair := bounds.of_run(group.outcomes[0], constants))
+    ]
+    note = (
+        f"Bounds on the expected gaps of plain SGD on a loss that need not be convex, if it is "
+        f"{constants.lipschitz:g}-Lipschitz, {constants.smoothness:g}-smooth and at most "
+        f"{constants.loss_bound:g}. A network's constants are not known, so compare the settings "
+        "with each other, or give --lipschitz, --smoothness and --loss-bound."
+    )
+    return Table("bounds", note, ["Setting", "Bound on IGG", "Bound on CGG"], rows)

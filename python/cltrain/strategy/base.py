@@ -44,6 +44,8 @@ class Strategy(Component):
     """The built-in plug-ins that --add may give it."""
     fills_memory = False
     """Whether it chooses by itself what the memory holds, so that no reservoir may add to it."""
+    balances_memory: ClassVar[bool] = False
+    """Whether it also keeps to `memory.room`, and so honours --buffer-per-class."""
     has_softmax: ClassVar[bool] = True
     """Whether its main term is a cross-entropy, which --heads per-task can confine to a task."""
     grows_head: ClassVar[bool] = False
@@ -115,6 +117,13 @@ class Strategy(Component):
     def training_samples(self, task: Task) -> Samples:
         """The samples that the task's epochs go through."""
         return task.train
+
+    def rate_factors(self) -> list[tuple[Sequence[Tensor], float]]:
+        """Groups of parameters, each with a factor on its learning rate.
+
+        The factors are read at the start of each task. The groups must stay the same.
+        """
+        return []
 
     def begin_epoch(self, epoch: int, epochs: int) -> None:
         """Called before each epoch, and again if a run resumes within that epoch."""

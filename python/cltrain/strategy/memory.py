@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import clkernels as ck
+from cltrain.config import limits
 from cltrain.data.exhaustion import raise_if_exhausted
 from cltrain.data.samples import Samples
 from cltrain.distributed import Ranks
@@ -21,8 +22,10 @@ class Memory:
     `labels`, `logits` and `joined` are sources for terms, and each draws a batch of its own.
     """
 
-    def __init__(self, capacity: int, replay_size: int, seed: int, ranks: Ranks) -> None:
-        self.capacity = capacity
+    def __init__(self, capacity: int, replay_size: int, seed: int, ranks: Ranks, per_class: int | None = None) -> None:
+        # The buffer takes room only as it fills.
+        capacity = capacity if per_class is None else min(per_class * limits.CLASSES, 1 << 30)
+        self.capacity, self.per_class = capacity, per_class
         self.replay_size = replay_size
         self.buffer = ck.nn.ReplayBuffer(capacity, generator=torch.Generator().manual_seed(seed))
         self.ranks = ranks
@@ -32,6 +35,10 @@ class Memory:
 
     def __len__(self) -> int:
         return len(self.buffer)
+
+    def room(self, classes: int) -> int:
+        """How many samples a class-balanced memory may hold of so many classes."""
+        return self.capacity if self.per_class is None else self.per_class * classes
 
     def expect(self, sources: list[Source]) -> None:
         """Notes the sources of the terms, which tell whether logits must be stored."""

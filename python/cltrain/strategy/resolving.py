@@ -25,6 +25,8 @@ def resolve(given: Mapping[str, Any], terms: Sequence[Any] = ()) -> Settings:
     if "method" not in values:
         values.setdefault("refresh", "diagonal")
     name, strategy = registry.find(values.get("method", Config.method), METHOD)
+    if "blurry" in str(values.get("scenario")).lower():
+        values.setdefault("epochs", 1)  # A stream is seen once.
     values = dict(strategy.defaults) | pretrained.defaults(values, strategy) | values
     plugins = dict(registry.find(plugin, PLUGIN) for plugin in listed(values.get("add", ())))
     classes = {group_of(plugin): kind for plugin, kind in plugins.items()}
@@ -121,9 +123,21 @@ def _check_run(config: Config) -> None:
         )
     if config.momentum and config.optimizer != "sgd":
         raise InputError("--momentum is an option of --optimizer sgd only")
+    if config.nesterov and not config.momentum:
+        raise InputError("--nesterov needs a --momentum")
+    if len(config.mean) != len(config.std):
+        raise InputError("--mean and --std need the same number of values")
+    if config.base_classes and not config.increment:
+        raise InputError("--base-classes needs an --increment")
+    if config.scenario != "classes" and (config.increment or config.shots):
+        raise InputError(f"--increment and --shots do not go with --scenario {config.scenario}")
+    if not config.is_blurry and (config.disjoint, config.blur) != (Config.disjoint, Config.blur):
+        raise InputError("--disjoint and --blur have no effect without --scenario blurry")
+    if config.is_blurry and config.tasks[1:]:
+        raise InputError(f"under --scenario {config.scenario}, --tasks is one number")
     if config.analyze_every > 1 and not config.analyze:
         raise InputError("--analyze-every has no effect without --analyze")
-    if config.scenario != "classes":
+    if config.changes_domain:
         if config.augment:
             raise InputError(f"--augment would mix up the tasks of --scenario {config.scenario}")
         if len(config.tasks) > 1:
@@ -137,7 +151,12 @@ def _check_method(
         raise InputError(f"{config.method} trains no softmax, so it cannot have one for each task")
     if has_terms != strategy.takes_terms:
         raise InputError("the method unified, and no other, takes cltrain.run(terms=[...])")
-    if config.weight_decay and strategy.own_head:
+    if config.buffer_per_class and not strategy.balances_memory:
+        raise InputError(
+            f"{config.method} keeps no class-balanced memory: give --buffer-size in place of "
+            "--buffer-per-class"
+        )
+    if (config.weight_decay or config.first_weight_decay) and strategy.own_head:
         raise InputError(
             f"--weight-decay does not go with {config.method}, because it would shrink the "
             "classifier weights of earlier tasks"
@@ -160,7 +179,11 @@ def _check_method(
                 f"{', '.join(hosts)}"
             )
     for name, kind in ({config.method: strategy} | dict(plugins)).items():
-        if config.scenario != "classes" and (kind.has_class_state or not kind.relearns_classes):
+        if config.changes_domain and (kind.has_class_state or not kind.relearns_classes):
             raise InputError(
                 f"{name} needs new classes in each task, which {config.scenario} tasks lack"
+            )
+        if config.eval_every and kind.has_class_state:
+            raise InputError(
+                f"{name} knows a class only when its task has ended, so it takes no --eval-every"
             )

@@ -27,6 +27,8 @@ class Step(NamedTuple):
     """The terms of this step's loss."""
     constraints: Sequence[Batch] = ()
     """Further batches, which only `adjust_gradients` reads."""
+    parts: Sequence["Step"] = ()
+    """Under --accumulate, a step for each batch. The other fields are then those of the first."""
 
     @property
     def is_shared(self) -> bool:

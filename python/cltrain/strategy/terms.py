@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -36,6 +36,8 @@ class Batch(NamedTuple):
     """For a variational method, the normal numbers that draw this step's network."""
     whole: int | None = None
     """Where this is one rank's share of a batch, the size of the whole batch."""
+    drawn: Any = None
+    """Whatever else the method's `prepare` has drawn for its terms."""
 
     @classmethod
     def unlabelled(cls, inputs: Tensor, queries: Tensor | None = None) -> "Batch":
@@ -50,6 +52,11 @@ Source = Callable[[Pick], list[Pick]]
 def new_samples(new: Pick) -> list[Pick]:
     """The source of the step's new samples."""
     return [new]
+
+
+def two_views(new: Pick) -> list[Pick]:
+    """The source of the new samples twice, each time with an augmentation of its own."""
+    return [new, new]
 
 
 def all_samples(new: Pick) -> list[Pick]:

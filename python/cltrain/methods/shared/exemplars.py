@@ -15,7 +15,7 @@ class ExemplarStrategy(Strategy):
     The exemplars of a class that comes back are chosen anew, from its stored and its new samples.
     """
 
-    fills_memory = True
+    fills_memory = balances_memory = True
     has_class_state = True
 
     def preference(self, samples: Samples, counts: Tensor, most: int) -> Tensor:
@@ -35,7 +35,7 @@ class ExemplarStrategy(Strategy):
         candidates = ExemplarStrategy.training_samples(self, task)
         labels, rows = candidates.labels.cpu().sort(stable=True)
         # With fewer places than classes, the earliest classes get one each.
-        share, spare = divmod(self.memory.capacity, self.seen_classes)
+        share, spare = divmod(self.memory.room(self.seen_classes), self.seen_classes)
         quotas = share + (labels < spare)
         # The memory is in the order of choice, so as room shrinks the last exemplars are dropped.
         starts = torch.searchsorted(labels, labels)

@@ -1,0 +1,30 @@
+"""The ResNet-32 for CIFAR (He et al., 2016), as iCaRL's protocol and PyCIL use it."""
+
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cltrain.models.resnet import Block, _convolution
+
+
+class _Subsample(nn.Module):
+    """A shortcut without parameters: every second pixel, and as many channels of zeros again."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return F.pad(inputs[:, :, ::2, ::2], (0, 0, 0, 0, 0, inputs.shape[1]))
+
+
+def resnet32(sample_shape: Sequence[int], classes: int) -> nn.Module:
+    """Three stages of five blocks, with 16, 32 and 64 channels."""
+    widths = [16] * 6 + [32] * 5 + [64] * 5
+    blocks = list(map(Block, widths, widths[1:]))
+    for block in blocks[5::5]:
+        block.shortcut = _Subsample()
+    stem = _convolution(sample_shape[0], 16, 3), nn.ReLU(inplace=True)
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, classes)
+    model = nn.Sequential(*stem, *blocks, *head)
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight, mode="fan_out")
+    return model
