@@ -1,7 +1,13 @@
 """How much a run forgot, and why."""
 
-from clkernels.analysis.bounds import forgetting_bound, gap_bound
+from clkernels.analysis.bounds import forgetting_bound, gap_bound, nonconvex_gap_bound
 from clkernels.analysis.metrics import accuracy_metrics
 from clkernels.analysis.tracker import ForgettingTracker
 
-__all__ = ["ForgettingTracker", "accuracy_metrics", "forgetting_bound", "gap_bound"]
+__all__ = [
+    "ForgettingTracker",
+    "accuracy_metrics",
+    "forgetting_bound",
+    "gap_bound",
+    "nonconvex_gap_bound",
+]

@@ -2,9 +2,18 @@
 
 from clkernels.nn.etf import ProgressiveETF
 from clkernels.nn.growth import grow_linear
+from clkernels.nn.lda import StreamingLDA
 from clkernels.nn.ova import OVAHead
 from clkernels.nn.prefix import PrefixViT
 from clkernels.nn.prompts import PromptPool
 from clkernels.nn.replay import ReplayBuffer
 
-__all__ = ["OVAHead", "PrefixViT", "ProgressiveETF", "PromptPool", "ReplayBuffer", "grow_linear"]
+__all__ = [
+    "OVAHead",
+    "PrefixViT",
+    "ProgressiveETF",
+    "PromptPool",
+    "ReplayBuffer",
+    "StreamingLDA",
+    "grow_linear",
+]

@@ -1,5 +1,6 @@
 """The unified objective: L = CE + α·D_Φ(outputs, targets) + β·D_Ψ(θ, θ_old)."""
 
+from clkernels.objective.contrastive import relation_distillation, supervised_contrastive
 from clkernels.objective.penalty import WeightPenalty
 from clkernels.objective.potentials import (
     GaussianEntropy,
@@ -16,4 +17,6 @@ __all__ = [
     "Quadratic",
     "SquaredNorm",
     "WeightPenalty",
+    "relation_distillation",
+    "supervised_contrastive",
 ]

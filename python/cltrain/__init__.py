@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from cltrain.strategy.base import Strategy
     from cltrain.strategy.context import StrategyContext
     from cltrain.strategy.plugin import Plugin
-    from cltrain.strategy.terms import Batch, LossTerm, all_samples, new_samples
+    from cltrain.strategy.terms import Batch, LossTerm, all_samples, new_samples, two_views
     from cltrain.trained import Trained, load
 
 __all__ = [
@@ -33,6 +33,7 @@ __all__ = [
     "methods",
     "new_samples",
     "run",
+    "two_views",
 ]
 
 _ON_DEMAND = {
@@ -44,7 +45,9 @@ _ON_DEMAND = {
     "Strategy": "strategy.base",
     "StrategyContext": "strategy.context",
     "Plugin": "strategy.plugin",
-} | dict.fromkeys(["Batch", "LossTerm", "all_samples", "new_samples"], "strategy.terms")
+} | dict.fromkeys(
+    ["Batch", "LossTerm", "all_samples", "new_samples", "two_views"], "strategy.terms"
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -14,10 +14,15 @@ METHODS, PLUGINS = (
     {name: registry.find(name, role)[1] for name in registry.built_in(role)}
     for role in (registry.METHOD, registry.PLUGIN)
 )
+FROZEN = "ncm", "ranpac", "slda", "fecam"
 TINY_VIT = {"model": "test_vit", "weights": "random", "image_size": 32}
 TARGETS = ("labels", "logits", "teacher", "uniform", "weights")
 OWN = {
     "ranpac": {"method.width": 300},
+    "csrel": {"method.rounds": 2, "method.steps": 2, "method.reference_epochs": 1},
+    "co2l": {"method.head_epochs": 20},
+    "hide": {"method.refit_epochs": 2, "method.router_epochs": 2},
+    "mas": {"method.samples": 8},
     "unified": {"terms": [cltrain.Term(SquaredNorm(), target, 0.1) for target in TARGETS]},
 }
 
@@ -59,9 +64,8 @@ def as_folders(root, arrays, names="012345", parts=("train", "test")):
 def suited(options):
     """With a model that the method can use, at a size that a test can afford."""
     kind = registry.find(options.get("method", "derpp"), registry.METHOD)[1]
-    if kind.own_head:
-        return options | TINY_VIT
-    return OWN.get(getattr(kind, "name", None), {}) | options
+    options = OWN.get(getattr(kind, "name", None), {}) | options
+    return options | TINY_VIT if kind.own_head else options
 
 
 def experiment(arrays, ranks=None, **options):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import cltrain
 from cltrain.cli import main
 from cltrain.data.transform import _resizing
-from tests.cltrain.experiments import METHODS, patterns, suited
+from tests.cltrain.experiments import METHODS, OWN, patterns, suited
 from tests.helpers import relative_error
 
 SMALL = {"tasks": 2, "epochs": 1, "train_per_class": 8, "batch_size": 8, "device": "cpu"}
@@ -25,6 +25,7 @@ CASES = {name: {"method": name} for name in METHODS} | {
 }
 # Tracing takes seconds, so of the methods that classify in the same way only one is exported.
 DISTINCT = ["ranpac", "icarl", "vcl", "frozen", "l2p", "dualprompt", "coda"]
+DISTINCT += ["erace", "bic", "slda", "fecam", "slca", "hide", "inflora"]
 # It runs where importing clkernels fails, and loads each file at two batch sizes.
 ELSEWHERE = """
 import json, sys
@@ -55,7 +56,7 @@ def run_of(tmp_path_factory):
         if not (root / case).exists():
             options = suited(SMALL | CASES[case])
             if options.get("model") == "test_vit":  # two blocks are enough, and quicker to trace
-                options = SMALL | CASES[case] | {"model": f"{__name__}:vit"}
+                options = OWN.get(case, {}) | SMALL | CASES[case] | {"model": f"{__name__}:vit"}
                 options |= SHALLOW.get(options["method"], {"method.layers": 2})
             cltrain.run(dataset=patterns(), out=root / case, **options)
         return root / case
@@ -63,7 +64,7 @@ def run_of(tmp_path_factory):
     return folder
 
 
-SHALLOW = {"l2p": {}, "dualprompt": {"method.layers": 1, "method.shared_layers": 1}}
+SHALLOW = {"l2p": {}, "inflora": {}, "dualprompt": {"method.layers": 1, "method.shared_layers": 1}}
 
 
 def vit(classes):

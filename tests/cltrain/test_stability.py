@@ -13,7 +13,7 @@ import cltrain
 from cltrain.engine.objective import Objective
 from cltrain.engine.training import Observer, train_task
 from cltrain.methods.gem import dual_solution
-from tests.cltrain.experiments import METHODS, experiment, trained
+from tests.cltrain.experiments import FROZEN, METHODS, experiment, trained
 from tests.helpers import flat, relative_error
 
 
@@ -29,7 +29,7 @@ def test_analysis_changes_no_bit_and_its_parts_add_up(arrays, method):
     own = outcome["analysis"]
     parts = own["igg"] + own["cgg"] + own["empirical_forgetting"]
     assert own["expected_forgetting"] == pytest.approx(parts, abs=1e-12)
-    assert (own["cga"] != 0) == (method not in ("ncm", "ranpac"))  # they take no later step
+    assert (own["cga"] != 0) == (method not in FROZEN)  # they take no later step
     assert own["empirical_forgetting"] != 0
 
 

@@ -8,11 +8,9 @@ from torch import nn
 import cltrain
 from cltrain import InputError, LossTerm
 from cltrain.engine.training import Observer, train_task
-from tests.cltrain.experiments import METHODS, experiment, trained
+from tests.cltrain.experiments import FROZEN, METHODS, experiment, trained
 from tests.cltrain.own_methods import Mixed
 from tests.helpers import flat, relative_error
-
-FROZEN = "ncm", "ranpac"
 
 
 def with_term(parent, source):
@@ -63,7 +61,10 @@ def test_an_added_term_changes_the_gradient_as_its_formula_says(arrays, method, 
     added = whole - gradient(stepper.objective.loss(step).total)
     assert relative_error(added, gradient(0.3 * penalty(batch, strategy.forward(batch)))) < 1e-3
     old = batch.labels < strategy.past_classes
-    assert {"new_samples": not old.any(), "memory": old.all(), "all_samples": len(old) >= 8}[source]
+    replays_old = old.all() or method == "gdumb"  # Its memory takes the new samples first.
+    assert {"new_samples": not old.any(), "memory": replays_old, "all_samples": len(old) >= 8}[
+        source
+    ]
 
 
 @pytest.mark.parametrize("method", ["vcl", "l2p"])

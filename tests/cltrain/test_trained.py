@@ -16,7 +16,7 @@ import cltrain
 from cltrain.cli import main
 from cltrain.errors import Notice
 from cltrain.output import results
-from tests.cltrain.experiments import METHODS, as_folders, of_classes, suited
+from tests.cltrain.experiments import FROZEN, METHODS, as_folders, of_classes, suited
 from tests.cltrain.test_resume import ending
 
 NAMES = ["bird", "café", "cat, tabby", "dog", "fox", "猫"]
@@ -52,7 +52,7 @@ def test_every_method_predicts_as_it_was_scored_and_goes_on_to_a_new_task(arrays
     assert results.read(tmp_path / "second" / "results.json") == second
     expected = ending(tmp_path / "second")
     (tmp_path / "second" / "checkpoint.pt").unlink()
-    if case["method"] not in ("ncm", "ranpac"):  # they have no epoch to go back to
+    if case["method"] not in FROZEN:  # they have no epoch to go back to
         cltrain.run(
             dataset=of_classes(arrays, [4, 5]), out=tmp_path / "second", resume=True, terms=terms
         )

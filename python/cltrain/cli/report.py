@@ -7,7 +7,9 @@ from cltrain.output import display
 from cltrain.report import bounds, page, runs
 
 
-def main(folders: list[str], out: str | None = None, baseline: str | None = None, **constants: str | None) -> int:
+def main(
+    folders: list[str], out: str | None = None, baseline: str | None = None, **constants: str | None
+) -> int:
     """Writes one page that compares the runs in the folders."""
     paths = [Path(folder).expanduser() for folder in folders]
     assumed = fields.build(bounds.Constants, {k: v for k, v in constants.items() if v is not None})

@@ -95,9 +95,14 @@ PRESETS: dict[str, dict[str, Any]] = {
     "tiny-imagenet-pronc-200": _TINY_DECAYED | _method("pronc", 200, align=20, distill=165),
     "cifar100-pronc-0": _CIFAR100 | _method("pronc", 0, align=18, distill=170),
     "cifar100-nct-200": _CIFAR100 | _method("nct", 200, align=18, distill=170),
+    "cifar100-nct-original-200": _CIFAR100
+    | _method("nct", 200, align=10, distill=50, projector=512, backbone_rate=0.005)
+    | {"method.distill_old_only": True, "method.distill_grows": True},
     "tiny-imagenet-derpp-500": _TINY_IMAGENET | _method("derpp", 500, alpha=0.2, beta=0.5),
     "cifar10-derpp-500": _CIFAR10 | _method("derpp", 500, alpha=0.2, beta=0.5),
-    "cifar100-derpp-500": _CIFAR100 | {"milestone_factor": 0.2} | _method("derpp", 500, alpha=0.3, beta=0.5),
+    "cifar100-derpp-500": _CIFAR100
+    | {"milestone_factor": 0.2}
+    | _method("derpp", 500, alpha=0.3, beta=0.5),
     **{
         f"{data}-{name}": options | _PROMPTS | _method(name, 0)
         for data, options in _VIT_DATA.items()
@@ -108,7 +113,11 @@ PRESETS: dict[str, dict[str, Any]] = {
         f"{data}-ranpac-adapted": _RANPAC[data] | _ADAPTING | _method("ranpac", 0, adapter=adapter)
         for data, adapter in (("cifar100", "adaptformer"), ("imagenet-r", "ssf"))
     },
-    "cifar100-slca": _VIT_DATA["cifar100"] | _IN21K | _SGD | {"milestones": (18,)} | _method("slca", 0),
+    "cifar100-slca": _VIT_DATA["cifar100"]
+    | _IN21K
+    | _SGD
+    | {"milestones": (18,)}
+    | _method("slca", 0),
     "cifar100-inflora": _VIT_DATA["cifar100"] | _IN21K | _method("inflora", 0),
     "cifar100-icarl-2000": _PYCIL | {"milestones": (80, 120)} | _method("icarl", 2000),
     "cifar100-wa-2000": _PYCIL | _method("wa", 2000),
@@ -120,5 +129,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     | {"dataset": "mini-imagenet", "model": "resnet18", "tasks": 20, "image_size": 84}
     | _method("finetune", 500),
     # Not the paper's: what won on a validation split.
-    "cifar100-koppa-plus": _VIT_DATA["cifar100"] | _PROMPTS | _method("koppa", 0, router="none", calibration="statistics"),
+    "cifar100-koppa-plus": _VIT_DATA["cifar100"]
+    | _PROMPTS
+    | _method("koppa", 0, router="none", calibration="statistics"),
 }

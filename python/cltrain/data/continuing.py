@@ -30,7 +30,9 @@ def extended(
     `names` are the run's classes. `refusal` says why its method cannot learn a class again, if so.
     """
     if config.is_blurry:
-        raise InputError("a blurry stream is dealt as a whole, so its run cannot go on to more data")
+        raise InputError(
+            "a blurry stream is dealt as a whole, so its run cannot go on to more data"
+        )
     known, keys = keys_of(names), dataset.keys
     labels = {key: label for label, key in enumerate(known)}
     old = [number for number, key in enumerate(keys) if key in labels]

@@ -23,7 +23,9 @@ _CROP_TRIES = 10
 class Policy:
     """Changes a batch of stored images at random. `Transform` calls it in each step."""
 
-    def __init__(self, name: str, least_area: float, some: Tensor, generator: torch.Generator) -> None:
+    def __init__(
+        self, name: str, least_area: float, some: Tensor, generator: torch.Generator
+    ) -> None:
         self.name, self.least_area, self.generator = name, least_area, generator
         self.crops = name in ("resized-crop", "contrastive")
         """Whether it crops and flips by itself."""
@@ -69,7 +71,8 @@ class Policy:
         width, height = sides.take_along_dim(first[:, None, None], 1)[:, 0].clamp(max=1).unbind(1)
         across, down, flip = (2 * self._uniform(images, 3) - 1).unbind(1)
         rows, columns = (
-            (2 * torch.arange(side, device=images.device) + 1) / side - 1 for side in images.shape[2:]
+            (2 * torch.arange(side, device=images.device) + 1) / side - 1
+            for side in images.shape[2:]
         )
         x = torch.outer(width.copysign(flip), columns) + (across * (1 - width))[:, None]
         y = torch.outer(height, rows) + (down * (1 - height))[:, None]

@@ -43,7 +43,9 @@ def blurred(
     for task, home in enumerate(map(list.__add__, disjoint, blurry)):
         owner[torch.cat([rows.train[number] for number in home])] = task
     empty = owner[:0]
-    sources = [_shuffled(torch.cat([empty, *(rows.train[n] for n in home)]), generator) for home in blurry]
+    sources = [
+        _shuffled(torch.cat([empty, *(rows.train[n] for n in home)]), generator) for home in blurry
+    ]
     if is_random:
         wanted = _random_sizes(round(config.blur * sum(map(len, sources))), len(plan), generator)
         given = received = list(map(min, wanted, map(len, sources)))

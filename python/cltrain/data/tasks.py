@@ -122,7 +122,9 @@ def _by_class(
     if start.members is None:
         numbered = zip(itertools.chain(*labels), itertools.chain(*plan), strict=True)
         known = [number for label, number in numbered if label < start.label]
-        rows = streams.thinned(chooser.unseen(config, start.before, known), plan, config, start.task)
+        rows = streams.thinned(
+            chooser.unseen(config, start.before, known), plan, config, start.task
+        )
         chosen = [rows] * len(plan)
         if config.is_blurry:
             plan, chosen = streams.blurred(rows, plan, config)

@@ -61,7 +61,9 @@ class Experiment:
         self.frozen = FrozenScoring(self.strategy)
         self.anytime, self.analysis = None, None
         if config.eval_every:
-            self.anytime = Anytime(self.strategy, self.tasks, record.anytime, config.eval_batch_size)
+            self.anytime = Anytime(
+                self.strategy, self.tasks, record.anytime, config.eval_batch_size
+            )
         if config.analyze:
             self.analysis = Analysis(self.strategy, config.analyze_every, seeds.analysis)
             self.stepper.tracker = self.analysis.tracker

@@ -81,7 +81,11 @@ class Learner:
             context = StrategyContext(
                 *seen_by_method,
                 Memory(
-                    config.buffer_size, config.replay_size or config.batch_size, seeds.replay, ranks, config.buffer_per_class
+                    config.buffer_size,
+                    config.replay_size or config.batch_size,
+                    seeds.replay,
+                    ranks,
+                    config.buffer_per_class,
                 ),
                 torch.Generator().manual_seed(seeds.method),
                 *plan,

@@ -163,7 +163,9 @@ def _first_rows(step: Step, outputs: Outputs, count: int) -> tuple[Batch, Output
     teacher = batch.teacher and batch.teacher.split(sizes)[0]
     queries = None if batch.queries is None else batch.queries[:count]
     whole = batch.whole and len(step.stored)
-    new = Batch(batch.inputs[:count], labels, labels, teacher, queries, batch.noise, whole, batch.drawn)
+    new = Batch(
+        batch.inputs[:count], labels, labels, teacher, queries, batch.noise, whole, batch.drawn
+    )
     return new, outputs.split(sizes)[0]
 
 

@@ -68,8 +68,12 @@ def build(
         return (torch.optim.Adam if config.optimizer == "adam" else torch.optim.AdamW)(
             params, capturable=bool(config.fused) and strategy.device.type == "cuda", **common
         )
-    plain = not (config.fused or config.momentum or config.weight_decay or config.first_weight_decay)
-    return (PlainSGD if plain else torch.optim.SGD)(params, momentum=config.momentum, nesterov=config.nesterov, **common)
+    plain = not (
+        config.fused or config.momentum or config.weight_decay or config.first_weight_decay
+    )
+    return (PlainSGD if plain else torch.optim.SGD)(
+        params, momentum=config.momentum, nesterov=config.nesterov, **common
+    )
 
 
 def _groups(strategy: Strategy, backbone_lr: float | None) -> list[dict[str, Any]]:
@@ -77,7 +81,9 @@ def _groups(strategy: Strategy, backbone_lr: float | None) -> list[dict[str, Any
     wanted: list[tuple[set[Tensor], dict[str, Any]]] = []
     if backbone_lr is not None:
         if strategy.network.head is None:
-            raise InputError("--backbone-lr needs a model that ends in an nn.Linear: give only --lr")
+            raise InputError(
+                "--backbone-lr needs a model that ends in an nn.Linear: give only --lr"
+            )
         backbone = set(strategy.network.backbone_parameters())
         wanted.append((backbone, {"lr": backbone_lr, _OWN_RATE: backbone_lr}))
     wanted += [(set(part), {_FACTOR: n}) for n, (part, _) in enumerate(strategy.rate_factors())]
@@ -106,7 +112,9 @@ def start_momentum(optimizer: torch.optim.Optimizer) -> None:
 
 def clip_gradients(params: list[Tensor], most: float | Tensor) -> None:
     """Scales the gradients down to that norm together, without waiting for the device."""
-    grads = [p.grad.to_dense() if p.grad.is_sparse else p.grad for p in params if p.grad is not None]
+    grads = [
+        p.grad.to_dense() if p.grad.is_sparse else p.grad for p in params if p.grad is not None
+    ]
     if grads:
         factor = (most / (torch.nn.utils.get_total_norm(grads) + 1e-6)).clamp(max=1)
         torch._foreach_mul_([p.grad for p in params if p.grad is not None], factor)
@@ -127,7 +135,11 @@ class Rate:
     """Sets the learning rates. A graph would freeze a float, so there each is a tensor."""
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, base: float, device: torch.device | None, factors: Sequence[float] = ()
+        self,
+        optimizer: torch.optim.Optimizer,
+        base: float,
+        device: torch.device | None,
+        factors: Sequence[float] = (),
     ) -> None:
         """`factors` are those of the method's `rate_factors`."""
         self.groups, self.base, self.factors = optimizer.param_groups, base, factors

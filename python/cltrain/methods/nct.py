@@ -1,5 +1,6 @@
 """Neural collapse terminus (Yang et al., 2023)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import clkernels as ck
+from cltrain.config.fields import Size, Weight
+from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
+from cltrain.errors import InputError
 from cltrain.methods.shared.etf import ETFOptions, check_width, etf_term, make_head
-from cltrain.methods.shared.exemplars import HerdingStrategy
+from cltrain.methods.shared.exemplars import ExemplarStrategy, HerdingStrategy
 from cltrain.methods.shared.means import mean_directions
 from cltrain.models.network import Outputs
+from cltrain.models.projecting import with_projector
 from cltrain.strategy.context import StrategyContext
-from cltrain.strategy.terms import LossTerm
+from cltrain.strategy.terms import Batch, LossTerm, all_samples
 
 
 class NCT(HerdingStrategy):
@@ -25,7 +30,16 @@ class NCT(HerdingStrategy):
 
     @dataclass(frozen=True)
     class Options(ETFOptions):
-        pass
+        projector: Size = 0
+        """The width of a projector whose outputs are aligned. The original has 512, and 0 is none."""
+        distill_old_only: bool = False
+        """Average the distillation over the samples of old classes alone, as the original does."""
+        distill_grows: bool = False
+        """Multiply its weight by √(old classes / the first task's), as the original does."""
+        backbone_rate: Weight | None = None
+        """After the first task, the backbone's learning rate as a multiple of the projector's."""
+        random_memory: bool = False
+        """Store random samples, as ProNC's version does, in place of herded ones."""
 
     name = "nct"
     accepts = ()
@@ -33,6 +47,12 @@ class NCT(HerdingStrategy):
     ops = "etf_loss", "etf_classify"
 
     def __init__(self, context: StrategyContext, options: Options) -> None:
+        self.slow: list[Tensor] = []
+        if options.projector:
+            self.slow = context.network.backbone_parameters()
+            context.network = with_projector(context.network, options.projector)
+        elif options.backbone_rate is not None:
+            raise InputError("--method.backbone-rate needs a --method.projector")
         super().__init__(context, options)
         self.needs_teacher |= options.distill > 0
         self.head = make_head(self, options, fixed=True)
@@ -51,7 +71,32 @@ class NCT(HerdingStrategy):
         self.start, self.targets = self.terminus, self.terminus.clone()
 
     def main_term(self) -> LossTerm:
+        if self.options.distill_old_only or self.options.distill_grows:
+            return LossTerm(self.original_loss, all_samples)
         return etf_term(lambda: self.targets, self.options)
+
+    def original_loss(self, batch: Batch, outputs: Outputs) -> Tensor:
+        """The two terms, with the original's options of the distillation."""
+        options, arguments = self.options, (outputs.features, self.targets, batch.labels)
+        loss = ck.etf_loss(*arguments, align=options.align)
+        if batch.teacher is None:
+            return loss
+        each = ck.etf_loss(*arguments, batch.teacher.features, align=0, reduction="none")
+        counted = batch.labels < (
+            self.past_classes if options.distill_old_only else self.seen_classes
+        )
+        growth = self.past_classes / self.context.task_sizes[0] if options.distill_grows else 1
+        return loss + options.distill * growth**0.5 * (each * counted).sum() / counted.sum().clamp(
+            min=1
+        )
+
+    def rate_factors(self) -> list[tuple[Sequence[Tensor], float]]:
+        rate = self.options.backbone_rate
+        return [] if rate is None else [(self.slow, rate if self.tasks_done else 1.0)]
+
+    def preference(self, samples: Samples, counts: Tensor, most: int) -> Tensor:
+        kind = ExemplarStrategy if self.options.random_memory else HerdingStrategy
+        return kind.preference(self, samples, counts, most)
 
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
         self.start = self.terminus.clone()

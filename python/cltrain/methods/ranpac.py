@@ -1,7 +1,7 @@
 """RanPAC (McDonnell et al., 2023)."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +9,14 @@ from torch import Tensor
 
 from cltrain.config.fields import Count, Positive
 from cltrain.data.tasks import Task
+from cltrain.methods.shared import cosine_head
 from cltrain.methods.shared.frozen import FrozenFeatures
 from cltrain.methods.shared.ridge import Ridge
+from cltrain.models import vit_adapters
 from cltrain.models.network import Outputs
+from cltrain.strategy.classify import COSINE_SCALE
 from cltrain.strategy.context import StrategyContext
+from cltrain.strategy.terms import Batch, LossTerm
 
 
 class RanPAC(FrozenFeatures):
@@ -28,17 +32,33 @@ class RanPAC(FrozenFeatures):
         """Random features."""
         ridge: Positive | None = None
         """The ridge's strength. If not given: chosen on a fifth of each task's training samples."""
+        adapter: Literal["adaptformer", "ssf"] | None = None
+        """Adapt a frozen ViT to the first task: by a branch beside each MLP, or a scale and shift."""
 
     name = "ranpac"
+    ops = cosine_head.OPS
     score_scale = 10.0  # Its scores are fitted to 0 and 1.
 
     def __init__(self, context: StrategyContext, options: Options) -> None:
         super().__init__(context, options)
+        if options.adapter:
+            vit_adapters.adapt(self.model, options.adapter)
         shape = self.network.use_features(), options.width
         self.projection = torch.randn(shape, generator=context.generator).to(self.device)
         rows = self.projection.new_empty(0, options.width, dtype=torch.float64)
         self.ridge = Ridge(rows, rows.new_empty(0, 0))
         self.readout = self.projection.new_empty(options.width, 0)
+
+    def trains_first(self) -> bool:
+        return bool(self.options.adapter) or super().trains_first()
+
+    def main_term(self) -> LossTerm:
+        return LossTerm(self.on_cosines) if self.options.adapter else super().main_term()
+
+    def on_cosines(self, batch: Batch, outputs: Outputs) -> Tensor:
+        """The cross-entropy of a cosine head on the first task's classes, which trains an adapter."""
+        cosines = cosine_head.cosines(self.network, outputs.features)[:, : self.seen_classes]
+        return F.cross_entropy(COSINE_SCALE * cosines, batch.labels)
 
     def expanded(self, features: Tensor) -> Tensor:
         """The random features h."""

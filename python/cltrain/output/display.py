@@ -16,6 +16,12 @@ from cltrain.output.results import DECOMPOSITION
 
 BOX = box.SIMPLE_HEAD
 # A matrix of more tasks is left to the report.
+_FURTHER = {
+    "auc": "Area under the curve of accuracy at any time",
+    "base_accuracy": "Base classes",
+    "new_accuracy": "New classes",
+    "harmonic_mean": "Their harmonic mean",
+}
 _MOST_COLUMNS = 50
 
 
@@ -45,10 +51,13 @@ def progress_bar(*, shown: bool) -> Progress:
 
 
 def accuracy_titles(scenario: str) -> dict[str, str]:
-    """The accuracies to show. If each task has all classes, Class-IL and Task-IL are equal."""
+    """The accuracies to show. If each task has all classes, Class-IL and Task-IL are equal.
+
+    In a blurry stream, Task-IL is undefined.
+    """
     if scenario == "classes":
         return {"class_il": "Class-IL", "task_il": "Task-IL"}
-    return {"class_il": "Domain-IL"}
+    return {"class_il": "Class-IL" if "blurry" in scenario else "Domain-IL"}
 
 
 def show_results(results: dict[str, Any], folder: Path) -> None:
@@ -72,6 +81,9 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
             "".join(f"{title} {summary[key]:.2f}   " for key, title in titles.items())
             + f"forgetting {forgetting}   training {results['train_seconds']:.1f} s"
         )
+        for key, title in _FURTHER.items():
+            if summary.get(key) is not None:
+                output.print(f"{title}: {summary[key]:.2f}")
         if abs(summary.get("accuracy", summary["class_il"]) - summary["class_il"]) >= 0.005:
             output.print(
                 f"These are means over tasks, which differ in size. {summary['accuracy']:.2f}% of "

@@ -22,7 +22,9 @@ class Memory:
     `labels`, `logits` and `joined` are sources for terms, and each draws a batch of its own.
     """
 
-    def __init__(self, capacity: int, replay_size: int, seed: int, ranks: Ranks, per_class: int | None = None) -> None:
+    def __init__(
+        self, capacity: int, replay_size: int, seed: int, ranks: Ranks, per_class: int | None = None
+    ) -> None:
         # The buffer takes room only as it fills.
         capacity = capacity if per_class is None else min(per_class * limits.CLASSES, 1 << 30)
         self.capacity, self.per_class = capacity, per_class

@@ -43,6 +43,12 @@ class Step(NamedTuple):
         }
         return self._replace(batches=batches)
 
+    def with_batch(self, source: Source, batch: Batch) -> "Step":
+        """The step with another batch for that source, which may have another size."""
+        batches = self.batches | {source: batch}
+        parts = [part.inputs for part in batches.values()]
+        return self._replace(batches=batches, inputs=torch.cat(parts) if parts[1:] else parts[0])
+
     def sizes(self) -> list[int]:
         """This rank's samples in each batch."""
         return [batch.labels.shape[0] for batch in self.batches.values()]

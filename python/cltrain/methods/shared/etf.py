@@ -18,9 +18,9 @@ from cltrain.strategy.terms import Batch, LossTerm, all_samples
 class ETFOptions:
     """The weights of the two ETF terms, and the features that they act on."""
 
-    align: Weight = 5.0
+    align: Weight = 18.0
     """Weight of the pull to each class's vertex. 0 leaves it out."""
-    distill: Weight = 5.0
+    distill: Weight = 170.0
     """Weight of the pull to the last task's features. 0 leaves it out."""
     features: Literal["head-input", "before-relu"] = "head-input"
     """head-input, or before-relu for what enters the last ReLU, which can reach any vertex."""

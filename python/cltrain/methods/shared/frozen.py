@@ -29,8 +29,12 @@ class FrozenFeatures(Strategy):
         super().__init__(context, options)
         self._known = Cache[Outputs](Outputs.joined)
 
+    def trains_first(self) -> bool:
+        """Whether the network learns the first task before it is frozen."""
+        return self.options.train_first
+
     def training_samples(self, task: Task) -> Samples:
-        trains = self.options.train_first
+        trains = self.trains_first()
         adds = any(part.terms() for part in (self, *self.plugins))
         if adds or (not trains and overridden_outside(self, "main_term")):
             raise InputError(

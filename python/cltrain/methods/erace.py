@@ -1,0 +1,68 @@
+"""ER-ACE (Caccia et al., 2022)."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cltrain.config.fields import Weight
+from cltrain.data.tasks import Task
+from cltrain.methods.shared import cosine_head
+from cltrain.models.network import Outputs
+from cltrain.strategy import losses
+from cltrain.strategy.base import Strategy
+from cltrain.strategy.context import StrategyContext
+from cltrain.strategy.step import Step
+from cltrain.strategy.terms import Batch, LossTerm
+
+
+class ERACE(Strategy):
+    """Replay with an asymmetric cross-entropy.
+
+    After the first task, the new samples' softmax leaves out the classes that their batch lacks, so
+    it pushes none of them down. The replayed samples' softmax has all classes.
+    """
+
+    @dataclass(frozen=True)
+    class Options:
+        cosine_scale: Weight = 10.0
+        """The logits are this times the cosines with the head's rows. 0 keeps the model's own."""
+
+    name = "erace"
+    stores = True
+    ops = cosine_head.OPS
+
+    def __init__(self, context: StrategyContext, options: Options) -> None:
+        super().__init__(context, options)
+        if options.cosine_scale:
+            self.network.use_features()
+
+    def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
+        if self.options.cosine_scale:
+            cosine_head.give_rows_a_direction(self.network, self.context.generator)
+
+    def forward(self, batch: Batch) -> Outputs:
+        outputs = super().forward(batch)
+        if not (scale := self.options.cosine_scale):
+            return outputs
+        return Outputs(
+            scale * cosine_head.cosines(self.network, outputs.features), outputs.features
+        )
+
+    def prepare(self, step: Step) -> Step:
+        # As in the authors' code, the classes from the last one seen upward stay in the softmax.
+        classes = torch.arange(self.seen_classes - 1, device=self.device)
+        absent = (classes != step.stored.labels[:, None]).all(0)
+        return step.with_each_batch(drawn=[absent] * len(step.batches))
+
+    def main_term(self) -> LossTerm:
+        return LossTerm(self.among_present_classes) if self.tasks_done else super().main_term()
+
+    def among_present_classes(self, batch: Batch, outputs: Outputs) -> Tensor:
+        """The cross-entropy without the classes that the batch lacks."""
+        absent = F.pad(batch.drawn, (0, outputs.logits.shape[1] - len(batch.drawn)))
+        return self.label_loss.loss(batch.labels, outputs.logits.masked_fill(absent, -torch.inf))
+
+    def terms(self) -> list[LossTerm]:
+        return [losses.from_targets(self.label_loss, self.memory.labels)] if self.tasks_done else []

@@ -1,0 +1,78 @@
+"""FeCAM (Goswami et al., 2023)."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cltrain.data.tasks import Task
+from cltrain.methods.shared.frozen import FrozenFeatures
+from cltrain.methods.shared.moments import ClassMoments
+from cltrain.models.network import Outputs
+from cltrain.strategy.context import StrategyContext
+
+
+class FeCAM(FrozenFeatures):
+    """A Mahalanobis distance for each class, on frozen features.
+
+    If the first task's features are never negative, it works on their square roots.
+    """
+
+    name = "fecam"
+    score_scale = 10.0  # With no correlations, its scores are twice the cosines, minus 2.
+
+    def __init__(self, context: StrategyContext, options: Any) -> None:
+        super().__init__(context, options)
+        self.moments = ClassMoments.empty(self.network.use_features(), self.device)
+        self.sums, self.precisions = self.moments.means, self.moments.scatters
+        self.takes_roots = False
+
+    def transformed(self, features: Tensor) -> Tensor:
+        """The features, or their square roots."""
+        # The floor keeps the root's gradient finite for --analyze.
+        return features.clamp(min=1e-20).sqrt() if self.takes_roots else features
+
+    def end_task(self, task: Task) -> None:
+        features, labels, grown = (
+            self.features(task.train),
+            task.train.labels,
+            len(task.new_classes),
+        )
+        if not self.tasks_done:
+            self.takes_roots = bool(features.min() >= 0)
+        self.moments = self.moments.added(self.transformed(features), labels, self.seen_classes)
+        self.sums = F.pad(self.sums, (0, 0, 0, grown)).index_put_(
+            (labels,), features, accumulate=True
+        )
+        self.precisions = F.pad(self.precisions, (0, 0, 0, 0, 0, grown))
+        for label in task.classes:
+            correlation = shrunk_correlation(self.moments.covariance(label))
+            self.precisions[label] = torch.linalg.inv(correlation).to(self.precisions)
+
+    def scores(self, outputs: Outputs) -> Tensor:
+        samples, means = (F.normalize(self.transformed(x)) for x in (outputs.features, self.sums))
+        offsets = samples - means[:, None]
+        return -((offsets @ self.precisions) * offsets).sum(2).T
+
+    def task_loss(self, outputs: Outputs, labels: Tensor) -> Tensor:
+        return self.label_loss.loss(labels, self.scores(outputs))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"classifier": (self.sums, self.precisions, self.takes_roots, *self.moments)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.sums, self.precisions, self.takes_roots, *moments = state["classifier"]
+        self.moments = ClassMoments(*moments)
+
+
+def shrunk_correlation(covariance: Tensor) -> Tensor:
+    """Twice adds the mean of the diagonal to it, and that of the other non-zero entries to those."""
+    identity = torch.eye(len(covariance), dtype=covariance.dtype)
+    covariance = covariance + 1e-12 * identity  # A class of one sample has no spread at all.
+    for _ in range(2):
+        others = covariance * (1 - identity)
+        mean = others.sum() / others.count_nonzero().clamp(min=1)
+        covariance = covariance + covariance.diagonal().mean() * identity + mean * (1 - identity)
+    scales = covariance.diagonal().rsqrt()
+    return covariance * scales.outer(scales)

@@ -1,0 +1,39 @@
+"""Memory-aware synapses (Aljundi et al., 2018)."""
+
+from dataclasses import dataclass
+
+import torch
+
+from cltrain.config.fields import Count, Weight
+from cltrain.data.tasks import Task
+from cltrain.methods.shared.anchored import Anchored
+from cltrain.strategy.terms import Batch
+
+
+class MAS(Anchored):
+    """Memory-aware synapses.
+
+    A weight's importance is the mean over samples of |∂‖logits‖²/∂θ|, averaged over the tasks.
+    """
+
+    @dataclass(frozen=True)
+    class Options:
+        strength: Weight = 1.0
+        """Weight of the penalty."""
+        samples: Count = 512
+        """Samples of a task that estimate its importance. Each takes a pass of its own."""
+
+    name = "mas"
+
+    @torch.enable_grad()
+    def end_task(self, task: Task) -> None:
+        rows = torch.randperm(len(task.train), generator=self.context.generator)
+        samples, sums = task.train[rows[: self.options.samples]].held(), self.zeros()
+        self.model.eval()
+        for inputs, _ in samples.batches(1):
+            logits = self.forward(Batch.unlabelled(self.transform.plain(inputs))).logits
+            grads = torch.autograd.grad(logits.square().sum(), self.trained, materialize_grads=True)
+            torch._foreach_add_(sums, [grad.to_dense().abs() for grad in grads])
+        for mean, total in zip(self.importance, sums, strict=True):
+            mean.lerp_(total / len(samples), 1 / (self.tasks_done + 1))
+        self.anchors = self.copy_of_weights()

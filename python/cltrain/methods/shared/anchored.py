@@ -1,0 +1,64 @@
+"""Methods that hold each weight near its old value, as firmly as an importance says."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import clkernels as ck
+from cltrain.strategy.base import Strategy
+from cltrain.strategy.context import StrategyContext
+from cltrain.strategy.step import Step
+
+
+class Anchored(Strategy):
+    """Adds strength·ΣΩ(θ − θ*)² to the loss. A subclass sets Ω and θ* at the end of each task."""
+
+    ops = ("quadratic_penalty_",)
+
+    def __init__(self, context: StrategyContext, options: Any) -> None:
+        super().__init__(context, options)
+        self.trained: list[Tensor] = [p for p in self.model.parameters() if p.requires_grad]
+        self.anchors, self.importance = self.copy_of_weights(), self.zeros()
+
+    def copy_of_weights(self) -> list[Tensor]:
+        """The trained weights as they are now."""
+        return [param.detach().clone() for param in self.trained]
+
+    def zeros(self) -> list[Tensor]:
+        """Zeros in the shape of each trained weight."""
+        return list(map(torch.zeros_like, self.trained))
+
+    def extend_tasks(self, optimizer: torch.optim.Optimizer) -> None:
+        # A head's new rows are zeros, and have no importance yet.
+        earlier = self.anchors + self.importance
+        self.anchors, self.importance = self.zeros(), self.zeros()
+        for grown, old in zip(self.anchors + self.importance, earlier, strict=True):
+            grown[tuple(map(slice, old.shape))] = old
+
+    def dense_gradients(self) -> list[Tensor]:
+        """Each trained weight's `.grad`, which is made dense, or zero where there was none."""
+        grads = []
+        for param in self.trained:
+            param.grad = torch.zeros_like(param) if param.grad is None else param.grad.to_dense()
+            grads.append(param.grad)
+        return grads
+
+    def adjust_gradients(self, step: Step, scale: float | Tensor) -> Tensor | None:
+        if not self.tasks_done:
+            return None
+        lists = self.dense_gradients(), self.trained, self.anchors, self.importance
+        return ck.quadratic_penalty_(*lists, weight=scale * self.options.strength) / scale
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"anchors": self.anchors, "importance": self.importance}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.anchors, self.importance = (
+            self.laid_out(state["anchors"]),
+            self.laid_out(state["importance"]),
+        )
+
+    def laid_out(self, stored: list[Tensor]) -> list[Tensor]:
+        """Copies of stored tensors, in the memory format of the weights."""
+        return [like.copy_(values) for like, values in zip(self.zeros(), stored, strict=True)]

@@ -1,0 +1,48 @@
+"""Streaming linear discriminant analysis (Hayes and Kanan, 2020)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+import clkernels as ck
+from cltrain.config.fields import Share
+from cltrain.data.tasks import Task
+from cltrain.methods.shared.frozen import FrozenFeatures
+from cltrain.models.network import Outputs
+from cltrain.strategy.context import StrategyContext
+
+
+class StreamingLDA(FrozenFeatures):
+    """Streaming LDA on frozen features.
+
+    It keeps each class's mean and one shared covariance, which equal those of one fit to all data.
+    """
+
+    @dataclass(frozen=True)
+    class Options(FrozenFeatures.Options):
+        shrinkage: Share = 1e-4
+        """The identity's share in the covariance."""
+
+    name = "slda"
+
+    def __init__(self, context: StrategyContext, options: Options) -> None:
+        super().__init__(context, options)
+        self.lda = ck.nn.StreamingLDA(self.network.use_features(), options.shrinkage).to(
+            self.device
+        )
+
+    def end_task(self, task: Task) -> None:
+        self.lda.update(self.features(task.train), task.train.labels)
+
+    def scores(self, outputs: Outputs) -> Tensor:
+        return self.lda(outputs.features)
+
+    def task_loss(self, outputs: Outputs, labels: Tensor) -> Tensor:
+        return self.label_loss.loss(labels, self.scores(outputs))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"lda": self.lda.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.lda.load_state_dict(state["lda"])
