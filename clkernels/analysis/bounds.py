@@ -68,7 +68,7 @@ def nonconvex_gap_bound(
     Args:
         rates: η of each of the task's own N steps.
         samples: n, the task's training samples.
-        later_rates: η of each later step, for the cross-task gap. Without them it is the intra-task gap.
+        later_rates: η of each later step. With them it is the cross-task gap, else the intra-task.
         loss_bound: B, the loss's largest value. Cross-entropy has none, and then only k = 0 holds.
         batch_size: b.
     """

@@ -43,8 +43,8 @@ class StreamingLDA(nn.Module):
             or labels.min() < 0
         ):
             raise ValueError(
-                f"features has shape {tuple(features.shape)}, but must be [N, {len(self.scatter)}], "
-                "for N labels of at least 0"
+                f"features has shape {tuple(features.shape)}, but must be "
+                f"[N, {len(self.scatter)}], for N labels of at least 0"
             )
         if not features.isfinite().all():
             raise ValueError("the features must be finite")

@@ -10,8 +10,8 @@ def supervised_contrastive(
 ) -> Tensor:
     """The supervised contrastive loss (Khosla et al., 2020), as the mean over all rows.
 
-    Row i's loss is the mean, over the other rows p of its class, of −log softmax_{k≠i}(z_i·z_k/τ)_p.
-    It is 0 for a row that is alone in its class.
+    Row i's loss is the mean, over the other rows p of its class, of
+    −log softmax_{k≠i}(z_i·z_k/τ)_p. It is 0 for a row that is alone in its class.
 
     Args:
         embeddings: [N, d], with all views of all samples. z is each row, normalised.

@@ -7,6 +7,7 @@ from clkernels.objective import SquaredNorm
 from cltrain.data.dataset import Dataset
 from cltrain.data.tasks import split
 from cltrain.engine.experiment import Experiment
+from cltrain.engine.training import Observer, train_task
 from cltrain.strategy import registry
 from cltrain.strategy.resolving import resolve
 
@@ -68,7 +69,7 @@ def suited(options):
     return options | TINY_VIT if kind.own_head else options
 
 
-def experiment(arrays, ranks=None, **options):
+def experiment(arrays, module=None, /, ranks=None, **options):
     small = {"tasks": 3, "epochs": 1, "batch_size": 8, "replay_size": 5}
     options = suited(options)
     terms = options.pop("terms", ())
@@ -76,10 +77,26 @@ def experiment(arrays, ranks=None, **options):
     dataset = Dataset.from_arrays(arrays)
     tasks = split(dataset, settings.config, torch.device("cpu"))
     torch.manual_seed(settings.config.seed)
-    return Experiment.start(settings, tasks, None, ranks)
+    return Experiment.start(settings, tasks, module, ranks)
 
 
 def trained(arrays, **options):
     run = experiment(arrays, **options)
     run.train(None, progress=False)
     return run.stepper.strategy, run.tasks[-1].train[:8]
+
+
+def learn(run, count):
+    """Trains the first tasks, without scoring them."""
+    for task in run.tasks[:count]:
+        train_task(run.stepper, task, run.settings.config, run.order, Observer())
+
+
+def in_second_task(arrays, **options):
+    """A run at the start of its second task, and a step on eight of that task's samples."""
+    run = experiment(arrays, **options)
+    learn(run, 1)
+    run.stepper.begin_task(run.tasks[1])
+    run.strategy.model.train()
+    samples = run.tasks[1].train[:: len(run.tasks[1].train) // 8]
+    return run, run.stepper.objective.draw(samples.inputs, samples.labels)

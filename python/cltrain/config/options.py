@@ -82,7 +82,7 @@ class Config:
     """Random crops and flips. If not given: on for colour images, unless --freeze."""
     augment_policy: Policy = "crop-flip"
     """crop-flip; brightness, which adds a change of brightness; resized-crop; contrastive, which
-    adds colour jitter to that; or torchvision's autoaugment, randaugment, trivialaugment, augmix."""
+    adds colour jitter to that; or one of torchvision's four policies."""
     crop_padding: Size | None = None
     """Pixels added on each side before a random crop. If not given: an eighth of the side."""
     crop_area: Share = 0.08

@@ -67,7 +67,7 @@ class FeCAM(FrozenFeatures):
 
 
 def shrunk_correlation(covariance: Tensor) -> Tensor:
-    """Twice adds the mean of the diagonal to it, and that of the other non-zero entries to those."""
+    """Twice adds the diagonal's mean to it, and the other non-zero entries' mean to the rest."""
     identity = torch.eye(len(covariance), dtype=covariance.dtype)
     covariance = covariance + 1e-12 * identity  # A class of one sample has no spread at all.
     for _ in range(2):

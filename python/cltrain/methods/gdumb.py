@@ -26,7 +26,7 @@ class GDumb(DrawsOnDevice, KeepsFirstWeights):
     @dataclass(frozen=True)
     class Options:
         cutmix: Unit | None = None
-        """The share of the batches that get CutMix. If not given: 0.5 where images are augmented."""
+        """The share of batches that get CutMix. If not given: 0.5 where images are augmented."""
 
     name = "gdumb"
     accepts = ()
@@ -85,8 +85,8 @@ class GDumb(DrawsOnDevice, KeepsFirstWeights):
 def greedy_balance(labels: list[int], room: int, generator: torch.Generator) -> list[int]:
     """The places in a stream of the samples that stay.
 
-    A sample enters if there is room, or if its class is below an equal share. A random sample of the
-    largest class then leaves.
+    A sample enters if there is room, or if its class is below an equal share. A random sample of
+    the largest class then leaves.
     """
     members: dict[int, list[int]] = {}
     draws = torch.rand(len(labels), generator=generator, dtype=torch.float64).tolist()

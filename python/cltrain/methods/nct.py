@@ -31,7 +31,7 @@ class NCT(HerdingStrategy):
     @dataclass(frozen=True)
     class Options(ETFOptions):
         projector: Size = 0
-        """The width of a projector whose outputs are aligned. The original has 512, and 0 is none."""
+        """The width of a projector whose outputs are aligned, or 0. The original has 512."""
         distill_old_only: bool = False
         """Average the distillation over the samples of old classes alone, as the original does."""
         distill_grows: bool = False

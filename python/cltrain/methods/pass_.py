@@ -26,7 +26,7 @@ def _turned(new: Pick) -> list[Pick]:
 class PASS(DrawsOnDevice):
     """Rotations as classes, and noisy class means in place of a memory.
 
-    The model's head has the upright classes, and predicts. A second head has the three turns of each.
+    The model's head has the upright classes, and predicts. A second head has their turns.
     """
 
     @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class PASS(DrawsOnDevice):
         prototypes: Count = 64
         """Features that are drawn in a step."""
         distill: Weight = 10.0
-        """Weight of the norm of the whole batch's change of features, which grows with the batch."""
+        """Weight of the norm of the batch's change of features, which grows with its size."""
 
     name = "pass"
     accepts = ()

@@ -32,7 +32,7 @@ class PRD(Contrastive):
         distill: Weight = 4.0
         """Weight of the distillation of the old prototypes' scores."""
         softmax_over: Literal["classes", "samples"] = "classes"
-        """classes is each old task's, as in the authors' code. samples is the batch's, as in the paper."""
+        """classes is each old task's, as in the authors' code. samples is as in the paper."""
 
     name = "prd"
     needs_teacher = True

@@ -33,7 +33,7 @@ class RanPAC(FrozenFeatures):
         ridge: Positive | None = None
         """The ridge's strength. If not given: chosen on a fifth of each task's training samples."""
         adapter: Literal["adaptformer", "ssf"] | None = None
-        """Adapt a frozen ViT to the first task: by a branch beside each MLP, or a scale and shift."""
+        """Adapt a frozen ViT to the first task, by branches beside the MLPs or by scales."""
 
     name = "ranpac"
     ops = cosine_head.OPS
@@ -56,7 +56,7 @@ class RanPAC(FrozenFeatures):
         return LossTerm(self.on_cosines) if self.options.adapter else super().main_term()
 
     def on_cosines(self, batch: Batch, outputs: Outputs) -> Tensor:
-        """The cross-entropy of a cosine head on the first task's classes, which trains an adapter."""
+        """The cross-entropy of a cosine head, which trains an adapter on the first task."""
         cosines = cosine_head.cosines(self.network, outputs.features)[:, : self.seen_classes]
         return F.cross_entropy(COSINE_SCALE * cosines, batch.labels)
 

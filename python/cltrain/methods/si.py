@@ -16,7 +16,7 @@ from cltrain.strategy.step import Step
 class SI(Anchored):
     """Synaptic intelligence.
 
-    A weight's importance is how much its moves lowered the loss, over the square of how far it went.
+    A weight's importance is how much its moves lowered the loss, over its squared displacement.
     """
 
     @dataclass(frozen=True)

@@ -52,7 +52,7 @@ def summarize(
 def base_and_new(
     accuracy: dict[str, list[list[float]]], test_samples: list[int]
 ) -> dict[str, float | None]:
-    """For few-shot runs: the accuracy on the first task, on all later ones, and their harmonic mean."""
+    """The accuracy on the first task, that on all later ones, and their harmonic mean."""
     if len(test_samples) < 2:
         return dict.fromkeys(["base_accuracy", "new_accuracy", "harmonic_mean"])
     base, *later = accuracy["class_il"][-1]

@@ -10,7 +10,7 @@ from cltrain.strategy.context import StrategyContext
 
 
 class DrawsOnDevice(Strategy):
-    """Has a generator on the run's device, which a CUDA graph and a checkpoint both keep up with."""
+    """Has a generator on the run's device, whose state CUDA graphs and checkpoints keep."""
 
     def __init__(self, context: StrategyContext, options: Any) -> None:
         super().__init__(context, options)
