@@ -26,7 +26,7 @@ def test_the_second_of_three_tasks(c, continuous, expected):
 
 
 @settings(max_examples=50, derandomize=True, deadline=None)
-@given(st.lists(st.floats(0, 2), max_size=20), st.integers(1, 100))
+@given(st.lists(st.floats(0, 2, width=32), max_size=20), st.integers(1, 100))
 def test_without_curvature_it_is_the_convex_bound(rates, samples):
     flat = {"lipschitz": 2, "smoothness": 0}
     convex = gap_bound(rates, samples, **flat)

@@ -142,7 +142,7 @@ def test_fecam_scores_by_each_classs_shrunk_correlations(arrays):
     offsets = F.normalize(features.sqrt()) - F.normalize(members.mean(0, keepdim=True).sqrt())
     expected = -(offsets * torch.linalg.solve(correlation, offsets.T).T).sum(1)
     scores = strategy.scores(Outputs(None, features.float()))
-    assert relative_error(scores[:, 2], expected) < 2e-3
+    assert relative_error(scores[:, 2], expected) < 1e-4
     assert torch.allclose(shrunk_correlation(torch.zeros(3, 3).double()), torch.eye(3).double())
 
 

@@ -30,8 +30,10 @@ class FeCAM(FrozenFeatures):
 
     def transformed(self, features: Tensor) -> Tensor:
         """The features, or their square roots."""
+        if not self.takes_roots:
+            return features
         # The floor keeps the root's gradient finite for --analyze.
-        return features.clamp(min=1e-20).sqrt() if self.takes_roots else features
+        return features.clamp(min=1e-20).sqrt() * (features > 0)
 
     def end_task(self, task: Task) -> None:
         features, labels, grown = (
