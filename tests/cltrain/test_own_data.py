@@ -240,7 +240,7 @@ def test_a_class_order_is_given_or_seeded_apart_from_the_weights(arrays):
 def test_three_labels_run_with_no_option_and_no_test_part(tmp_path):
     labels = np.array([42, 3, 7] * 20)
     np.savez(tmp_path / "data.npz", X=labels[:, None] == [3, 7, 42], y=labels)
-    assert cltrain.run(dataset=tmp_path / "data.npz")["classes"] == [["3"], ["7"], ["42"]]
+    assert cltrain.run(dataset=tmp_path / "data.npz")["classes"] == [["3", "7", "42"]]
 
 
 class Flowing(data.IterableDataset):
@@ -273,7 +273,7 @@ def test_any_torch_dataset_trains_as_its_arrays_do(arrays, tmp_path):
         assert learned(cltrain.run(dataset=given_, stream=stream, **QUICK)) == expected
     pictures["train"].classes = NAMES
     alone = cltrain.run(dataset=data.Subset(pictures["train"], range(80)), **QUICK)
-    assert alone["classes"] == [["bird"], ["café"]]
+    assert alone["classes"] == [["bird", "café"]]
 
 
 @pytest.mark.parametrize(

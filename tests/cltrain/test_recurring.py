@@ -54,7 +54,7 @@ def accuracy(trained, part):
     ids=lambda case: "-".join(case.values()),
 )
 def test_five_weekly_updates_are_each_scored_on_their_own_samples(arrays, tmp_path, case):
-    trained = learn_weekly(arrays, tmp_path, **case)
+    trained = learn_weekly(arrays, tmp_path, heads="shared", **case)
     results = trained.results
     assert trained.class_names == results["class_names"] == list("012345")
     assert results["classes"] == [list(map(str, classes)) for classes in WEEKS]
@@ -121,7 +121,8 @@ def test_a_grown_folder_keeps_its_tasks_and_resumes(arrays, tmp_path):
     photos, names = tmp_path / "photos", ["cat", "dog", "ant"]
     as_folders(photos, week(arrays, 0), names, [""])
     first = cltrain.run(dataset=photos, out=tmp_path / "a", method="er", **BASE)
-    for row, (pixels, label) in enumerate(zip(*list(week(arrays, 1).values())[:2], strict=True)):
+    later = week(arrays, 1)
+    for row, (pixels, label) in enumerate(zip(later["x_train"], later["y_train"], strict=True)):
         save_image(photos / names[label] / f"later{row}.png", pixels)
     with pytest.warns(Notice, match=r"\(cat\) are taken as those"):
         second = cltrain.run(continue_from=tmp_path / "a", out=tmp_path / "b", checkpoint_every=1)

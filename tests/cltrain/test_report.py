@@ -204,7 +204,7 @@ def test_each_class_has_its_accuracy_and_its_row_of_the_confusion_matrix(folder)
     with (folder / "report" / "classes.csv").open(encoding="utf-8-sig") as table:
         rows = list(csv.reader(table))[1:]
     assert [row[0].lstrip("'") for row in rows] == NAMES
-    assert [rows[label][1][:4] for label in range(3)] == ["75.0", "100.", "0.00"]
+    assert [row[1] for row in rows[:4]] == ["75.0", "100.0", "0.0", ""]
     assert (folder / "report" / "confusion.png").read_bytes().startswith(b"\x89PNG")
     group = runs.gather([folder], None).groups[0]
     names, matrix = classes.confusion(group, most=2)

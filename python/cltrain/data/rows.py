@@ -56,7 +56,7 @@ class Chooser:
             train = [rows[:n] for rows, n in zip(train, kept, strict=True)]
         for number, rows in earlier.items():
             if not len(test[number]):
-                test[number] = rows[~torch.isin(rows, train[number])]
+                test[number] = rows[~torch.isin(rows, train[number])] if config.validation else rows
         return Rows(train, test)
 
     def holding(self, config: Config, members: Members) -> Rows:

@@ -87,8 +87,6 @@ def group_of(plugin: Any) -> str:
 
 def why_no_relearning(settings: Settings) -> str | None:
     """Why the run cannot learn a class in a second task, or None if it can."""
-    if settings.config.heads == "per-task":
-        return "with --heads per-task, a class belongs to one task: leave that option out"
     for name, kind in (
         {settings.config.method: settings.strategy} | dict(settings.plugins)
     ).items():
@@ -96,6 +94,8 @@ def why_no_relearning(settings: Settings) -> str | None:
             methods = registry.built_in(METHOD)
             able = (m for m in methods if registry.find(m, METHOD)[1].relearns_classes)
             return f"{name} cannot learn a class again. These methods can: {', '.join(able)}"
+    if settings.config.heads == "per-task":
+        return "with --heads per-task, a class belongs to one task: run with --heads shared"
     return None
 
 
