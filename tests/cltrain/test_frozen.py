@@ -65,13 +65,14 @@ def test_a_backbone_that_the_user_froze_is_scored_once_unless_its_statistics_mov
 
 def test_freezing_is_training_the_head_alone_and_goes_on_to_new_classes(arrays, tmp_path):
     old, options = of_classes(arrays, range(4)), SMALL | {"method": "er", "tasks": 2}
+    options |= {"epochs": 10, "lr": 0.5}
     by_hand, by_flag = Counting(4), Counting(4)
     by_hand.body.requires_grad_(False)
     cltrain.run(model=by_hand, dataset=old, **options)
     cltrain.run(model=by_flag, dataset=old, freeze=True, out=tmp_path / "old", **options)
     assert relative_error(by_flag.head.weight, by_hand.head.weight) < 1e-5
     trained = cltrain.load(tmp_path / "old", model=Counting(4))
-    results = trained.learn(arrays, out=tmp_path / "new", epochs=30, lr=0.5)
+    results = trained.learn(arrays, out=tmp_path / "new")
     loaded = cltrain.load(tmp_path / "new", model=Counting(4))
     right = [
         name == str(y)

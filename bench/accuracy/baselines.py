@@ -1,0 +1,38 @@
+"""The newer baselines and the papers' rivals. Each `tune` part scores on a validation split only."""
+
+from bench.accuracy import koppa, pronc
+from bench.accuracy.split_mnist import command_line
+from bench.accuracy.study import Options, Study, print_head, print_row, scores
+
+MNIST: Options = {"preset": "mnist-finetune", "buffer_size": 500}
+ETF_CANDIDATES = [
+    MNIST | {"method": name, "method_options": {"align": align, "distill": distill}}
+    for name in ("pronc", "nct")
+    for align, distill in ((5, 5), (18, 170), (18, 500), (60, 600))
+]
+CIFAR_CANDIDATES = [
+    *(pronc.method("erace", lr) for lr in (0.03, 0.1)),
+    *(pronc.method("wa", lr) for lr in (0.03, 0.1)),
+]
+# BiC and WA improve on their own training without a correction, which is BiC with none to fit.
+CIFAR = [pronc.method(name, 0.1) for name in ("er", "erace", "bic", "wa")]
+PRETRAINED: dict[str, Options] = {
+    "Streaming LDA": {"method": "slda"},
+    "FeCAM": {"method": "fecam"},
+    "SLCA": {"method": "slca", "epochs": 2, "batch_size": 16},
+    "InfLoRA": {"method": "inflora", "epochs": 2, "batch_size": 16},
+    "HiDe-Prompt": {"method": "hide", "epochs": 2, "batch_size": 16},
+}
+
+if __name__ == "__main__":
+    study = Study(__doc__, ["tune-mnist", "tune-cifar100", "test-cifar100", "pretrained"])
+    print_head("Options", "Class-IL", "Task-IL")
+    rows = {"tune-mnist": ETF_CANDIDATES, "tune-cifar100": CIFAR_CANDIDATES, "test-cifar100": CIFAR}
+    for options in rows.get(study.part, []):
+        is_test = study.part.startswith("test")
+        held_out = {} if is_test else {"validation": 0.1}
+        runs = study.run(options | held_out, range(3) if is_test else [100])
+        print_row(f"`{command_line(options)}`", *scores(runs))
+    for name, options in PRETRAINED.items() if study.part == "pretrained" else ():
+        runs = study.measure(koppa.train_and_score, options | koppa.TEST | {"routers": {}}, [0])
+        print_row(name, *scores([run[""] for run in runs]))
