@@ -3,6 +3,7 @@
 from bench.accuracy import koppa, pronc
 from bench.accuracy.split_mnist import command_line
 from bench.accuracy.study import Options, Study, print_head, print_row, scores
+from cltrain.methods.shared.distilling import DistilsWithExemplars
 
 MNIST: Options = {"preset": "mnist-finetune", "buffer_size": 500}
 ETF_CANDIDATES = [
@@ -14,8 +15,8 @@ CIFAR_CANDIDATES = [
     *(pronc.method("erace", lr) for lr in (0.03, 0.1)),
     *(pronc.method("wa", lr) for lr in (0.03, 0.1)),
 ]
-# BiC and WA improve on their own training without a correction, which is BiC with none to fit.
-CIFAR = [pronc.method(name, 0.1) for name in ("er", "erace", "bic", "wa")]
+UNCORRECTED = "bench.accuracy.baselines:Uncorrected"
+CIFAR = [pronc.method(name, 0.1) for name in ("er", "erace", UNCORRECTED, "bic", "wa")]
 PRETRAINED: dict[str, Options] = {
     "Streaming LDA": {"method": "slda"},
     "FeCAM": {"method": "fecam"},
@@ -23,6 +24,11 @@ PRETRAINED: dict[str, Options] = {
     "InfLoRA": {"method": "inflora", "epochs": 2, "batch_size": 16},
     "HiDe-Prompt": {"method": "hide", "epochs": 2, "batch_size": 16},
 }
+
+
+class Uncorrected(DistilsWithExemplars):
+    """The training of BiC and WA without their corrections, which is what both improve on."""
+
 
 if __name__ == "__main__":
     study = Study(__doc__, ["tune-mnist", "tune-cifar100", "test-cifar100", "pretrained"])
