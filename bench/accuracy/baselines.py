@@ -1,4 +1,4 @@
-"""The newer baselines and the papers' rivals. Each `tune` part scores on a validation split only."""
+"""The newer baselines and the papers' rivals. A `tune` part scores on validation data only."""
 
 from bench.accuracy import koppa, pronc
 from bench.accuracy.split_mnist import command_line

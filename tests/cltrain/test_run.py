@@ -34,7 +34,9 @@ def test_replay_remembers_what_fine_tuning_forgets(arrays):
 @pytest.mark.parametrize(("preset", "curvature"), [("paper", "kfac"), ("official", "diagonal")])
 @pytest.mark.parametrize("method", METHODS)
 def test_refresh_wraps_every_method_on_the_native_kernels(arrays, method, preset, curvature):
-    options = QUICK | {"method": method} | ({"lr": 3e-3} if method == "vcl" else {})  # it uses Adam
+    options = (
+        QUICK | {"method": method} | ({"lr": 3e-3} if method in ("vcl", "pass") else {})
+    )  # Adam
     if METHODS[method].own_head:
         options["train_per_class"] = 12
     outcome = cltrain.run(

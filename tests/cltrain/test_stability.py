@@ -29,7 +29,7 @@ def test_analysis_changes_no_bit_and_its_parts_add_up(arrays, method):
     own = outcome["analysis"]
     parts = own["igg"] + own["cgg"] + own["empirical_forgetting"]
     assert own["expected_forgetting"] == pytest.approx(parts, abs=1e-12)
-    assert (own["cga"] != 0) == (method not in FROZEN)  # they take no later step
+    assert (own["cga"] != 0) == (method not in (*FROZEN, "hide"))  # no step moves an old task
     assert own["empirical_forgetting"] != 0
 
 

@@ -22,6 +22,9 @@ from tests.cltrain.test_resume import ending
 NAMES = ["bird", "café", "cat, tabby", "dog", "fox", "猫"]
 BASE = {"epochs": 2, "batch_size": 8, "buffer_size": 36, "train_per_class": 12, "device": "cpu"}
 
+# These start afresh, or are meant for features that are already good.
+LONGER = {"gdumb": {"epochs": 16}, "slca": {"lr": 0.1, "method.backbone_factor": 0.3}}
+
 
 def score(trained, arrays):
     return 100 * np.mean(
@@ -37,7 +40,7 @@ def score(trained, arrays):
 )
 def test_every_method_predicts_as_it_was_scored_and_goes_on_to_a_new_task(arrays, tmp_path, case):
     np.savez(tmp_path / "old.npz", **(old := of_classes(arrays, range(4))))
-    options = suited(BASE | case)
+    options = suited(BASE | case | LONGER.get(case["method"], {}))
     first = cltrain.run(dataset=tmp_path / "old.npz", tasks=2, out=tmp_path / "first", **options)
     trained = cltrain.load(tmp_path / "first", device="cpu")
     assert score(trained, old) == pytest.approx(first["summary"]["class_il"])

@@ -36,7 +36,7 @@ class BiC(DistilsWithExemplars):
         self.corrections = torch.cat([self.corrections, none], 1)
 
     def corrected(self, logits: Tensor) -> Tensor:
-        scales, shifts = self.corrections
+        scales, shifts = self.corrections[:, : logits.shape[1]]  # A teacher's head may be narrower.
         return logits[:, : len(scales)] * scales + shifts
 
     def scores(self, outputs: Outputs) -> Tensor:
