@@ -11,12 +11,20 @@ ETF_CANDIDATES = [
     for name in ("pronc", "nct")
     for align, distill in ((5, 5), (18, 170), (18, 500), (60, 600))
 ]
+SHORT: Options = {"train_per_class": 500, "epochs": 2}
+SHORT_MNIST = [
+    SHORT | {"method": name}
+    for name in ("finetune", "er", "erace", "mas", "bic", "wa", "csrel", "slda", "fecam", "slca")
+] + [
+    SHORT | {"method": "pass"},
+    *(SHORT | {"method": name, "augment": True, "batch_size": 64} for name in ("prd", "co2l")),
+]
 CIFAR_CANDIDATES = [
     *(pronc.method("erace", lr) for lr in (0.03, 0.1)),
     *(pronc.method("wa", lr) for lr in (0.03, 0.1)),
 ]
 UNCORRECTED = "bench.accuracy.baselines:Uncorrected"
-CIFAR = [pronc.method(name, 0.1) for name in ("er", "erace", UNCORRECTED, "bic", "wa")]
+CIFAR = [pronc.method(name, 0.1) for name in ("erace", UNCORRECTED, "bic", "wa")]
 PRETRAINED: dict[str, Options] = {
     "Streaming LDA": {"method": "slda"},
     "FeCAM": {"method": "fecam"},
@@ -30,15 +38,21 @@ class Uncorrected(DistilsWithExemplars):
     """The training of BiC and WA without their corrections, which is what both improve on."""
 
 
+PARTS = {
+    "tune-mnist": ETF_CANDIDATES,
+    "tune-cifar100": CIFAR_CANDIDATES,
+    "test-mnist": SHORT_MNIST,
+    "test-cifar100": CIFAR,
+}
+
 if __name__ == "__main__":
-    study = Study(__doc__, ["tune-mnist", "tune-cifar100", "test-cifar100", "pretrained"])
+    study = Study(__doc__, [*PARTS, "pretrained"])
     print_head("Options", "Class-IL", "Task-IL")
-    rows = {"tune-mnist": ETF_CANDIDATES, "tune-cifar100": CIFAR_CANDIDATES, "test-cifar100": CIFAR}
-    for options in rows.get(study.part, []):
+    for options in PARTS.get(study.part, []):
         is_test = study.part.startswith("test")
         held_out = {} if is_test else {"validation": 0.1}
         runs = study.run(options | held_out, range(3) if is_test else [100])
         print_row(f"`{command_line(options)}`", *scores(runs))
     for name, options in PRETRAINED.items() if study.part == "pretrained" else ():
-        runs = study.measure(koppa.train_and_score, options | koppa.TEST | {"routers": {}}, [0])
+        runs = study.measure(koppa.train_and_score, options | koppa.TEST | {"routers": {}}, [0, 1])
         print_row(name, *scores([run[""] for run in runs]))

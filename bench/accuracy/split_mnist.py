@@ -7,6 +7,7 @@ from cltrain.config.fields import flag
 PUBLISHED = {
     "mnist-finetune": "19.60 / 94.94",
     "mnist-ewc": "20.46 / 98.39",
+    "mnist-si": "19.27 / 96.00",
     "mnist-lwf": "19.62 / 94.11",
     "mnist-er-200": "80.43 / 97.86",
     "mnist-er-500": "86.12 / 99.04",
@@ -16,6 +17,7 @@ PUBLISHED = {
     "mnist-gem-500": "85.99 / 98.71",
     "mnist-agem-500": "46.66 / 98.93",
     "mnist-icarl-500": "70.10 / 98.32",
+    "mnist-gdumb-500": "90.2",  # Prabhu et al. (2020)
     "mnist-joint": "95.57 / 99.51",
 }
 # That paper has no row for these, so they take fine-tuning's settings.
