@@ -141,7 +141,8 @@ def _labels_of(stage: Stage) -> list[list[int]]:
     """Each task's classes, by the run's numbers."""
     if "labels" in stage:
         return stage["labels"]
-    first, labels = stage["start"][1], []
+    first = stage["start"][1]
+    labels: list[list[int]] = []
     for task in stage["plan"]:
         is_new_domain = bool(labels) and task == stage["plan"][0]
         labels.append(

@@ -20,7 +20,7 @@ def resnet32(sample_shape: Sequence[int], classes: int) -> nn.Module:
     widths = [16] * 6 + [32] * 5 + [64] * 5
     blocks = list(map(Block, widths, widths[1:]))
     for block in blocks[5::5]:
-        block.shortcut = _Subsample()
+        block.add_module("shortcut", _Subsample())
     stem = _convolution(sample_shape[0], 16, 3), nn.ReLU(inplace=True)
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, classes)
     model = nn.Sequential(*stem, *blocks, *head)

@@ -144,8 +144,8 @@ def _anytime(groups: Sequence[Group]) -> Figure:
     for group, style in _styled(groups):
         curves = [run["anytime"] for run in group.outcomes if run.get("anytime")]
         for seed, curve in enumerate(curves):
-            look = style | {"marker": None, "alpha": 0.7, "label": None if seed else _label(group)}
-            axes.plot(curve["samples"], curve["accuracy"], **look)
+            style.update(marker=None, alpha=0.7, label=None if seed else _label(group))
+            axes.plot(curve["samples"], curve["accuracy"], **style)
     axes.set(xlabel="Training samples", ylabel="Accuracy (%)")
     axes.grid()
     _legend_below(figure, axes, len(groups))
