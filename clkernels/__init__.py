@@ -14,6 +14,7 @@ from clkernels.ops.dispatch import (
 )
 from clkernels.ops.dots import multi_add_, multi_dot, multi_gram
 from clkernels.ops.etf import etf_classify, etf_logits, etf_loss
+from clkernels.ops.gradient_squares import accumulate_gradient_squares_
 from clkernels.ops.kfac import kfac_ascent_, kronecker_factor
 from clkernels.ops.ova import ova_loss, ova_predict, ova_scores
 from clkernels.ops.penalty import quadratic_penalty, quadratic_penalty_
@@ -28,6 +29,7 @@ __all__ = [
     "BackendError",
     "FallbackWarning",
     "KernelCheck",
+    "accumulate_gradient_squares_",
     "accumulate_squares_",
     "analysis",
     "assemble_batch",

@@ -20,12 +20,14 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from clkernels.backends.reference.batch import Recipe
+from clkernels.backends.reference.gradient_squares import Geometry
 from clkernels.backends.reference.prompts import Pool
 from clkernels.backends.triton import (
     ascent,
     batch,
     dots,
     etf,
+    gradient_squares,
     ova,
     penalty,
     projection,
@@ -113,9 +115,26 @@ def run_replay_ops() -> None:
         batch.assemble_batch([images], [None], recipe, out)
 
 
+def run_gradient_squares() -> None:
+    """Convolutions in both memory formats, and a linear layer on tokens as a 1 × 1 convolution."""
+    for outputs, channels, image, taps, dtype, layout in (
+        (64, 64, (32, 32), 3, torch.float32, torch.channels_last),
+        (40, 20, (7, 7), 3, torch.float32, torch.contiguous_format),
+        (3072, 768, (1, 64), 1, torch.bfloat16, torch.channels_last),
+    ):
+        inputs, grads = (
+            torch.empty(4, width, *image, dtype=dtype, memory_format=layout)
+            for width in (channels, outputs)
+        )
+        total, padding = torch.empty(outputs, channels, taps, taps), (taps // 2, taps // 2)
+        geometry = Geometry((1, 1), padding, padding, (1, 1))
+        gradient_squares.accumulate_gradient_squares_(total, inputs, grads, geometry)
+
+
 def launches() -> list[Any]:
     with mock.patch.object(triton.JITFunction, "run", autospec=True) as launch:
         run_replay_ops()
+        run_gradient_squares()
         run_list_ops(torch.float32, "meta", 62)
         run_list_ops(torch.bfloat16, "cpu", 1)
         run_list_ops(torch.float16, "meta", 1)
@@ -196,8 +215,14 @@ def fits(source: ASTSource, options: dict[str, Any], capability: int) -> bool:
     return passed
 
 
-def interpret() -> int:
-    tests = [sys.executable, "-m", "pytest", "-q", "tests", "-k", "interpreted"]
+def is_in_family(kernel: Any, family: str | None) -> bool:
+    """A family's kernels are in the file of its name, or in one with `_kernels` appended."""
+    return family in (None, kernel.fn.__module__.rpartition(".")[2].removesuffix("_kernels"))
+
+
+def interpret(family: str | None) -> int:
+    path = f"tests/ops/test_{family}.py" if family else "tests"
+    tests = [sys.executable, "-m", "pytest", "-q", path, "-k", "interpreted"]
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     return subprocess.run(tests, cwd=ROOT, env=environment, check=False).returncode
 
@@ -205,7 +230,11 @@ def interpret() -> int:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--compile-only", action="store_true", help="skip the interpreter")
-    compile_only = parser.parse_args().compile_only
+    parser.add_argument("--only", metavar="FAMILY", help="check one op family, such as squares")
+    chosen = parser.parse_args()
+    calls = [call for call in launches() if is_in_family(call.args[0], chosen.only)]
+    if not calls:
+        parser.error(f"clkernels/backends/triton has no kernels for {chosen.only}")
     print(f"Triton {triton.__version__}")
-    all_fit = compile_for_gpus(launches())
-    sys.exit((not compile_only and interpret()) or not all_fit)
+    all_fit = compile_for_gpus(calls)
+    sys.exit((not chosen.compile_only and interpret(chosen.only)) or not all_fit)

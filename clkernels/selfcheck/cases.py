@@ -13,6 +13,7 @@ from clkernels.ops.ascent import fisher_ascent_
 from clkernels.ops.batch import assemble_batch
 from clkernels.ops.dots import multi_add_, multi_dot, multi_gram
 from clkernels.ops.etf import etf_classify, etf_logits, etf_loss
+from clkernels.ops.gradient_squares import accumulate_gradient_squares_
 from clkernels.ops.kfac import kfac_ascent_
 from clkernels.ops.ova import ova_loss, ova_predict, ova_scores
 from clkernels.ops.penalty import quadratic_penalty, quadratic_penalty_
@@ -59,6 +60,14 @@ def _squares(draw: Draw) -> list[Tensor]:
     totals = [draw(*shape).float() for shape in _SHAPES]
     accumulate_squares_(totals, [draw(11, *shape) for shape in _SHAPES])
     return totals
+
+
+def _gradient_squares(draw: Draw) -> list[Tensor]:
+    linear, convolution = draw(80, 48).float(), draw(70, 13, 3, 3).float()
+    accumulate_gradient_squares_(linear, draw(3, 20, 48), draw(3, 20, 80))
+    images, grads = draw(2, 13, 7, 6), draw(2, 70, 4, 3)
+    accumulate_gradient_squares_(convolution, images, grads, stride=2, padding=1)
+    return [linear, convolution]
 
 
 def _kfac_ascent(draw: Draw) -> list[Tensor]:
@@ -208,6 +217,7 @@ CASES: dict[str, Case] = {
     "reservoir_draw": _draw_rows,
     "fisher_ascent_": _ascent,
     "accumulate_squares_": _squares,
+    "accumulate_gradient_squares_": _gradient_squares,
     "kfac_ascent_": _kfac_ascent,
     "quadratic_penalty": lambda draw: [quadratic_penalty(*_lists(draw, 3))],
     "quadratic_penalty_": _added_penalty,
@@ -228,6 +238,7 @@ CASES: dict[str, Case] = {
 }
 
 WITH_PRODUCTS = {
+    _gradient_squares,
     _kfac_ascent,
     _etf_logits,
     _etf_logits_backward,

@@ -5,6 +5,7 @@
 #include "batch.h"
 #include "dots.h"
 #include "etf.h"
+#include "gradient_squares.h"
 #include "mixing.h"
 #include "ova.h"
 #include "penalty.h"
@@ -35,6 +36,7 @@ const CpuKernels kernels = {
     {dots_chunk<kGramSide>, dots_chunk<kGramSide, true>},
     add_chunk,
     assemble_samples,
+    {kOutputPanel, pack_inputs, pack_grads, add_gradient_squares},
 };
 
 }  // namespace clk::CLK_ISA

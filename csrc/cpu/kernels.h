@@ -112,6 +112,39 @@ struct MixingGradients {
   float *by_prompts, *by_cosines;
 };
 
+// One spatial axis of a convolution. Output position p and kernel tap t read input position
+// p × stride + t × dilation − padding.
+struct ConvolutionAxis {
+  int64_t inputs, outputs, taps, stride, padding, dilation;
+};
+
+// Fp32 values [samples, channels, positions]. One of the last two strides is 1.
+struct Activations {
+  const float* data;
+  int64_t channels, sample_stride, channel_stride, position_stride;
+};
+
+// The input channels of one register tile of per-sample gradients.
+constexpr int kInputBlock = 6;
+
+// A few samples of a convolution's inputs and output gradients, and the dense total
+// [output channels, input channels, taps] that their squared weight gradients are added to.
+struct GradientSquares {
+  Activations inputs, grads;
+  ConvolutionAxis vertical, horizontal;
+  int64_t samples;
+  float* packed_inputs;  // [samples, blocks of input channels, positions, kInputBlock]
+  float* total;
+};
+
+struct GradientSquaresKernels {
+  int64_t panel;  // the output channels of one register tile
+  void (*pack_inputs)(const GradientSquares&, int64_t sample, int64_t begin, int64_t end);
+  void (*pack_grads)(const GradientSquares&, int64_t first_output, float* packed);
+  void (*add_blocks)(const GradientSquares&, int64_t first_output, const float* packed,
+                     int64_t begin, int64_t end, float* squares);
+};
+
 template <class Task>
 using RowKernel = void (*)(const Task&, int64_t begin, int64_t end);
 
@@ -139,6 +172,7 @@ struct CpuKernels {
   void (*add)(const Entry<kAddOperands>&, const Chunk&, float alpha);
   // Room for two images' bytes, and for 2 × kMostLanes floats a channel.
   void (*assemble)(const Assembly&, int64_t begin, int64_t end, uint8_t* bytes, float* statistics);
+  GradientSquaresKernels gradient_squares;
 };
 
 // kernels.cpp is compiled once for each.

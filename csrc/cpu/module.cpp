@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "batch_ops.h"
+#include "gradient_squares_op.h"
 #include "list_ops.h"
 #include "row_ops.h"
 #include "survey.h"
@@ -14,6 +15,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("reservoir_draw", clk::reservoir_draw, without_gil);
   module.def("fisher_ascent", clk::fisher_ascent, without_gil);
   module.def("accumulate_squares", clk::accumulate_squares, without_gil);
+  module.def("gradient_squares", clk::gradient_squares, without_gil);
   module.def("quadratic_penalty", clk::quadratic_penalty, without_gil);
   module.def("dot", clk::dot, without_gil);
   module.def("gram", clk::gram, without_gil);
