@@ -16,7 +16,7 @@ import cltrain
 from bench.accuracy.study import print_head, print_row
 from bench.runs import plain, protocol
 from bench.runs.protocol import ALPHA, BATCH, BETA, BUFFER, LR, TASKS, Job, Outcome
-from cltrain.config.settings import Config
+from cltrain.config.options import Config
 from cltrain.data import sources
 from cltrain.data.tasks import split
 
@@ -107,9 +107,9 @@ def main() -> None:
             {name: protocol.in_new_process(measure, name, data, method, seed) for name in names}
             for seed in range(rounds)
         ]
-        ours = statistics.median(own[names[0]][0].seconds for own in runs)
+        ours = statistics.median(one_round[names[0]][0].seconds for one_round in runs)
         for name in names:
-            outcomes, peaks = zip(*(own[name] for own in runs), strict=True)
+            outcomes, peaks = zip(*(one_round[name] for one_round in runs), strict=True)
             print_row(method * (name == names[0]), name, *_cells(outcomes, ours), round(max(peaks)))
 
 

@@ -4,21 +4,22 @@ from collections.abc import Sequence
 
 from rich.table import Column, Table
 
-from cltrain.config.options import METHODS
 from cltrain.config.presets import PRESETS
-from cltrain.config.settings import resolve
 from cltrain.data.names import DATASETS
 from cltrain.output import display
+from cltrain.strategy import registry
 
 
 def _preset(name: str) -> tuple[str, ...]:
-    config = resolve({"preset": name}).config
-    return name, config.method, config.dataset, config.model.partition(".")[0]
+    preset = PRESETS[name]
+    return name, preset["method"], preset["dataset"], preset["model"].partition(".")[0]
 
 
 def main(what: str | None = None) -> int:
+    """Prints the tables of methods, data sets and presets, or one of them."""
+    methods = registry.installed() | registry.built_in(registry.METHOD)
     tables: dict[str, tuple[tuple[str, ...], Sequence[tuple[str, ...]]]] = {
-        "methods": (("--method", ""), [(name, own.summary) for name, own in METHODS.items()]),
+        "methods": (("--method", ""), [(name, entry.summary) for name, entry in methods.items()]),
         "datasets": (
             ("--dataset", ""),
             [
@@ -28,7 +29,7 @@ def main(what: str | None = None) -> int:
         ),
         "presets": (("--preset", "method", "data set", "model"), list(map(_preset, PRESETS))),
     }
-    for (first, *others), rows in (own for name, own in tables.items() if what in (None, name)):
+    for (first, *others), rows in (t for name, t in tables.items() if what in (None, name)):
         columns = (Column(title, overflow="fold") for title in others)
         table = Table(Column(first, no_wrap=True), *columns, box=display.BOX, pad_edge=False)
         for row in rows:

@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from cltrain.config.options import METHODS
-from cltrain.config.settings import Config
+from cltrain.config.options import Config
 from cltrain.data.exhaustion import raise_if_exhausted
 from cltrain.data.transform import PRECISIONS, Transform
 from cltrain.errors import InputError
@@ -26,6 +25,7 @@ BUILT_IN = ["mlp", *CONVOLUTIONAL]
 
 
 def check_name(name: str) -> None:
+    """Refuses an unknown --model before any data is read."""
     if factory.is_named(name):
         factory.find(name)
     elif name not in BUILT_IN:
@@ -36,15 +36,17 @@ def check_name(name: str) -> None:
 
 def prepare(
     config: Config,
-    own: nn.Module | None,
+    given: nn.Module | None,
     some: Tensor,
     classes: int,
     seed: int,
     loads_weights: bool = True,
+    *,
+    own_head: bool = False,
 ) -> tuple[Network, Transform]:
     """The model on the device of `some` samples, and what turns such samples into its inputs."""
-    model, expected = own, None
-    if own is None and config.model not in BUILT_IN and not factory.is_named(config.model):
+    model, expected = given, None
+    if given is None and config.model not in BUILT_IN and not factory.is_named(config.model):
         from cltrain.models import pretrained
 
         chosen = config if loads_weights else dataclasses.replace(config, weights="random")
@@ -60,11 +62,12 @@ def prepare(
     if config.channels_last or (config.channels_last is False and config.model in CONVOLUTIONAL):
         layout = torch.channels_last if config.channels_last else torch.contiguous_format
         model.to(memory_format=layout)
-    _check_fit(model.to(example.device), example, 0 if METHODS[config.method].own_head else classes)
+    _check_fit(model.to(example.device), example, 0 if own_head else classes)
     return Network(model, example, PRECISIONS[config.precision]), transform
 
 
 def build(name: str, sample_shape: Sequence[int], classes: int) -> nn.Module:
+    """A built-in model with random weights."""
     if name == "mlp":
         return mlp(sample_shape, classes)
     if len(sample_shape) != 3:
