@@ -87,3 +87,29 @@ def without_profiler_hook(step: Any) -> Any:
 def end_allocating_to_pool(device: torch.device, pool: Any) -> None:
     """Tells the CUDA allocator that a capture into the pool has ended. It raises if it knew."""
     torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+"""The base class of every batch normalisation layer."""
+in_func_transform = torch._C._are_functorch_transforms_active
+"""(): whether a transform of `torch.func`, such as `grad` or `vmap`, is running."""
+
+
+def check_input_dimensions(norm: BatchNorm, inputs: Tensor) -> None:
+    """Raises the layer's usual error if the inputs have the wrong number of dimensions."""
+    norm._check_input_dim(inputs)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module runs a hook, be it the module's or one for all modules."""
+    every = nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every._global_forward_hooks
+        or every._global_forward_pre_hooks
+        or every._global_backward_hooks
+        or every._global_backward_pre_hooks
+    )

@@ -139,3 +139,31 @@ def test_end_allocating_to_pool():
     if torch.cuda.is_available():
         with pytest.raises(RuntimeError):
             torch_private.end_allocating_to_pool(torch.device("cuda:0"), (0, 12345))
+
+
+def test_BatchNorm():
+    for kind in (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d):
+        assert kind.forward is torch_private.BatchNorm.forward
+    assert issubclass(torch.nn.SyncBatchNorm, torch_private.BatchNorm)
+
+
+def test_in_func_transform():
+    found = [torch_private.in_func_transform()]
+    torch.func.grad(lambda x: found.append(torch_private.in_func_transform()) or x)(torch.ones(()))
+    assert found == [False, True]
+
+
+def test_check_input_dimensions():
+    torch_private.check_input_dimensions(torch.nn.BatchNorm1d(2), torch.ones(3, 2))
+    with pytest.raises(ValueError, match="4D"):
+        torch_private.check_input_dimensions(torch.nn.BatchNorm2d(2), torch.ones(3, 2))
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_has_hooks(kind, monkeypatch):
+    layer, every = torch.nn.ReLU(), torch.nn.modules.module
+    monkeypatch.setattr(every, "_global_is_full_backward_hook", None)  # removing a hook leaves it
+    for owner, prefix in ((layer, "register"), (every, "register_module")):
+        with getattr(owner, f"{prefix}_{kind}_hook")(print):
+            assert torch_private.has_hooks(layer)
+        assert not torch_private.has_hooks(layer)

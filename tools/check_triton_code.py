@@ -20,11 +20,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from clkernels.backends.reference.batch import Recipe
+from clkernels.backends.reference.batch_norm import Layer, Running
 from clkernels.backends.reference.gradient_squares import Geometry
 from clkernels.backends.reference.prompts import Pool
 from clkernels.backends.triton import (
     ascent,
     batch,
+    batch_norm,
     dots,
     etf,
     gradient_squares,
@@ -131,9 +133,24 @@ def run_gradient_squares() -> None:
         gradient_squares.accumulate_gradient_squares_(total, inputs, grads, geometry)
 
 
+def run_batch_norm() -> None:
+    for channels, side, dtype, layout, adds in (
+        (64, 32, torch.float32, torch.channels_last, True),
+        (64, 8, torch.bfloat16, torch.contiguous_format, False),
+        (20, 7, torch.float16, torch.channels_last, False),
+    ):
+        images = torch.empty(96, channels, side, side, dtype=dtype, memory_format=layout)
+        vector, residual = torch.empty(channels), images if adds else None
+        layer = Layer([1, 63, 32], vector, vector, relu=True)
+        running = Running(vector, vector, torch.tensor(0), None if adds else 0.1)
+        statistics = batch_norm.forward(images, images, residual, layer, running, 1e-5)
+        batch_norm.backward(images, residual, images, images, residual, statistics, layer)
+
+
 def launches() -> list[Any]:
     with mock.patch.object(triton.JITFunction, "run", autospec=True) as launch:
         run_replay_ops()
+        run_batch_norm()
         run_gradient_squares()
         run_list_ops(torch.float32, "meta", 62)
         run_list_ops(torch.bfloat16, "cpu", 1)

@@ -1,5 +1,6 @@
 """Modules to drop into a network."""
 
+from clkernels.nn.batch_norm import batch_norm_act, batch_segments
 from clkernels.nn.etf import ProgressiveETF
 from clkernels.nn.growth import grow_linear
 from clkernels.nn.ova import OVAHead
@@ -7,4 +8,4 @@ from clkernels.nn.prefix import PrefixViT
 from clkernels.nn.prompts import PromptPool
 from clkernels.nn.replay import ReplayBuffer
 
-__all__ = ["OVAHead", "PrefixViT", "ProgressiveETF", "PromptPool", "ReplayBuffer", "grow_linear"]
+__all__ = ["OVAHead", "PrefixViT", "ProgressiveETF", "PromptPool", "ReplayBuffer", "batch_norm_act", "batch_segments", "grow_linear"]

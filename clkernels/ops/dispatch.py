@@ -63,6 +63,14 @@ class Kernels:
                 record[self.op] = "+".join(sorted([*earlier, backend]))
         return self.by_backend[backend]
 
+    def is_fused(self, device: torch.device, dtype: torch.dtype) -> bool:
+        """Whether a call would get a fused kernel, or a backend that `use_backend` has named."""
+        if _forced is not None:
+            return True
+        if (backend := self._defaults.get(key := (device, dtype))) is None:
+            backend = self._defaults[key] = self._fastest(device, [dtype])
+        return backend != "reference"
+
     def explain(self, device: torch.device, dtype: torch.dtype) -> Choice:
         obstacles = self.obstacles(device, dtype)
         for backend, obstacle in obstacles.items():

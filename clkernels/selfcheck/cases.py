@@ -11,6 +11,7 @@ from torch import Tensor
 
 from clkernels.ops.ascent import fisher_ascent_
 from clkernels.ops.batch import assemble_batch
+from clkernels.ops.batch_norm import segment_batch_norm
 from clkernels.ops.dots import multi_add_, multi_dot, multi_gram
 from clkernels.ops.etf import etf_classify, etf_logits, etf_loss
 from clkernels.ops.gradient_squares import accumulate_gradient_squares_
@@ -198,6 +199,22 @@ def _assemble(draw: Draw) -> list[Tensor]:
     ]
 
 
+def _batch_norm(draw: Draw) -> list[Tensor]:
+    outputs = []
+    for layout, adds in ((torch.channels_last, True), (torch.contiguous_format, False)):
+        inputs, residual, grad = (
+            draw(9, 20, 8, 6).contiguous(memory_format=layout).requires_grad_() for _ in range(3)
+        )
+        weight, bias = (draw(20).float().requires_grad_() for _ in range(2))
+        batches = torch.tensor(3, device=inputs.device)
+        running = draw(20).float(), draw(20).float().abs(), batches
+        options = {"residual": residual, "momentum": None} if adds else {}
+        output = segment_batch_norm(inputs, [6, 1, 2], weight, bias, *running, relu=True, **options)
+        trained = [inputs, weight, bias, *[residual] * adds]
+        outputs += [output, *running, *torch.autograd.grad(output, trained, grad)]
+    return outputs
+
+
 def _insert(draw: Draw) -> list[Tensor]:
     stores = [draw(20, 1040), draw(20, 3)]
     state = torch.tensor([*_RNG, 0], device=stores[0].device)
@@ -213,6 +230,8 @@ def _draw_rows(draw: Draw) -> list[Tensor]:
 
 CASES: dict[str, Case] = {
     "assemble_batch": _assemble,
+    "segment_batch_norm": _batch_norm,
+    "segment_batch_norm_backward": _batch_norm,
     "reservoir_update_": _insert,
     "reservoir_draw": _draw_rows,
     "fisher_ascent_": _ascent,

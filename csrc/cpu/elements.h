@@ -48,6 +48,8 @@ struct Span {
       : data(entry.data[operand] ? entry.at(operand, chunk.begin) : nullptr),
         stored(entry.dtype[operand]) {}
 
+  CLK_INLINE Span(char* address, Dtype dtype) : data(address), stored(dtype) {}
+
   CLK_INLINE Dtype dtype() const { return AllFloat32 ? Dtype::kFloat32 : stored; }
 
   template <class... Count>

@@ -25,8 +25,6 @@ class AlignedFloats {
   float* data() const { return reinterpret_cast<float*>(lines_.get()); }
 };
 
-inline int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
-
 // Each element of the total gets its samples in order, so the threads do not change the result.
 inline void gradient_squares(uintptr_t total, ActivationsArgument inputs, ActivationsArgument grads,
                              int64_t samples, AxisArgument vertical, AxisArgument horizontal,

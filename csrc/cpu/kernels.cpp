@@ -3,6 +3,7 @@
 
 #include "ascent.h"
 #include "batch.h"
+#include "batch_norm.h"
 #include "dots.h"
 #include "etf.h"
 #include "gradient_squares.h"
@@ -37,6 +38,8 @@ const CpuKernels kernels = {
     add_chunk,
     assemble_samples,
     {kOutputPanel, pack_inputs, pack_grads, add_gradient_squares},
+    kNormForward,
+    kNormBackward,
 };
 
 }  // namespace clk::CLK_ISA

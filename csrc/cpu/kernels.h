@@ -145,6 +145,36 @@ struct GradientSquaresKernels {
                      int64_t begin, int64_t end, float* squares);
 };
 
+// The tensors of a batch normalisation, all dense and of one dtype and memory order.
+struct NormTensors {
+  char* inputs;
+  char* residual;  // forward only, and may be null
+  char* grad;      // backward only
+  // Backward through a ReLU after a residual sum: the forward's output, whose sign masks the
+  // gradient, and the residual's gradient, which is the masked one. Otherwise both are null.
+  char *output, *masked;
+  char* result;  // the output, or the inputs' gradient
+  Dtype dtype;
+  bool relu;
+};
+
+// The rows of a table of per-channel numbers. With c = x − mean, the output is c × scale + bias,
+// and the inputs' gradient is grad × scale − c × slope − offset.
+enum NormCoefficient { kMean, kScale, kBias, kSlope, kOffset, kNormCoefficients };
+
+// Some elements of one segment: `runs` runs of `length` consecutive elements. Element i of a run
+// takes column i mod `period` of the coefficients and the sums. The period is in whole vectors.
+struct NormPiece {
+  int64_t begin, length, runs, run_stride, period;
+  const float* coefficients;  // [kNormCoefficients, period]
+};
+
+struct NormKernels {
+  // Adds to [2, period] sums: of x and x² in the forward pass, and of grad and grad × x backward.
+  void (*sum)(const NormTensors&, const NormPiece&, double* sums);
+  void (*write)(const NormTensors&, const NormPiece&);
+};
+
 template <class Task>
 using RowKernel = void (*)(const Task&, int64_t begin, int64_t end);
 
@@ -173,6 +203,7 @@ struct CpuKernels {
   // Room for two images' bytes, and for 2 × kMostLanes floats a channel.
   void (*assemble)(const Assembly&, int64_t begin, int64_t end, uint8_t* bytes, float* statistics);
   GradientSquaresKernels gradient_squares;
+  NormKernels norm_forward, norm_backward;
 };
 
 // kernels.cpp is compiled once for each.

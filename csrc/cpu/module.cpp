@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "batch_norm_op.h"
 #include "batch_ops.h"
 #include "gradient_squares_op.h"
 #include "list_ops.h"
@@ -11,6 +12,8 @@
 PYBIND11_MODULE(_cpu, module) {
   const pybind11::call_guard<pybind11::gil_scoped_release> without_gil;
   module.def("assemble_batch", clk::assemble_batch, without_gil);
+  module.def("batch_norm", clk::batch_norm, without_gil);
+  module.def("batch_norm_backward", clk::batch_norm_backward, without_gil);
   module.def("reservoir_update", clk::reservoir_update, without_gil);
   module.def("reservoir_draw", clk::reservoir_draw, without_gil);
   module.def("fisher_ascent", clk::fisher_ascent, without_gil);

@@ -37,6 +37,8 @@ inline void use_instruction_set(const std::string& name) {
   throw std::invalid_argument("this processor cannot run " + name);
 }
 
+inline int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
+
 // Long enough for the prefetcher to pay off, short enough to share a small model among threads.
 constexpr int32_t kChunkSize = 32768;
 

@@ -2,32 +2,43 @@
 
 from torch import Tensor, nn
 
+import clkernels as ck
+from cltrain.models.small import FusedSequential
 
-def _convolution(before: int, after: int, kernel: int, stride: int = 1) -> nn.Sequential:
+
+def _convolution(before: int, after: int, kernel: int, stride: int = 1) -> list[nn.Module]:
     convolution = nn.Conv2d(before, after, kernel, stride, padding=kernel // 2, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(after))
+    return [convolution, nn.BatchNorm2d(after)]
 
 
 class Block(nn.Module):
+    """Two convolutions and a shortcut. A block that widens the image's channels halves its size."""
+
     def __init__(self, before: int, after: int) -> None:
         super().__init__()
         stride = 1 if before == after else 2
-        self.first = _convolution(before, after, 3, stride)
-        self.second = _convolution(after, after, 3)
-        self.shortcut = nn.Identity() if stride == 1 else _convolution(before, after, 1, stride)
-        # A module, so that the features before it can be read.
+        self.first = FusedSequential(*_convolution(before, after, 3, stride), nn.ReLU(inplace=True))
+        self.second = nn.Sequential(*_convolution(after, after, 3))
+        self.shortcut = (
+            nn.Identity()
+            if stride == 1
+            else FusedSequential(*_convolution(before, after, 1, stride))
+        )
+        # This ReLU is a module, so that a hook can read the features before it.
         self.relu = nn.ReLU(inplace=True)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.relu(self.second(self.first(inputs).relu_()) + self.shortcut(inputs))
+        convolution, norm = self.second
+        hidden = convolution(self.first(inputs))
+        return ck.nn.batch_norm_act(norm, hidden, self.relu, self.shortcut(inputs))
 
 
 def resnet18(channels: int, classes: int, width: int) -> nn.Module:
     """`width` is 64 in the usual network and 20 in the slim one."""
     widths = [width * factor for factor in (1, 1, 1, 2, 2, 4, 4, 8, 8)]
     return nn.Sequential(
-        _convolution(channels, width, 3),
-        nn.ReLU(inplace=True),
+        FusedSequential(*_convolution(channels, width, 3), nn.ReLU(inplace=True)),
+        nn.Identity(),  # stored state dicts number the blocks from 2
         *map(Block, widths, widths[1:]),
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),

@@ -3,9 +3,25 @@
 import math
 from collections.abc import Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
+import clkernels as ck
 from cltrain.errors import InputError
+
+
+class FusedSequential(nn.Sequential):
+    """An `nn.Sequential` that runs each `nn.BatchNorm2d` and a ReLU after it as one op."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        layers = list(self)
+        while layers:
+            layer = layers.pop(0)
+            if isinstance(layer, nn.BatchNorm2d):
+                relu = layers.pop(0) if layers and isinstance(layers[0], nn.ReLU) else None
+                inputs = ck.nn.batch_norm_act(layer, inputs, relu)
+            else:
+                inputs = layer(inputs)
+        return inputs
 
 
 def mlp(sample_shape: Sequence[int], classes: int) -> nn.Module:
@@ -28,7 +44,7 @@ def convnet(sample_shape: Sequence[int], classes: int) -> nn.Module:
     if max(sides) > 32:
         layers.append(nn.AdaptiveAvgPool2d((height, width)))
     features = [nn.Flatten(), nn.Linear(64 * height * width, 256), nn.ReLU()]
-    return nn.Sequential(*layers, *features, nn.Linear(256, classes))
+    return FusedSequential(*layers, *features, nn.Linear(256, classes))
 
 
 def alexnet(sample_shape: Sequence[int], classes: int) -> nn.Module:
