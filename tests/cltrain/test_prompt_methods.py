@@ -128,7 +128,7 @@ def test_ranpac_is_ridge_regression_on_all_tasks(arrays, width):
     rows, targets = strategy.expanded(strategy.features(every)).double(), F.one_hot(every.labels)
     expected = torch.linalg.solve(rows.T @ rows + 3 * torch.eye(width), rows.T @ targets.double())
     assert relative_error(strategy.readout, expected) < 1e-4
-    assert len(strategy.root) == min(width, 240)
+    assert len(strategy.ridge.rows) == (240 if width > 240 else 0)
 
 
 def test_class_statistics_are_those_of_the_features():
@@ -166,13 +166,13 @@ def test_the_prompt_methods_default_to_adam_under_a_flag():
             {"model": "convnet", "weights": "pretrained"},
             "vision transformer, and Sequential is none",
         ),
-        ({"weight_decay": 1e-4}, "would wear away"),
+        ({"weight_decay": 1e-4}, "would shrink the classifier"),
         ({"model": "test_resnet"}, "ResNet is none"),
         ({"method_options": {"components": 2}}, "2 components is too small for 3 tasks"),
         ({"method_options": {"layers": 7}}, "into 7 blocks, of only 6"),
         ({"method_options": {"length": 3}}, "--method.length must be even"),
         ({"method_options": {"router": "prototypes", "prototypes": 1}}, "raise prototypes"),
-        ({"add": "ova"}, "--add ova does not go with koppa: choose a --method of l2p, dualprompt"),
+        ({"add": "ova"}, "--add ova does not go with koppa: choose a --method of coda, dualprompt"),
         ({"method": "l2p", "method_options": {"components": 3}}, "cannot choose 5 prompts"),
     ],
 )

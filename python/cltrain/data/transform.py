@@ -10,9 +10,12 @@ from torch import Tensor
 import clkernels as ck
 from cltrain.config.options import Config
 from cltrain.data.generators import generator_state, restore_generator
-from cltrain.errors import InputError
+from cltrain.data.levels import DARK
+from cltrain.errors import InputError, notify
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Inputs of a larger magnitude than this make training with the usual learning rates unstable.
+_LARGE = 100
 
 
 class ImageFormat(NamedTuple):
@@ -35,7 +38,7 @@ class Transform:
         colour = self._fused and some.shape[1] == 3
         self.augments = config.augment
         if self.augments is None:  # a crop or a flip would undo a task's own change
-            self.augments = colour and config.scenario == "classes"
+            self.augments = colour and config.scenario == "classes" and not config.freeze
         self.standardizes = config.standardize
         if self.standardizes is None:
             self.standardizes = colour or (expected is not None and some.dtype == torch.uint8)
@@ -53,6 +56,11 @@ class Transform:
             raise InputError(
                 f"the model takes images of {self._channels} channels, not {some.shape[1]}"
             )
+        self.passes_integers = not (
+            some.is_floating_point() or some.is_complex() or some.dtype == torch.uint8
+        )
+        """Whether integers reach the model as they are, as token ids must, or else as floats."""
+        self._chose_scaling = config.standardize is not None or bool(self.standardizes)
         self._dtype = PRECISIONS[config.precision]
         self._format = torch.channels_last if config.channels_last else torch.contiguous_format
         self._margin = min(some.shape[2:]) // 8 if images else 0  # the usual 4 pixels of CIFAR
@@ -69,9 +77,36 @@ class Transform:
         self.size = config.image_size if expected is None else expected.size
         self._resizes = self.size is not None and some.shape[2:] != (self.size, self.size)
 
+    def note_unusual_range(self, some: Tensor) -> None:
+        """Tells the user if samples would reach the model nearly black, or with large values."""
+        if self.passes_integers or some.is_complex() or some.dtype == torch.bool:
+            return
+        low, high = (float(value) for value in some.aminmax())
+        if self._fused and high < DARK:
+            notify(
+                f"the images are nearly black: their bytes range from {low:g} to {high:g} of 255. "
+                "If they have a smaller range or bit depth, scale them to 0 to 255"
+            )
+        elif some.dtype != torch.uint8 and max(-low, high) > _LARGE and not self._chose_scaling:
+            notify(
+                f"the inputs range from {low:g} to {high:g}, and reach the model unscaled. Scale "
+                "them or give --standardize true, or --standardize false if that is meant"
+            )
+
     def plain(self, stored: Tensor) -> Tensor:
         """The model's fp32 inputs for stored samples, without augmentation."""
         return self._assembled([stored], [None], False, torch.float32)
+
+    def traceable(self, stored: Tensor) -> Tensor:
+        """As `plain`, in ops that any exporter knows."""
+        if self._channels is not None:
+            stored = stored.expand(-1, self._channels, -1, -1)
+        inputs = self._in_plain_torch([stored], [None], False)
+        if not self._resizes or self.size is None:
+            return inputs
+        # Resizing is linear, and runtimes differ in their own, so it is stored as two matrices.
+        rows, columns = (_resizing(side, self.size).to(inputs) for side in inputs.shape[2:])
+        return rows @ inputs @ columns.T
 
     def augmented(self, stores: list[Tensor], rows: list[Tensor | None]) -> Tensor:
         """The given rows of each store, augmented and joined into one batch for a training step."""
@@ -125,6 +160,8 @@ class Transform:
         pairs = zip(stores, rows, strict=True)
         stored = torch.cat([store if r is None else store.index_select(0, r) for store, r in pairs])
         inputs = _scaled(self._crop_and_flip(stored) if random else stored)
+        if not (self.passes_integers or inputs.is_floating_point() or inputs.is_complex()):
+            inputs = inputs.float()
         if self._mean is None or self._spread is None:
             return inputs
         shape = (-1, *[1] * (inputs.dim() - 2))
@@ -138,6 +175,16 @@ class Transform:
         crops = windows[torch.arange(count, device=device), :, top, left]
         flipped = torch.rand(count, 1, 1, 1, generator=generator, device=device) < 0.5
         return torch.where(flipped, crops.flip(3), crops)
+
+
+def _resizing(before: int, after: int) -> Tensor:
+    """The matrix [after, before] of antialiased bicubic resizing along one axis."""
+    scale = before / after
+    centres = (torch.arange(after, dtype=torch.float64)[:, None] + 0.5) * scale
+    x = (torch.arange(before, dtype=torch.float64) + 0.5 - centres).abs() / max(scale, 1)
+    near, far = (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2
+    weights = torch.where(x < 1, near, far * (x < 2))
+    return weights / weights.sum(1, keepdim=True)
 
 
 def _scaled(stored: Tensor) -> Tensor:

@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from cltrain.config.options import Config
+from cltrain.config.options import BUILT_IN_MODELS, Config
 from cltrain.data.exhaustion import raise_if_exhausted
+from cltrain.data.form import Needs
 from cltrain.data.transform import PRECISIONS, Transform
 from cltrain.errors import InputError
-from cltrain.models import factory
-from cltrain.models.network import Network
+from cltrain.models import adapting, factory
+from cltrain.models.network import Network, logits_in
 from cltrain.models.resnet import resnet18
 from cltrain.models.small import alexnet, convnet, mlp
 
@@ -21,7 +22,7 @@ CONVOLUTIONAL: dict[str, Callable[[Sequence[int], int], nn.Module]] = {
     "resnet18": lambda shape, classes: resnet18(shape[0], classes, width=64),
     "slim-resnet18": lambda shape, classes: resnet18(shape[0], classes, width=20),
 }
-BUILT_IN = ["mlp", *CONVOLUTIONAL]
+BUILT_IN = list(BUILT_IN_MODELS)
 
 
 def check_name(name: str) -> None:
@@ -32,6 +33,17 @@ def check_name(name: str) -> None:
         from cltrain.models import pretrained  # timm takes seconds to load
 
         pretrained.check_name(name, BUILT_IN)
+
+
+def needs(config: Config, given: nn.Module | None) -> Needs:
+    """What the data's readers must know about the model, found without building it."""
+    if given is not None or factory.is_named(config.model):
+        return Needs(is_users=True)
+    if config.model in BUILT_IN:
+        return Needs()
+    from cltrain.models import pretrained
+
+    return Needs(side=pretrained.input_side(config.model))
 
 
 def prepare(
@@ -62,8 +74,16 @@ def prepare(
     if config.channels_last or (config.channels_last is False and config.model in CONVOLUTIONAL):
         layout = torch.channels_last if config.channels_last else torch.contiguous_format
         model.to(memory_format=layout)
+    if transform.passes_integers and not _takes(model.to(example.device), example):
+        transform.passes_integers = False
+        example = transform.plain(some[:2])
     _check_fit(model.to(example.device), example, 0 if own_head else classes)
-    return Network(model, example, PRECISIONS[config.precision]), transform
+    if loads_weights:  # A restored run has only blank samples here.
+        transform.note_unusual_range(some)
+    network = Network(model, example, PRECISIONS[config.precision])
+    if not own_head:  # Such a method freezes the model by itself.
+        adapting.restrict_training(network, config)
+    return network, transform
 
 
 def build(name: str, sample_shape: Sequence[int], classes: int) -> nn.Module:
@@ -88,10 +108,20 @@ def _check_whole(model: nn.Module) -> None:
         )
 
 
+def _takes(model: nn.Module, example: Tensor) -> bool:
+    """Whether the model runs on the example, as an embedding does on integers."""
+    try:
+        with torch.no_grad():
+            model.eval()(example)
+    except RuntimeError:
+        return False
+    return True
+
+
 def _check_fit(model: nn.Module, example: Tensor, classes: int) -> None:
     try:
         with torch.no_grad():
-            logits = model.eval()(example)
+            logits = logits_in(model.eval()(example))
     except (RuntimeError, ValueError, AssertionError) as error:
         raise_if_exhausted(error, "the model", "Lower --image-size")
         given = f"{example.dtype} {tuple(example.shape)}"
