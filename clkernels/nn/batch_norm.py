@@ -1,6 +1,7 @@
 """Running torch's BatchNorm layers on several batches in one pass, and fused with what follows."""
 
 import contextlib
+import functools
 import operator
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -105,7 +106,7 @@ def _checked_sizes(sizes: Sequence[int]) -> tuple[int, ...]:
 
 def _segmented_forward(norm: BatchNorm, input: Tensor, *more: Any, **keywords: Any) -> Tensor:
     """A layer's `forward` within `batch_segments`. Its first argument has torch's name."""
-    forward = getattr(norm, _REPLACED) or types.MethodType(type(norm).forward, norm)
+    forward = getattr(norm, _REPLACED) or functools.partial(type(norm).forward, norm)
     if not _uses_batch_statistics(norm):
         return forward(input, *more, **keywords)
     sizes = getattr(norm, _SIZES)

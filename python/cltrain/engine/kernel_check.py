@@ -13,6 +13,8 @@ from cltrain.strategy.component import is_built_in
 # Those of batches, of the replay memory, and of every kind of curvature.
 _BASIC = "assemble_batch", "reservoir_update_", "reservoir_draw"
 _OF_CURVATURE = "accumulate_squares_", "fisher_ascent_", "kfac_ascent_"
+_OF_BATCH_NORM = "segment_batch_norm", "segment_batch_norm_backward"
+_WITHOUT_BATCH_NORM = "mlp", "alexnet"
 
 
 def needed(settings: Settings, model: nn.Module | None) -> list[str] | None:
@@ -25,6 +27,8 @@ def needed(settings: Settings, model: nn.Module | None) -> list[str] | None:
     ops = [*_BASIC, *(op for kind in classes for op in kind.ops)]
     if settings.refresh or settings.natural:
         ops += _OF_CURVATURE
+    if config.model not in _WITHOUT_BATCH_NORM:
+        ops += _OF_BATCH_NORM
     if config.analyze:
         ops += ["multi_dot"]
     return list(dict.fromkeys(ops))

@@ -1,12 +1,15 @@
 """A step's loss: drawing the batches of a method's terms, passing them, and adding the terms up."""
 
 from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+import clkernels as ck
 from cltrain.data.samples import Samples
+from cltrain.engine.batch_statistics import BatchStatistics
 from cltrain.errors import InputError
 from cltrain.models.network import Outputs
 from cltrain.strategy import validation
@@ -14,6 +17,8 @@ from cltrain.strategy.base import Strategy, outputs_of
 from cltrain.strategy.component import Component, is_built_in, overridden_outside
 from cltrain.strategy.step import Step, assembled
 from cltrain.strategy.terms import Batch, LossTerm, Pick, Source, all_samples, new_samples
+
+_UNCHANGED = nullcontext()
 
 
 class Loss(NamedTuple):
@@ -31,10 +36,10 @@ class Objective:
         self.strategy, self.ranks = strategy, strategy.ranks
         self.components: list[Component] = [strategy, *strategy.plugins]
         self.has_users_code = not all(is_built_in(type(part)) for part in self.components)
-        # One pass over all batches is quicker. It would change BatchNorm's statistics, and a
-        # user's `forward` is promised each batch as it was drawn.
-        has_statistics = any(hasattr(m, "running_mean") for m in strategy.model.modules())
-        self._joins_passes = not (has_statistics or overridden_outside(strategy, "forward"))
+        # One pass over all batches is quicker, but a user's `forward` is promised each batch as
+        # it was drawn.
+        self._may_join = not overridden_outside(strategy, "forward")
+        self._norms = BatchStatistics(strategy.network)
         self._terms: list[LossTerm] | None = None
 
     def reset(self) -> None:
@@ -84,7 +89,8 @@ class Objective:
 
     def loss(self, step: Step) -> Loss:
         """Changes no state of the method, so it may be called again at other weights."""
-        outputs = self._outputs(step, together=self._joins_passes)
+        with self.segments(step):
+            outputs = self._outputs(step, together=self._joins(step))
         views = dict(
             zip(step.batches, zip(step.batches.values(), outputs, strict=True), strict=True)
         )
@@ -103,12 +109,25 @@ class Objective:
             total = 0 * logits.sum()
         return Loss(total, logits if logits.shape[0] == new else logits[:new])
 
+    def segments(self, step: Step) -> AbstractContextManager[None]:
+        """The context of the step's passes. Its backward pass needs it too, because a model with
+        activation checkpointing repeats the forward pass there."""
+        if self._norms.layers and self._joins(step):
+            return ck.nn.batch_segments(self._norms.layers, step.sizes())
+        return _UNCHANGED
+
     def new_samples_loss(self, step: Step, logits: Tensor) -> Tensor:
         """The cross-entropy of the new samples alone."""
         labels, loss = step.stored.labels, self.strategy.label_loss.loss
         if not step.is_shared:
             return loss(labels, logits)
         return self.ranks.weight(len(labels)) * loss(labels[self.ranks.share], logits)
+
+    def _joins(self, step: Step) -> bool:
+        """Whether the step's batches go through the model in one pass."""
+        if len(step.batches) == 1 or not self._may_join:
+            return False
+        return not self._norms.layers or self._norms.can_keep_apart(step.sizes())
 
     def _value(self, term: LossTerm, batch: Batch, outputs: Outputs) -> Any:
         value: Any = term.loss(batch, outputs)
@@ -133,9 +152,8 @@ class Objective:
         strategy.network, strategy.model = teacher, teacher.model
         try:
             with torch.no_grad():
-                together = not overridden_outside(strategy, "forward")
                 plain = step.with_each_batch(noise=[None] * len(step.batches))
-                return step.with_each_batch(teacher=self._outputs(plain, together=together))
+                return step.with_each_batch(teacher=self._outputs(plain, together=self._may_join))
         finally:
             strategy.network, strategy.model = learning
 

@@ -105,7 +105,8 @@ class Stepper:
             return part(losses[0])
 
         value = self._averaging(compute)
-        (value if self.scaler is None else self.scaler.scale(value)).backward()
+        with self.objective.segments(step):
+            (value if self.scaler is None else self.scaler.scale(value)).backward()
         return losses[0]
 
     def zero_grad(self) -> None:

@@ -1,8 +1,10 @@
 """ResNet-18 for small images: a 3×3 stem and no pooling after it."""
 
+import torch
 from torch import Tensor, nn
 
 import clkernels as ck
+from clkernels.torch_private import has_hooks
 from cltrain.models.small import FusedSequential
 
 
@@ -28,6 +30,15 @@ class Block(nn.Module):
         self.relu = nn.ReLU(inplace=True)
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return self._unfused(inputs)
+        else:  # TorchScript leaves out only a branch, not the rest of a function.
+            return self._unfused(inputs) if has_hooks(self.second) else self._fused(inputs)
+
+    def _unfused(self, inputs: Tensor) -> Tensor:
+        return self.relu(self.second(self.first(inputs)) + self.shortcut(inputs))
+
+    def _fused(self, inputs: Tensor) -> Tensor:
         convolution, norm = self.second
         hidden = convolution(self.first(inputs))
         return ck.nn.batch_norm_act(norm, hidden, self.relu, self.shortcut(inputs))

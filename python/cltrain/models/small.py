@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 import clkernels as ck
@@ -12,7 +13,15 @@ from cltrain.errors import InputError
 class FusedSequential(nn.Sequential):
     """An `nn.Sequential` that runs each `nn.BatchNorm2d` and a ReLU after it as one op."""
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            for layer in self:
+                input = layer(input)
+        else:
+            input = self._fused(input)
+        return input
+
+    def _fused(self, inputs: Tensor) -> Tensor:
         layers = list(self)
         while layers:
             layer = layers.pop(0)
