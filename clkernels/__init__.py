@@ -14,8 +14,8 @@ from clkernels.ops.dispatch import (
 )
 from clkernels.ops.dots import multi_add_, multi_dot, multi_gram
 from clkernels.ops.etf import etf_classify, etf_logits, etf_loss
-from clkernels.ops.gradient_squares import accumulate_gradient_squares_
 from clkernels.ops.exporting import export_decompositions
+from clkernels.ops.gradient_squares import accumulate_gradient_squares_
 from clkernels.ops.kfac import kfac_ascent_, kronecker_factor
 from clkernels.ops.ova import ova_loss, ova_predict, ova_scores
 from clkernels.ops.penalty import quadratic_penalty, quadratic_penalty_

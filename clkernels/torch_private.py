@@ -33,6 +33,17 @@ def dispatch_mode_class() -> type:
     return TorchDispatchMode
 
 
+def ops_are_intercepted() -> bool:
+    """Whether a mode, a transform of `torch.func`, a tracer or the profiler would see an op."""
+    return bool(
+        dispatch_modes()
+        or torch._C._is_torch_function_mode_enabled()
+        or in_func_transform()
+        or torch._C._is_tracing()
+        or torch._C._autograd._profiler_enabled()
+    )
+
+
 def key_after_autograd(keys: Any) -> str:
     """The name of the dispatch key that follows autograd in an op's key set, such as "CPU"."""
     return (keys & torch._C._after_autograd_keyset).highestPriorityTypeId().name

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 from clkernels import torch_private
 
@@ -167,3 +168,21 @@ def test_has_hooks(kind, monkeypatch):
         with getattr(owner, f"{prefix}_{kind}_hook")(print):
             assert torch_private.has_hooks(layer)
         assert not torch_private.has_hooks(layer)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_ops_are_intercepted():
+    found = []
+
+    def note(value):
+        found.append(torch_private.ops_are_intercepted())
+        return value + 1
+
+    one = torch.ones(())
+    note(one)
+    for watcher in (torch.device("cpu"), FlopCounterMode(display=False), torch.profiler.profile()):
+        with watcher:
+            note(one)
+    torch.func.grad(note)(one)
+    torch.jit.trace(note, one, check_trace=False)
+    assert found == [False] + [True] * 5

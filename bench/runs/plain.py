@@ -14,8 +14,9 @@ def _step(
     model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, *targets: Tensor
 ) -> Tensor:
     """With labels alone ER; with labels, stored logits and replayed labels DER++."""
-    sizes = [len(part) for part in targets]
-    if len(sizes) == 1 or isinstance(model[0], nn.Flatten):  # type: ignore[index]
+    sizes, is_mlp = [len(part) for part in targets], isinstance(model[0], nn.Flatten)  # type: ignore[index]
+    x = x if is_mlp else x.contiguous(memory_format=torch.channels_last)
+    if len(sizes) == 1 or is_mlp:
         logits = model(x).split(sizes) if sizes[1:] else [model(x)]
     else:  # BatchNorm takes each batch alone
         logits = [model(part) for part in x.split(sizes)]

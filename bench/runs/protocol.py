@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from cltrain import models
+from cltrain.models.resnet import Block
+from cltrain.models.small import FusedSequential
 
 TASKS, BATCH, BUFFER, LR, ALPHA, BETA = 5, 32, 500, 0.03, 0.1, 0.5
 T = TypeVar("T")
@@ -29,9 +31,23 @@ class Job(NamedTuple):
         return int(self.test[1].max()) + 1
 
     def network(self) -> nn.Module:
+        """The built-in model in torch's own layers, with its weights in channels_last."""
         torch.manual_seed(self.seed)
         images = self.test[0]
-        return models.build(self.model, images.shape[1:], self.classes).to(images.device)
+        return unfused(models.build(self.model, images.shape[1:], self.classes)).to(images.device)
+
+
+class _PlainBlock(Block):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.relu(self.second(self.first(inputs)).add_(self.shortcut(inputs)))
+
+
+def unfused(model: nn.Module) -> nn.Module:
+    """Takes our kernels out of a built-in model."""
+    plain = {FusedSequential: nn.Sequential, Block: _PlainBlock}
+    for module in model.modules():
+        module.__class__ = plain.get(type(module), type(module))
+    return model
 
 
 class Outcome(NamedTuple):

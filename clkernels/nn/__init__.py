@@ -8,4 +8,13 @@ from clkernels.nn.prefix import PrefixViT
 from clkernels.nn.prompts import PromptPool
 from clkernels.nn.replay import ReplayBuffer
 
-__all__ = ["OVAHead", "PrefixViT", "ProgressiveETF", "PromptPool", "ReplayBuffer", "batch_norm_act", "batch_segments", "grow_linear"]
+__all__ = [
+    "OVAHead",
+    "PrefixViT",
+    "ProgressiveETF",
+    "PromptPool",
+    "ReplayBuffer",
+    "batch_norm_act",
+    "batch_segments",
+    "grow_linear",
+]

@@ -47,7 +47,9 @@ def batch_segments(model: nn.Module, sizes: Sequence[int]) -> Iterator[None]:
         elif isinstance(module, torch.jit.ScriptModule) and hasattr(module, "running_mean"):
             raise TypeError("a TorchScript BatchNorm cannot take segments: pass the Python model")
     names = "forward", _SIZES, _REPLACED
-    before = [{name: vars(layer)[name] for name in names if name in vars(layer)} for layer in layers]
+    before = [
+        {name: vars(layer)[name] for name in names if name in vars(layer)} for layer in layers
+    ]
     try:
         for layer in layers:
             state = vars(layer)

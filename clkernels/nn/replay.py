@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from clkernels import torch_private
+from clkernels.ops import reservoir
 from clkernels.ops.layout import beside
-from clkernels.ops.reservoir import reservoir_draw, reservoir_update_
 
 _PREFIX = "columns."
 
@@ -56,8 +56,7 @@ class ReplayBuffer(nn.Module):
             self._grow(count.known + inputs.shape[0])
         try:
             values = [given[name] for name in self.columns]
-            values = [own.detach() if own.requires_grad else own for own in values]
-            reservoir_update_(
+            reservoir.update_(
                 list(self.columns.values()), values, torch_private.own_buffers(self)["state"]
             )
         except (AttributeError, TypeError, ValueError):
@@ -72,7 +71,7 @@ class ReplayBuffer(nn.Module):
 
     def draw(self, count: int) -> Tensor:
         """The indices of `count` distinct samples, or of all while there are fewer."""
-        return reservoir_draw(
+        return reservoir.draw(
             torch_private.own_buffers(self)["state"], self._room(), self.available(count)
         )
 

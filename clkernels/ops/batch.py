@@ -10,6 +10,7 @@ from torch import Tensor
 
 from clkernels import torch_private
 from clkernels.backends.native import batch as native
+from clkernels.backends.native import shortcuts
 from clkernels.backends.reference import batch as reference
 from clkernels.ops import checks, layout
 from clkernels.ops.dispatch import Kernels, implementations
@@ -55,7 +56,9 @@ def assemble_batch(
     if not images:
         raise ValueError("images has no tensors")
     statistics = _per_channel("mean", mean, images[0]), _per_channel("std", std, images[0])
-    return _OP(images, rows, *statistics, padding, flip, rng, dtype, memory_format == _FORMATS[1])
+    arguments = images, rows, *statistics, padding, flip, rng, dtype
+    batch = _KERNELS.shortcut(shortcuts.assemble_batch, images[0], *arguments, memory_format)
+    return _OP(*arguments, memory_format == _FORMATS[1]) if batch is None else batch
 
 
 def _per_channel(name: str, values: Tensor | Sequence[float] | None, like: Tensor) -> Tensor | None:

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 from clkernels.backends import triton
-from clkernels.backends.native import modules
+from clkernels.backends.native import modules, shortcuts
 from clkernels.backends.native.table import DTYPE_CODES
 
 # The device type that each fused backend runs on.
 DEVICE_TYPES = {"cpu": "cpu", "cuda": "cuda", "triton": "cuda"}
+_CPU = torch.device("cpu")
 
 
 class BackendError(RuntimeError):
@@ -51,25 +52,28 @@ class Kernels:
 
     def choose(self, device: torch.device, dtypes: Collection[torch.dtype]) -> Callable[..., Any]:
         if _forced is None:
-            if (backend := self._defaults.get(key := (device, *dtypes))) is None:
-                backend = self._defaults[key] = self._fastest(device, dtypes)
+            backend = self._default(device, dtypes)
         elif obstacle := self._unsuited(_forced, device, dtypes) or _missing(_forced, device):
             raise BackendError(f"the {_forced!r} backend cannot serve {self.op}: {obstacle}")
         else:
             backend = _forced
-        for record in _records:
-            earlier = record.setdefault(self.op, backend).split("+")
-            if backend not in earlier:
-                record[self.op] = "+".join(sorted([*earlier, backend]))
+        self._record(backend)
         return self.by_backend[backend]
+
+    def shortcut(self, function: Callable[..., Any], tensor: object, *arguments: Any) -> Any:
+        """Tries a function of `shortcuts` if the C++ kernel would serve a call on this tensor.
+
+        It returns None if the op itself must be called.
+        """
+        if not shortcuts.may_take(tensor) or (_forced or self._default(_CPU, ())) != "cpu":
+            return None
+        if (result := function(*arguments)) is not None:
+            self._record("cpu")
+        return result
 
     def is_fused(self, device: torch.device, dtype: torch.dtype) -> bool:
         """Whether a call would get a fused kernel, or a backend that `use_backend` has named."""
-        if _forced is not None:
-            return True
-        if (backend := self._defaults.get(key := (device, dtype))) is None:
-            backend = self._defaults[key] = self._fastest(device, [dtype])
-        return backend != "reference"
+        return _forced is not None or self._default(device, (dtype,)) != "reference"
 
     def explain(self, device: torch.device, dtype: torch.dtype) -> Choice:
         obstacles = self.obstacles(device, dtype)
@@ -94,6 +98,16 @@ class Kernels:
 
     def is_retired(self, backend: str, device: torch.device) -> bool:
         return (backend, device.type, device.index or 0) in self._retired
+
+    def _default(self, device: torch.device, dtypes: Collection[torch.dtype]) -> str:
+        if (backend := self._defaults.get(key := (device, *dtypes))) is None:
+            backend = self._defaults[key] = self._fastest(device, dtypes)
+        return backend
+
+    def _record(self, backend: str) -> None:
+        for record in _records:
+            if (earlier := record.setdefault(self.op, backend)) != backend:
+                record[self.op] = "+".join(sorted({*earlier.split("+"), backend}))
 
     def _fused_for(self, device: torch.device) -> list[str]:
         return [name for name in self.by_backend if DEVICE_TYPES.get(name) == device.type]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from clkernels.backends.native import dots as native
+from clkernels.backends.native import shortcuts
 from clkernels.backends.reference import dots as reference
 from clkernels.backends.reference.rows import result_dtype
 from clkernels.ops import checks, layout
@@ -46,8 +47,10 @@ def multi_gram(lists: Sequence[Sequence[Tensor]]) -> Tensor:
 
 def multi_add_(ys: Sequence[Tensor], xs: Sequence[Tensor], *, alpha: float | Tensor = 1.0) -> None:
     """ys[i] += alpha·xs[i], in place. `alpha` may be on the device, where nothing waits for it."""
-    with torch.no_grad():
-        _ADD(as_list("ys", ys), as_list("xs", xs), as_scalar("alpha", alpha))
+    ys, xs = as_list("ys", ys), as_list("xs", xs)
+    if not (ys and _ADD_KERNELS.shortcut(shortcuts.multi_add_, ys[0], ys, xs, alpha)):
+        with torch.no_grad():
+            _ADD(ys, xs, as_scalar("alpha", alpha))
 
 
 def _lined_up(lists: dict[str, Tensors]) -> tuple[list[Tensors], set[torch.dtype]]:

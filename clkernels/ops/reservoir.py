@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from clkernels.backends.native import fast_checks
+from clkernels.backends.native import fast_checks, shortcuts
 from clkernels.backends.native import reservoir as native
 from clkernels.backends.reference import reservoir as reference
 from clkernels.ops import checks, layout
@@ -15,6 +15,19 @@ _UPDATE_KERNELS = Kernels(
 _DRAW_KERNELS = Kernels(
     "reservoir_draw", implementations(reference.draw, native.cpu_draw, native.cuda_draw)
 )
+
+
+def update_(stores: list[Tensor], values: list[Tensor], state: Tensor) -> None:
+    """Offers each row of the values to the stores. The values get no gradient."""
+    if not _UPDATE_KERNELS.shortcut(shortcuts.reservoir_update_, state, stores, values, state):
+        values = [new.detach() if new.requires_grad else new for new in values]
+        reservoir_update_(stores, values, state)
+
+
+def draw(state: Tensor, capacity: int, count: int) -> Tensor:
+    """The indices of `count` distinct rows among those that are held."""
+    rows = _DRAW_KERNELS.shortcut(shortcuts.reservoir_draw, state, state, capacity, count)
+    return reservoir_draw(state, capacity, count) if rows is None else rows
 
 
 def _update(stores: list[Tensor], values: list[Tensor], state: Tensor) -> None:

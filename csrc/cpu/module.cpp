@@ -7,6 +7,7 @@
 #include "gradient_squares_op.h"
 #include "list_ops.h"
 #include "row_ops.h"
+#include "shortcuts.h"
 #include "survey.h"
 
 PYBIND11_MODULE(_cpu, module) {
@@ -41,6 +42,12 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("survey_shapes", clk::survey::shapes);
   module.def("survey_apart", clk::survey::apart);
   module.def("survey_lists", clk::survey::lists);
+  pybind11::class_<clk::shortcuts::Reader>(module, "Shortcuts", pybind11::module_local())
+      .def(pybind11::init<pybind11::capsule, pybind11::object, pybind11::object>())
+      .def("assemble", clk::shortcuts::assemble)
+      .def("update", clk::shortcuts::update)
+      .def("draw", clk::shortcuts::draw)
+      .def("add", clk::shortcuts::add);
   module.def("instruction_sets", clk::instruction_sets);
   module.def("is_portable", [] { return clk::active == &clk::portable::kernels; });
   module.def("use_instruction_set", clk::use_instruction_set);

@@ -88,15 +88,11 @@ inline std::optional<py::list> shapes(const py::capsule& exchange, py::handle te
   return found;
 }
 
-// Whether no tensor of the first `written` groups shares memory with any other. Of any dtype.
-inline bool apart(const py::capsule& exchange, size_t written, const py::args& groups) {
-  std::vector<std::tuple<uintptr_t, uintptr_t, bool>> spans;
-  for (size_t group = 0; group < groups.size(); ++group) {
-    const auto add = [&](const Plain& tensor) {
-      spans.emplace_back(tensor.address, tensor.address + tensor.bits / 8 * tensor.size, group < written);
-    };
-    if (!each_plain<true>(exchange, groups[group], add)) return false;
-  }
+// Each tensor's first address, the one past its last, and whether it is written to.
+using Spans = std::vector<std::tuple<uintptr_t, uintptr_t, bool>>;
+
+// Whether no span that is written to meets any other. It sorts them.
+inline bool are_apart(Spans& spans) {
   std::sort(spans.begin(), spans.end());
   uintptr_t any_end = 0, written_end = 0;
   for (const auto& [begin, end, writes] : spans) {
@@ -105,6 +101,18 @@ inline bool apart(const py::capsule& exchange, size_t written, const py::args& g
     if (writes) written_end = end;
   }
   return true;
+}
+
+// Whether no tensor of the first `written` groups shares memory with any other. Of any dtype.
+inline bool apart(const py::capsule& exchange, size_t written, const py::args& groups) {
+  Spans spans;
+  for (size_t group = 0; group < groups.size(); ++group) {
+    const auto add = [&](const Plain& tensor) {
+      spans.emplace_back(tensor.address, tensor.address + tensor.bits / 8 * tensor.size, group < written);
+    };
+    if (!each_plain<true>(exchange, groups[group], add)) return false;
+  }
+  return are_apart(spans);
 }
 
 inline std::optional<Lists> lists(const py::capsule& exchange, const py::args& operands) {

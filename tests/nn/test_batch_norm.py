@@ -144,7 +144,10 @@ def test_second_derivatives_forward_mode_and_torch_func():
 
 
 def test_a_compiled_model_follows_the_sizes_and_is_not_compiled_again():
-    model, inputs = around(nn.BatchNorm2d(4), Residual(nn.ReLU())), torch.randn(12, 3, 8, 8)
+    model, inputs = (
+        around(nn.BatchNorm2d(4), nn.Tanh(), Residual(nn.ReLU())),
+        torch.randn(12, 3, 8, 8),
+    )
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     compiled(inputs)
     for sizes, stance in ((SIZES, "default"), ([6, 6], "default"), (SIZES, "fail_on_recompile")):
