@@ -1,36 +1,56 @@
-"""How a whole run's time grows with ten times the tasks, or ten times the classes."""
+"""How a whole run's time grows with ten times the tasks, or ten times the classes.
 
+Both bring ten times the samples and ten times the outputs, so the model's passes themselves grow
+by up to a hundred times, and more where every task is scored after each one.
+"""
+
+import contextlib
 import tempfile
-import time
 import warnings
 from typing import Any
+from unittest import mock
 
 import torch
 
 import cltrain
 from bench.accuracy.study import print_head, print_row
+from bench.runs.shares import Clock
+from cltrain.engine.objective import Objective
+from cltrain.engine.watch import Watch
+from cltrain.models.network import Network
 
-# For each of the tasks and the classes: a small run, and one with ten times as many.
-SIZES = {"tasks": [(20, 40), (200, 400)], "classes": [(2, 2000), (2, 20_000)]}
+# Tasks and classes: those of a small run, and of one with ten times as many.
+SIZES = {"tasks": [(20, 40), (200, 400)], "classes": [(2, 1000), (2, 10_000)]}
+PARTS: dict[str, list[tuple[Any, str]]] = {
+    "Passes": [(Objective, "loss"), (torch.Tensor, "backward"), (Network, "__call__")],
+    "Files": [(Watch, "save"), (Watch, "finish")],
+    "The rest": [],
+}
 
 
-def seconds(method: str, tasks: int, classes: int) -> float:
-    """Each class has four training and two test samples of 32 numbers."""
+def seconds(method: str, tasks: int, classes: int) -> list[float]:
+    """Those of each part. A class has two training samples and one test sample of 32 numbers."""
     data: list[Any] = []
-    for count in (4, 2):
+    for count in (2, 1):
         data += torch.randn(count * classes, 32), torch.arange(count * classes) % classes
-    options = {"method": method, "tasks": tasks, "epochs": 1, "buffer_size": 2 * classes}
-    with tempfile.TemporaryDirectory() as out:
-        start = time.perf_counter()
-        cltrain.run(dataset=data, out=out, batch_size=256, device="cpu", **options)  # type: ignore[arg-type]
-        return time.perf_counter() - start
+    options = {"method": method, "tasks": tasks, "epochs": 1, "buffer_size": classes}
+    clock = Clock()
+    with tempfile.TemporaryDirectory() as out, contextlib.ExitStack() as stack:
+        for part, calls in PARTS.items():
+            for owner, name in calls:
+                timed = clock.timed(part, getattr(owner, name), False)
+                stack.enter_context(mock.patch.object(owner, name, timed))
+        run = clock.timed("The rest", cltrain.run, False)
+        run(dataset=data, out=out, batch_size=256, device="cpu", **options)
+    return [clock.seconds[part] for part in PARTS]
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    print_head("Ten times the", "Method", "Seconds before", "Seconds after", "Ratio")
+    print_head("Ten times the", "Method", "Seconds", *PARTS)
     for what, sizes in SIZES.items():
         for method in ("er", "icarl"):
             seconds(method, 2, 4)
-            small, large = (seconds(method, *size) for size in sizes)
-            print_row(what, f"`{method}`", f"{small:.2f}", f"{large:.2f}", f"{large / small:.0f}")
+            small, large = ([sum(s), *s] for s in (seconds(method, *size) for size in sizes))
+            cells = (f"{a:.2f} → {b:.2f} ({b / a:.0f}×)" for a, b in zip(small, large, strict=True))
+            print_row(what, f"`{method}`", *cells)
