@@ -25,11 +25,11 @@ def main() -> None:
         rows = np.random.default_rng(0).permutation(len(archive[f"y_{part}"]))[:count]
         data |= {key: archive[key][rows] for key in (f"x_{part}", f"y_{part}")}
     warnings.simplefilter("ignore")
-    options = {"width": arguments.width}
-    start = time.process_time()
-    outcome = cltrain.run(
-        method="ranpac", method_options=options, dataset=data, tasks=1, device="cpu"
-    )
+    for width in (10, arguments.width):  # The first run only loads the modules.
+        start = time.process_time()
+        outcome = cltrain.run(
+            method="ranpac", method_options={"width": width}, dataset=data, tasks=1, device="cpu"
+        )
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(
         f"{time.process_time() - start:.1f} s of CPU time, "

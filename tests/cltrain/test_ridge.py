@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cltrain.methods.shared import ridge
+from cltrain.methods.shared.krylov import ShiftedSystems
 from tests.helpers import relative_error
 
 
@@ -51,3 +52,29 @@ def test_the_search_finds_the_best_of_all_strengths(count):
 
     best = min((10.0**power for power in range(-8, 9)), key=error)
     assert empty(60).add_and_choose(rows, targets, order) == best
+
+
+@given(rank=st.integers(1, 12), columns=st.integers(1, 4), repeats=st.booleans())
+def test_one_krylov_space_solves_every_shift_of_a_matrix_of_low_rank(rank, columns, repeats):
+    torch.manual_seed(0)
+    rows, targets = torch.randn(rank, 320).double(), torch.randn(320, columns).double()
+    targets[:, -1] = targets[:, 0 if repeats else -1]
+    systems = ShiftedSystems(rows.T @ rows, targets)
+    for shift in (1e6, 1e3, 1.0):
+        expected = torch.linalg.solve(rows.T @ rows + shift * torch.eye(320).double(), targets)
+        assert relative_error(systems.solve(shift), expected) < 2e-6
+
+
+def test_the_search_factorises_only_for_strengths_that_the_space_cannot_solve(monkeypatch):
+    (rows, targets), order = task(500, 320, 2), torch.randperm(500)
+    held, fitted = order.tensor_split([100])
+    errors = {
+        strength: (rows[held] @ solved(rows[fitted], targets[fitted], strength) - targets[held])
+        for strength in (10.0**power for power in range(-8, 9))
+    }
+    solve, factorised = ridge._solve, []
+    monkeypatch.setattr(ridge, "_BLOCK", 100)
+    monkeypatch.setattr(ridge, "_solve", lambda *given: factorised.append(given[2]) or solve(*given))
+    best = min(errors, key=lambda strength: errors[strength].norm())
+    assert empty(320).add_and_choose(rows, targets, order) == best
+    assert 0 < max(factorised) < 1000

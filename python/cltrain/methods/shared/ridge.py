@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cltrain.methods.shared.krylov import ShiftedSystems
+
 _STRENGTHS = [10.0**power for power in range(8, -9, -1)]
 # Blocks of this many rows keep BLAS at its peak, and waste little on a symmetric product.
 _BLOCK = 1024
@@ -82,15 +84,24 @@ def add_lower_(total: Tensor, rows: Tensor) -> Tensor:
     return total
 
 
+def _mirror_(gram: Tensor) -> Tensor:
+    """Fills in what `add_lower_` has left undefined. Its blocks on the diagonal are whole."""
+    for start in range(_BLOCK, len(gram), _BLOCK):
+        gram[:start, start : start + _BLOCK] = gram[start : start + _BLOCK, :start].T
+    return gram
+
+
 def _best_strength(gram: Tensor, known: Tensor, tested: Tensor, wanted: Tensor) -> float:
     """Lowers the strength tenfold until the held-out error has clearly begun to rise.
 
-    Each strength costs a Cholesky factorisation. One eigendecomposition would serve them all, but
-    it costs as much as dozens of those, and the search usually ends after four or five.
+    One Krylov space serves all the large strengths. Each of the others costs a Cholesky
+    factorisation, since an eigendecomposition would cost as much as dozens of those.
     """
-    best, least = _STRENGTHS[0], math.inf
+    best, least, systems = _STRENGTHS[0], math.inf, ShiftedSystems(_mirror_(gram), known)
     for strength in _STRENGTHS:
-        error = float((tested @ _solve(gram, known, strength) - wanted).norm())
+        if (fit := systems.solve(max(strength, _floor(gram)))) is None:
+            fit = _solve(gram, known, strength)
+        error = float((tested @ fit - wanted).norm())
         if error <= least:
             best, least = strength, error
         if error > 1.01 * least or strength <= _floor(gram):
