@@ -20,7 +20,7 @@ from bench.accuracy.study import print_head, print_row
 RANK = 256
 
 
-def step_errors(images: Tensor, labels: Tensor) -> None:
+def step_errors(images: Tensor, labels: Tensor, with_bf16: bool) -> None:
     """The damping is the mean of the Fisher's diagonal, as in the `paper` preset of `Refresh`."""
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     picks = torch.randperm(len(images))[:704]
@@ -68,6 +68,8 @@ def step_errors(images: Tensor, labels: Tensor) -> None:
             (f"rank {RANK}", low, False),
             (f"rank {RANK}, bf16 products", low, True),
         ):
+            if bf16 and not with_bf16:
+                continue
             errors = (steps(decomposed, relative * mean, bf16) - exact).norm(dim=1)
             size = sum(part.nbytes for factor in decomposed for part in factor) / 1e6
             cells = (f"{error:.1f}" for error in 100 * errors / exact.norm(dim=1))
@@ -110,18 +112,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["step", "tasks"])
     parser.add_argument("--dataset", required=True)
+    parser.add_argument("--bf16", action="store_true", help="also try bf16 products")
+    parser.add_argument("--seeds", type=int, default=5)
     arguments = parser.parse_args()
     archive = np.load(arguments.dataset)
     data = {key: torch.from_numpy(archive[key]) for key in archive if key[:2] in ("x_", "y_")}
     data |= {key: data[key] / 255 for key in ("x_train", "x_test")}
     torch.manual_seed(0)
     if arguments.part == "step":
-        return step_errors(data["x_train"], data["y_train"])
-    print_head("Method", "Options", "Accuracy over 5 seeds")
+        return step_errors(data["x_train"], data["y_train"], arguments.bf16)
+    print_head("Method", "Options", f"Accuracy over {arguments.seeds} seeds")
     variants: list[dict[str, Any]] = [{}, {"rank": RANK}, {"rank": RANK, "bf16_products": True}]
     for method in ("fine-tuning", "EWC", "refresh"):
-        for options in variants[: 1 if method == "fine-tuning" else None]:
-            runs = [accuracy(data, method, seed, **options) for seed in range(5)]
+        for options in variants[: 1 if method == "fine-tuning" else 2 + arguments.bf16]:
+            runs = [accuracy(data, method, seed, **options) for seed in range(arguments.seeds)]
             print_row(
                 method, options, f"{statistics.fmean(runs):.2f} ± {statistics.stdev(runs):.2f}"
             )
