@@ -211,7 +211,7 @@ STEPS: dict[str, Callable[[Machine], Rows]] = {
     "list-ops": lambda machine: benchmarks(
         machine, "ascent", "batch", "penalty", "dots", "squares", "reservoir"
     ),
-    "row-ops": lambda machine: benchmarks(machine, "etf", "prompts", "ova"),
+    "row-ops": lambda machine: benchmarks(machine, "batch_norm", "etf", "prompts", "ova"),
     "curvature": lambda machine: benchmarks(machine, "diagonal", "kfac", "steps"),
     "tiles": tiles,
     "sanitizer": sanitizer,

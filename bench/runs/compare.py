@@ -1,13 +1,15 @@
 """Whole runs of ER and DER++: clkernels, a plain loop and Avalanche, each in a process of its own.
 
-The contenders take turns, with another seed in each round.
+The contenders take turns, with another seed in each round. All keep their freed memory, as a run of
+clkernels does.
 """
 
 import argparse
+import functools
 import importlib.util
 import statistics
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from bench.runs.protocol import ALPHA, BATCH, BETA, BUFFER, LR, TASKS, Job, Outc
 from cltrain.config.options import Config
 from cltrain.data import sources
 from cltrain.data.tasks import split
+from cltrain.engine.heap import keeping_freed_memory
 
 OURS: dict[str, dict[str, Any]] = {
     "clkernels": {},
@@ -27,7 +30,12 @@ OURS: dict[str, dict[str, Any]] = {
     "clkernels `--graph false`": {"graph": False},
     "clkernels `--precision bf16`": {"precision": "bf16"},
 }
-PLAIN, BARE = "plain loop", "floor: the model's steps alone"
+PLAIN = "plain loop"
+LOOPS: dict[str, Callable[[Job], Outcome]] = {
+    PLAIN: plain.loop,
+    "plain loop, `torch.compile`": functools.partial(plain.loop, compiles=True),
+    "floor: the model's steps alone": plain.bare,
+}
 PEERS = {"Avalanche": False, "Avalanche, from ready tensors": True}
 
 
@@ -44,7 +52,9 @@ def _ours(data: dict[str, Any], method: str, seed: int, options: dict[str, Any])
 
 
 def _given(data: dict[str, Any]) -> Any:
-    return protocol.made_up(50_000, (3, 32, 32), 100) if data["dataset"] == "made-up" else None
+    if data["dataset"] != "made-up":
+        return None
+    return protocol.made_up(100 * (data.get("train_per_class") or 500), (3, 32, 32), 100)
 
 
 def _job(data: dict[str, Any], method: str, seed: int) -> Job:
@@ -71,9 +81,11 @@ def measure(name: str, data: dict[str, Any], method: str, seed: int) -> tuple[Ou
     elif name in PEERS:
         from bench.runs import peer
 
-        outcome = peer.avalanche(_job(data, method, seed), PEERS[name])
+        with keeping_freed_memory():
+            outcome = peer.avalanche(_job(data, method, seed), PEERS[name])
     else:
-        outcome = (plain.loop if name == PLAIN else plain.bare)(_job(data, method, seed))
+        with keeping_freed_memory():
+            outcome = LOOPS[name](_job(data, method, seed))
     return outcome, protocol.peak_mebibytes(data["device"])
 
 
@@ -92,20 +104,23 @@ def main() -> None:
     parser.add_argument("--dataset", default="fashion-mnist", help="made-up: noise like CIFAR-100")
     parser.add_argument("--data-dir", default=Config.data_dir)
     parser.add_argument("--model", default="mlp")
+    parser.add_argument("--train-per-class", type=int)
+    parser.add_argument("--one-process", action="store_true", help="quicker, but shares the peak")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--methods", nargs="+", default=["er", "derpp"], choices=["er", "derpp"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--without", nargs="*", default=[], help="words in contenders' names")
     data = vars(parser.parse_args())
     methods, rounds, without = (data.pop(key) for key in ("methods", "rounds", "without"))
+    apart = not data.pop("one_process")
+    run = functools.partial(protocol.in_new_process, measure) if apart else measure
     without += ["--graph", "bf16"] if data["device"] == "cpu" else ["--fused"]
     without += [] if importlib.util.find_spec("avalanche") else ["Avalanche"]
-    names = [n for n in (*OURS, PLAIN, *PEERS, BARE) if not any(word in n for word in without)]
+    names = [n for n in (*OURS, *PEERS, *LOOPS) if not any(word in n for word in without)]
     print_head("Method", "Code", "Seconds", "Range", "Time ÷ ours", "Steps", "Class-IL", "Peak MiB")
     for method in methods:
         runs = [
-            {name: protocol.in_new_process(measure, name, data, method, seed) for name in names}
-            for seed in range(rounds)
+            {name: run(name, data, method, seed) for name in names} for seed in range(rounds)
         ]
         ours = statistics.median(one_round[names[0]][0].seconds for one_round in runs)
         for name in names:

@@ -1,6 +1,7 @@
 """ER and DER++ as a careful user writes them over tensors, and the model's steps alone."""
 
 import time
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -11,10 +12,14 @@ from bench.runs.protocol import ALPHA, BATCH, BETA, BUFFER, LR, Job, Outcome, ac
 
 
 def _step(
-    model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, *targets: Tensor
+    model: Callable[[Tensor], Tensor],
+    is_mlp: bool,
+    optimizer: torch.optim.Optimizer,
+    x: Tensor,
+    *targets: Tensor,
 ) -> Tensor:
     """With labels alone ER; with labels, stored logits and replayed labels DER++."""
-    sizes, is_mlp = [len(part) for part in targets], isinstance(model[0], nn.Flatten)  # type: ignore[index]
+    sizes = [len(part) for part in targets]
     x = x if is_mlp else x.contiguous(memory_format=torch.channels_last)
     if len(sizes) == 1 or is_mlp:
         logits = model(x).split(sizes) if sizes[1:] else [model(x)]
@@ -30,11 +35,22 @@ def _step(
     return logits[0].detach()
 
 
-def loop(job: Job) -> Outcome:
+def _compiled(model: nn.Module, job: Job) -> Callable[[Tensor], Tensor]:
+    """Compiled for the passes of a full step, before the clock starts. Others run eagerly."""
+    compiled, is_mlp = torch.compile(model, dynamic=False), job.model == "mlp"
+    size = BATCH * (2 if job.method == "er" else 3 if is_mlp else 1)
+    inputs = job.test[0][:size] / 255
+    inputs = inputs if is_mlp else inputs.contiguous(memory_format=torch.channels_last)
+    compiled(inputs).sum().backward()
+    return lambda x: compiled(x) if len(x) == size else model(x)
+
+
+def loop(job: Job, compiles: bool = False) -> Outcome:
     model, random, (example, _) = job.network(), np.random.default_rng(job.seed), job.test
     optimizer, device = torch.optim.SGD(model.parameters(), LR), example.device
     kept_x, kept_y = example.new_empty(BUFFER, *example.shape[1:]), job.test[1].new_empty(BUFFER)
     kept_logits = torch.empty(BUFFER, job.classes, device=device)
+    forward, is_mlp = _compiled(model, job) if compiles else model, job.model == "mlp"
     seen = steps = 0
 
     def draw() -> Tensor:
@@ -53,7 +69,7 @@ def loop(job: Job) -> Outcome:
                 dark, old = draw(), draw()
                 parts += [kept_x.index_select(0, dark), kept_x.index_select(0, old)]
                 targets += [kept_logits[dark], kept_y[old]]
-            logits = _step(model, optimizer, torch.cat(parts) / 255, *targets)
+            logits = _step(forward, is_mlp, optimizer, torch.cat(parts) / 255, *targets)
             numbers = np.arange(seen, seen + len(y))
             slots = np.where(numbers < BUFFER, numbers, random.integers(numbers + 1))
             if len(new := np.flatnonzero(slots < BUFFER)):
@@ -79,6 +95,6 @@ def bare(job: Job) -> Outcome:
     steps = sum(-(-len(labels) // BATCH) for _, labels in job.tasks)
     start = time.perf_counter()
     for step in range(steps):
-        logits = _step(model, optimizer, *batches[step % len(batches)])
+        logits = _step(model, job.model == "mlp", optimizer, *batches[step % len(batches)])
     finished(logits)
     return Outcome(time.perf_counter() - start, steps, None)

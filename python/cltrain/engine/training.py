@@ -13,7 +13,7 @@ from cltrain.config.options import Config
 from cltrain.data.exhaustion import needing_memory
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
-from cltrain.engine import devices, graphs, lifecycle
+from cltrain.engine import devices, graphs, heap, lifecycle
 from cltrain.engine.optimizers import Rate
 from cltrain.engine.stepper import Stepper
 from cltrain.errors import DivergedError, InputError
@@ -145,6 +145,7 @@ class _Epochs:
             stepper.training(),
             strategy.network.compiling(config.compile),
             devices.tf32(strategy.device, config.tf32),
+            heap.keeping_freed_memory(strategy.device.type == "cpu"),
         ):
             yield step, Rate(stepper.optimizer, config.lr, strategy.device if captures else None)
 
