@@ -72,6 +72,7 @@ def test_multi_add(compare, device):
         {
             timing.OURS: lambda: ck.multi_add_(ys, xs, alpha=alpha),
             "`_foreach`": lambda: scaled_add(ys, xs, alpha),
+            "`_foreach`, with a float": lambda: torch._foreach_add_(ys, xs, alpha=1e-3),
             "`torch.compile`": lambda: compiled(ys, xs, alpha),
             "floor: one `add_`": lambda: whole[0].add_(whole[1], alpha=1e-3),
         },

@@ -17,6 +17,12 @@ def bare_products(grads, factors):
         g @ (g.T @ grad @ a) @ a.T
 
 
+def thin_products(grads, factors):
+    for grad, (a, g, _) in zip(grads, factors, strict=True):
+        grad @ a @ a.T
+        g @ (g.T @ grad)
+
+
 @pytest.mark.parametrize("size", ["large", "mlp"])
 def test_kfac_ascent(compare, device, size):
     name, shapes = workloads.parameter_shapes(device)
@@ -60,13 +66,14 @@ def test_low_rank_kfac_ascent(compare, device):
 
     (low, ours), (full, _) = step(256, torch.float32), step(1 << 20, torch.float32)
     sizes = [round(sum(part.nbytes for f in each for part in f) / 1e6) for each in (low, full)]
-    compare(
-        f"`kfac_ascent_` with noise at rank 256 ({sizes[0]} MB of factors), {name}",
-        {
-            timing.OURS: ours,
-            "rank 256, bf16 products": step(256, torch.bfloat16)[1],
-            "full, bf16 products": step(1 << 20, torch.bfloat16)[1],
-            f"full, per-layer eager ({sizes[1]} MB)": lambda: eager(weights, grads, full),
-        },
-        rounds=3,
-    )
+    contenders = {
+        timing.OURS: ours,
+        f"full, per-layer eager ({sizes[1]} MB)": lambda: eager(weights, grads, full),
+        "floor: the thin products alone": lambda: thin_products(grads, low),
+    }
+    # Emulated bf16 products would take minutes.
+    if device.type == "cuda" or torch.cpu.get_capabilities().get("avx512_bf16"):
+        contenders["rank 256, bf16 products"] = step(256, torch.bfloat16)[1]
+        contenders["full, bf16 products"] = step(1 << 20, torch.bfloat16)[1]
+    title = f"`kfac_ascent_` with noise at rank 256 ({sizes[0]} MB of factors), {name}"
+    compare(title, contenders, rounds=3)

@@ -119,9 +119,7 @@ def main() -> None:
     names = [n for n in (*OURS, *PEERS, *LOOPS) if not any(word in n for word in without)]
     print_head("Method", "Code", "Seconds", "Range", "Time ÷ ours", "Steps", "Class-IL", "Peak MiB")
     for method in methods:
-        runs = [
-            {name: run(name, data, method, seed) for name in names} for seed in range(rounds)
-        ]
+        runs = [{name: run(name, data, method, seed) for name in names} for seed in range(rounds)]
         ours = statistics.median(one_round[names[0]][0].seconds for one_round in runs)
         for name in names:
             outcomes, peaks = zip(*(one_round[name] for one_round in runs), strict=True)

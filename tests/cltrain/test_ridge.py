@@ -74,7 +74,9 @@ def test_the_search_factorises_only_for_strengths_that_the_space_cannot_solve(mo
     }
     solve, factorised = ridge._solve, []
     monkeypatch.setattr(ridge, "_BLOCK", 100)
-    monkeypatch.setattr(ridge, "_solve", lambda *given: factorised.append(given[2]) or solve(*given))
+    monkeypatch.setattr(
+        ridge, "_solve", lambda *given: factorised.append(given[2]) or solve(*given)
+    )
     best = min(errors, key=lambda strength: errors[strength].norm())
     assert empty(320).add_and_choose(rows, targets, order) == best
     assert 0 < max(factorised) < 1000

@@ -1,4 +1,4 @@
-"""Two products and a subtraction in place. There is nothing else to fuse."""
+"""Two products, of which the second also subtracts. Their `out=` form is never autocast."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,6 @@ def project_keys(keys: Tensor, basis: Tensor) -> Tensor:
     rows, basis = (keys if flat else keys.reshape(-1, keys.shape[-1])).float(), basis.float()
     shares = rows.new_empty(rows.shape[0], basis.shape[0])
     projected = rows.new_empty(keys.shape)
-    inside = projected if flat else projected.view(rows.shape)
-    torch.mm(torch.mm(rows, basis.T, out=shares), basis, out=inside)
-    torch.sub(rows, inside, out=inside)
+    out = projected if flat else projected.view(rows.shape)
+    torch.addmm(rows, torch.mm(rows, basis.T, out=shares), basis, alpha=-1, out=out)
     return projected if keys.dtype is torch.float32 else projected.to(keys.dtype)

@@ -1,7 +1,7 @@
 """The kernels of batch normalisation over segments of a batch, which batch_norm.py launches.
 
 `bounds` holds the first sample of each segment, and then the batch size. `plane` is how many
-consecutive elements belong to one channel: all of a sample's positions, or 1 with the channels last.
+consecutive elements belong to one channel: a sample's positions, or 1 with the channels last.
 `partials` is [segments, parts, 3, channels].
 """
 
@@ -130,7 +130,7 @@ def moments_kernel(
     """Leaves each part's count, mean and sum of squared deviations, and counts the batches."""
     slot, columns, begin, end = _program(bounds, parts, channels, positions, ROWS, COLUMNS, LONG)
     count = tl.maximum(end - begin, 0).to(tl.float32)
-    # The sums are taken around the mean of the first tile, so that their difference does not cancel.
+    # The sums are taken around the first tile's mean, so that their difference does not cancel.
     offsets, inside = _tile(begin, end, columns, channels, plane, ROWS)
     shift = tl.sum(_load(inputs + offsets, inside), 0) / tl.maximum(tl.minimum(count, ROWS), 1.0)
     sums, squares = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)

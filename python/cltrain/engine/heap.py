@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 # The parameters of glibc's `mallopt`.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
-# By itself glibc raises its two thresholds as far as this and twice this. Setting either stops that.
+# glibc itself raises its thresholds as far as this and twice this, until either one is set.
 _LARGEST_IN_HEAP = 32 << 20
 _NEVER = 2**31 - 1
 
