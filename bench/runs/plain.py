@@ -10,6 +10,12 @@ from torch import Tensor, nn
 
 from bench.runs.protocol import ALPHA, BATCH, BETA, BUFFER, LR, Job, Outcome, accuracy, finished
 
+_LOSSES: list[Callable[..., Tensor]] = [
+    F.cross_entropy,
+    lambda logits, stored: ALPHA * F.mse_loss(logits, stored),
+    lambda logits, labels: BETA * F.cross_entropy(logits, labels),
+]
+
 
 def _step(
     model: Callable[[Tensor], Tensor],
@@ -21,16 +27,18 @@ def _step(
     """With labels alone ER; with labels, stored logits and replayed labels DER++."""
     sizes = [len(part) for part in targets]
     x = x if is_mlp else x.contiguous(memory_format=torch.channels_last)
+    optimizer.zero_grad()
     if len(sizes) == 1 or is_mlp:
         logits = model(x).split(sizes) if sizes[1:] else [model(x)]
-    else:  # BatchNorm takes each batch alone
-        logits = [model(part) for part in x.split(sizes)]
-    loss = F.cross_entropy(logits[0], targets[0])
-    if sizes[1:]:
-        loss = loss + ALPHA * F.mse_loss(logits[1], targets[1])
-        loss = loss + BETA * F.cross_entropy(logits[2], targets[2])
-    optimizer.zero_grad()
-    loss.backward()
+        first, *others = (
+            loss(*pair) for loss, *pair in zip(_LOSSES, logits, targets, strict=False)
+        )
+        sum(others, first).backward()
+    else:  # BatchNorm takes each batch alone, and compiled, it needs each backward pass at once.
+        logits = []
+        for loss, part, wanted in zip(_LOSSES, x.split(sizes), targets, strict=True):
+            logits.append(model(part))
+            loss(logits[-1], wanted).backward()
     optimizer.step()
     return logits[0].detach()
 
