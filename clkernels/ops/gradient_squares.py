@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,7 +55,7 @@ def accumulate_gradient_squares_(
 
 
 def _pair(name: str, value: object) -> list[int]:
-    values = list(value) if isinstance(value, tuple | list) else [value]
+    values: list[Any] = list(value) if isinstance(value, tuple | list) else [value]
     if len(values) not in (1, 2) or not all(isinstance(v, int | torch.SymInt) for v in values):
         raise TypeError(f"{name} must be one or two integers, not {value!r}")
     return [values[0], values[-1]]

@@ -5,6 +5,7 @@ A case gets `draw(*shape)`, which returns the same normal numbers on every devic
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -208,7 +209,7 @@ def _batch_norm(draw: Draw) -> list[Tensor]:
         weight, bias = (draw(20).float().requires_grad_() for _ in range(2))
         batches = torch.tensor(3, device=inputs.device)
         running = draw(20).float(), draw(20).float().abs(), batches
-        options = {"residual": residual, "momentum": None} if adds else {}
+        options: dict[str, Any] = {"residual": residual, "momentum": None} if adds else {}
         output = segment_batch_norm(inputs, [6, 1, 2], weight, bias, *running, relu=True, **options)
         trained = [inputs, weight, bias, *[residual] * adds]
         outputs += [output, *running, *torch.autograd.grad(output, trained, grad)]
