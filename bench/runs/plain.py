@@ -1,6 +1,7 @@
 """ER and DER++ as a careful user writes them over tensors, and the model's steps alone."""
 
 import time
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -9,31 +10,55 @@ from torch import Tensor, nn
 
 from bench.runs.protocol import ALPHA, BATCH, BETA, BUFFER, LR, Job, Outcome, accuracy, finished
 
+_LOSSES: list[Callable[..., Tensor]] = [
+    F.cross_entropy,
+    lambda logits, stored: ALPHA * F.mse_loss(logits, stored),
+    lambda logits, labels: BETA * F.cross_entropy(logits, labels),
+]
+
 
 def _step(
-    model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, *targets: Tensor
+    model: Callable[[Tensor], Tensor],
+    is_mlp: bool,
+    optimizer: torch.optim.Optimizer,
+    x: Tensor,
+    *targets: Tensor,
 ) -> Tensor:
     """With labels alone ER; with labels, stored logits and replayed labels DER++."""
     sizes = [len(part) for part in targets]
-    if len(sizes) == 1 or isinstance(model[0], nn.Flatten):  # type: ignore[index]
-        logits = model(x).split(sizes) if sizes[1:] else [model(x)]
-    else:  # BatchNorm takes each batch alone
-        logits = [model(part) for part in x.split(sizes)]
-    loss = F.cross_entropy(logits[0], targets[0])
-    if sizes[1:]:
-        loss = loss + ALPHA * F.mse_loss(logits[1], targets[1])
-        loss = loss + BETA * F.cross_entropy(logits[2], targets[2])
+    x = x if is_mlp else x.contiguous(memory_format=torch.channels_last)
     optimizer.zero_grad()
-    loss.backward()
+    if len(sizes) == 1 or is_mlp:
+        logits = model(x).split(sizes) if sizes[1:] else [model(x)]
+        first, *others = (
+            loss(*pair) for loss, *pair in zip(_LOSSES, logits, targets, strict=False)
+        )
+        sum(others, first).backward()
+    else:  # BatchNorm takes each batch alone, and compiled, it needs each backward pass at once.
+        logits = []
+        for loss, part, wanted in zip(_LOSSES, x.split(sizes), targets, strict=True):
+            logits.append(model(part))
+            loss(logits[-1], wanted).backward()
     optimizer.step()
     return logits[0].detach()
 
 
-def loop(job: Job) -> Outcome:
+def _compiled(model: nn.Module, job: Job) -> Callable[[Tensor], Tensor]:
+    """Compiled for the passes of a full step, before the clock starts. Others run eagerly."""
+    compiled, is_mlp = torch.compile(model, dynamic=False), job.model == "mlp"
+    size = BATCH * (2 if job.method == "er" else 3 if is_mlp else 1)
+    inputs = job.test[0][:size] / 255
+    inputs = inputs if is_mlp else inputs.contiguous(memory_format=torch.channels_last)
+    compiled(inputs).sum().backward()
+    return lambda x: compiled(x) if len(x) == size else model(x)
+
+
+def loop(job: Job, compiles: bool = False) -> Outcome:
     model, random, (example, _) = job.network(), np.random.default_rng(job.seed), job.test
     optimizer, device = torch.optim.SGD(model.parameters(), LR), example.device
     kept_x, kept_y = example.new_empty(BUFFER, *example.shape[1:]), job.test[1].new_empty(BUFFER)
     kept_logits = torch.empty(BUFFER, job.classes, device=device)
+    forward, is_mlp = _compiled(model, job) if compiles else model, job.model == "mlp"
     seen = steps = 0
 
     def draw() -> Tensor:
@@ -52,7 +77,7 @@ def loop(job: Job) -> Outcome:
                 dark, old = draw(), draw()
                 parts += [kept_x.index_select(0, dark), kept_x.index_select(0, old)]
                 targets += [kept_logits[dark], kept_y[old]]
-            logits = _step(model, optimizer, torch.cat(parts) / 255, *targets)
+            logits = _step(forward, is_mlp, optimizer, torch.cat(parts) / 255, *targets)
             numbers = np.arange(seen, seen + len(y))
             slots = np.where(numbers < BUFFER, numbers, random.integers(numbers + 1))
             if len(new := np.flatnonzero(slots < BUFFER)):
@@ -78,6 +103,6 @@ def bare(job: Job) -> Outcome:
     steps = sum(-(-len(labels) // BATCH) for _, labels in job.tasks)
     start = time.perf_counter()
     for step in range(steps):
-        logits = _step(model, optimizer, *batches[step % len(batches)])
+        logits = _step(model, job.model == "mlp", optimizer, *batches[step % len(batches)])
     finished(logits)
     return Outcome(time.perf_counter() - start, steps, None)

@@ -1,5 +1,6 @@
 """Modules to drop into a network."""
 
+from clkernels.nn.batch_norm import batch_norm_act, batch_segments
 from clkernels.nn.etf import ProgressiveETF
 from clkernels.nn.growth import grow_linear
 from clkernels.nn.lda import StreamingLDA
@@ -15,5 +16,7 @@ __all__ = [
     "PromptPool",
     "ReplayBuffer",
     "StreamingLDA",
+    "batch_norm_act",
+    "batch_segments",
     "grow_linear",
 ]

@@ -5,14 +5,17 @@ A case gets `draw(*shape)`, which returns the same normal numbers on every devic
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from clkernels.ops.ascent import fisher_ascent_
 from clkernels.ops.batch import assemble_batch
+from clkernels.ops.batch_norm import segment_batch_norm
 from clkernels.ops.dots import multi_add_, multi_dot, multi_gram
 from clkernels.ops.etf import etf_classify, etf_logits, etf_loss
+from clkernels.ops.gradient_squares import accumulate_gradient_squares_
 from clkernels.ops.kfac import kfac_ascent_
 from clkernels.ops.ova import ova_loss, ova_predict, ova_scores
 from clkernels.ops.penalty import quadratic_penalty, quadratic_penalty_
@@ -59,6 +62,14 @@ def _squares(draw: Draw) -> list[Tensor]:
     totals = [draw(*shape).float() for shape in _SHAPES]
     accumulate_squares_(totals, [draw(11, *shape) for shape in _SHAPES])
     return totals
+
+
+def _gradient_squares(draw: Draw) -> list[Tensor]:
+    linear, convolution = draw(80, 48).float(), draw(70, 13, 3, 3).float()
+    accumulate_gradient_squares_(linear, draw(3, 20, 48), draw(3, 20, 80))
+    images, grads = draw(2, 13, 7, 6), draw(2, 70, 4, 3)
+    accumulate_gradient_squares_(convolution, images, grads, stride=2, padding=1)
+    return [linear, convolution]
 
 
 def _kfac_ascent(draw: Draw) -> list[Tensor]:
@@ -189,6 +200,22 @@ def _assemble(draw: Draw) -> list[Tensor]:
     ]
 
 
+def _batch_norm(draw: Draw) -> list[Tensor]:
+    outputs = []
+    for layout, adds in ((torch.channels_last, True), (torch.contiguous_format, False)):
+        inputs, residual, grad = (
+            draw(9, 20, 8, 6).contiguous(memory_format=layout).requires_grad_() for _ in range(3)
+        )
+        weight, bias = (draw(20).float().requires_grad_() for _ in range(2))
+        batches = torch.tensor(3, device=inputs.device)
+        running = draw(20).float(), draw(20).float().abs(), batches
+        options: dict[str, Any] = {"residual": residual, "momentum": None} if adds else {}
+        output = segment_batch_norm(inputs, [6, 1, 2], weight, bias, *running, relu=True, **options)
+        trained = [inputs, weight, bias, *[residual] * adds]
+        outputs += [output, *running, *torch.autograd.grad(output, trained, grad)]
+    return outputs
+
+
 def _insert(draw: Draw) -> list[Tensor]:
     stores = [draw(20, 1040), draw(20, 3)]
     state = torch.tensor([*_RNG, 0], device=stores[0].device)
@@ -204,10 +231,13 @@ def _draw_rows(draw: Draw) -> list[Tensor]:
 
 CASES: dict[str, Case] = {
     "assemble_batch": _assemble,
+    "segment_batch_norm": _batch_norm,
+    "segment_batch_norm_backward": _batch_norm,
     "reservoir_update_": _insert,
     "reservoir_draw": _draw_rows,
     "fisher_ascent_": _ascent,
     "accumulate_squares_": _squares,
+    "accumulate_gradient_squares_": _gradient_squares,
     "kfac_ascent_": _kfac_ascent,
     "quadratic_penalty": lambda draw: [quadratic_penalty(*_lists(draw, 3))],
     "quadratic_penalty_": _added_penalty,
@@ -228,6 +258,7 @@ CASES: dict[str, Case] = {
 }
 
 WITH_PRODUCTS = {
+    _gradient_squares,
     _kfac_ascent,
     _etf_logits,
     _etf_logits_backward,

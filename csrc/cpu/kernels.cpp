@@ -3,8 +3,10 @@
 
 #include "ascent.h"
 #include "batch.h"
+#include "batch_norm.h"
 #include "dots.h"
 #include "etf.h"
+#include "gradient_squares.h"
 #include "mixing.h"
 #include "ova.h"
 #include "penalty.h"
@@ -35,6 +37,9 @@ const CpuKernels kernels = {
     {dots_chunk<kGramSide>, dots_chunk<kGramSide, true>},
     add_chunk,
     assemble_samples,
+    {kOutputPanel, pack_inputs, pack_grads, add_gradient_squares},
+    kNormForward,
+    kNormBackward,
 };
 
 }  // namespace clk::CLK_ISA

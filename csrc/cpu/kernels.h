@@ -112,6 +112,69 @@ struct MixingGradients {
   float *by_prompts, *by_cosines;
 };
 
+// One spatial axis of a convolution. Output position p and kernel tap t read input position
+// p × stride + t × dilation − padding.
+struct ConvolutionAxis {
+  int64_t inputs, outputs, taps, stride, padding, dilation;
+};
+
+// Fp32 values [samples, channels, positions]. One of the last two strides is 1.
+struct Activations {
+  const float* data;
+  int64_t channels, sample_stride, channel_stride, position_stride;
+};
+
+// The input channels of one register tile of per-sample gradients.
+constexpr int kInputBlock = 6;
+
+// A few samples of a convolution's inputs and output gradients, and the dense total
+// [output channels, input channels, taps] that their squared weight gradients are added to.
+struct GradientSquares {
+  Activations inputs, grads;
+  ConvolutionAxis vertical, horizontal;
+  int64_t samples;
+  float* packed_inputs;  // [samples, blocks of input channels, positions, kInputBlock]
+  float* total;
+};
+
+struct GradientSquaresKernels {
+  int64_t panel;  // the output channels of one register tile
+  void (*pack_inputs)(const GradientSquares&, int64_t sample, int64_t begin, int64_t end);
+  void (*pack_grads)(const GradientSquares&, int64_t first_output, float* packed);
+  void (*add_blocks)(const GradientSquares&, int64_t first_output, const float* packed,
+                     int64_t begin, int64_t end, float* squares);
+};
+
+// The tensors of a batch normalisation, all dense and of one dtype and memory order.
+struct NormTensors {
+  char* inputs;
+  char* residual;  // forward only, and may be null
+  char* grad;      // backward only
+  // Backward through a ReLU after a residual sum: the forward's output, whose sign masks the
+  // gradient, and the residual's gradient, which is the masked one. Otherwise both are null.
+  char *output, *masked;
+  char* result;  // the output, or the inputs' gradient
+  Dtype dtype;
+  bool relu;
+};
+
+// The rows of a table of per-channel numbers. With c = x − mean, the output is c × scale + bias,
+// and the inputs' gradient is grad × scale − c × slope − offset.
+enum NormCoefficient { kMean, kScale, kBias, kSlope, kOffset, kNormCoefficients };
+
+// Some elements of one segment: `runs` runs of `length` consecutive elements. Element i of a run
+// takes column i mod `period` of the coefficients and the sums. The period is in whole vectors.
+struct NormPiece {
+  int64_t begin, length, runs, run_stride, period;
+  const float* coefficients;  // [kNormCoefficients, period]
+};
+
+struct NormKernels {
+  // Adds to [2, period] sums: of x and x² in the forward pass, and of grad and grad × x backward.
+  void (*sum)(const NormTensors&, const NormPiece&, double* sums);
+  void (*write)(const NormTensors&, const NormPiece&);
+};
+
 template <class Task>
 using RowKernel = void (*)(const Task&, int64_t begin, int64_t end);
 
@@ -139,6 +202,8 @@ struct CpuKernels {
   void (*add)(const Entry<kAddOperands>&, const Chunk&, float alpha);
   // Room for two images' bytes, and for 2 × kMostLanes floats a channel.
   void (*assemble)(const Assembly&, int64_t begin, int64_t end, uint8_t* bytes, float* statistics);
+  GradientSquaresKernels gradient_squares;
+  NormKernels norm_forward, norm_backward;
 };
 
 // kernels.cpp is compiled once for each.

@@ -2,18 +2,24 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "batch_norm_op.h"
 #include "batch_ops.h"
+#include "gradient_squares_op.h"
 #include "list_ops.h"
 #include "row_ops.h"
+#include "shortcuts.h"
 #include "survey.h"
 
 PYBIND11_MODULE(_cpu, module) {
   const pybind11::call_guard<pybind11::gil_scoped_release> without_gil;
   module.def("assemble_batch", clk::assemble_batch, without_gil);
+  module.def("batch_norm", clk::batch_norm, without_gil);
+  module.def("batch_norm_backward", clk::batch_norm_backward, without_gil);
   module.def("reservoir_update", clk::reservoir_update, without_gil);
   module.def("reservoir_draw", clk::reservoir_draw, without_gil);
   module.def("fisher_ascent", clk::fisher_ascent, without_gil);
   module.def("accumulate_squares", clk::accumulate_squares, without_gil);
+  module.def("gradient_squares", clk::gradient_squares, without_gil);
   module.def("quadratic_penalty", clk::quadratic_penalty, without_gil);
   module.def("dot", clk::dot, without_gil);
   module.def("gram", clk::gram, without_gil);
@@ -36,6 +42,12 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("survey_shapes", clk::survey::shapes);
   module.def("survey_apart", clk::survey::apart);
   module.def("survey_lists", clk::survey::lists);
+  pybind11::class_<clk::shortcuts::Reader>(module, "Shortcuts", pybind11::module_local())
+      .def(pybind11::init<pybind11::capsule, pybind11::object, pybind11::object>())
+      .def("assemble", clk::shortcuts::assemble)
+      .def("update", clk::shortcuts::update)
+      .def("draw", clk::shortcuts::draw)
+      .def("add", clk::shortcuts::add);
   module.def("instruction_sets", clk::instruction_sets);
   module.def("is_portable", [] { return clk::active == &clk::portable::kernels; });
   module.def("use_instruction_set", clk::use_instruction_set);

@@ -131,7 +131,8 @@ class Stepper:
 
         value = self._averaging(compute)
         value = value if weight == 1 else weight * value
-        (value if self.scaler is None else self.scaler.scale(value)).backward()
+        with self.objective.segments(step):
+            (value if self.scaler is None else self.scaler.scale(value)).backward()
         return losses[0]
 
     def zero_grad(self) -> None:
