@@ -1,5 +1,6 @@
 """One experiment, from its options to its results: a new one, or one that goes on."""
 
+import contextlib
 import dataclasses
 import os
 import warnings
@@ -25,8 +26,9 @@ from cltrain.engine.record import Record
 from cltrain.engine.watch import Watch
 from cltrain.errors import InputError, Notice
 from cltrain.methods.unified import Term
-from cltrain.output import board, checkpoint, storage
+from cltrain.output import checkpoint, display, loggers, storage
 from cltrain.output.checkpoint import Checkpoint
+from cltrain.output.locks import FolderLock
 from cltrain.strategy.resolving import group_of, resolve, why_no_relearning
 
 AnyPath = str | os.PathLike[str]
@@ -106,6 +108,8 @@ class Request:
     model: nn.Module | None = None
     data: Any = None
     terms: Sequence[Term] = ()
+    lock: FolderLock | None = None
+    """The lock of `out`, if the caller holds it already."""
 
 
 def execute(
@@ -116,6 +120,19 @@ def execute(
     watching: Callable[..., Watch] = Watch,
 ) -> dict[str, Any]:
     """Carries out a request. `on_start` is called once its input has been found good."""
+    with contextlib.ExitStack() as stack:
+        if request.out is not None and request.lock is None:
+            lock = stack.enter_context(FolderLock(request.out))
+            request = dataclasses.replace(request, lock=lock)
+            # A checkpoint is read under the lock. A new folder is made once the input is good.
+            if storage.checkpoint_in(request.out) and _is_first_rank():
+                lock.take()
+        return _execute(request, progress, on_start, watching)
+
+
+def _execute(
+    request: Request, progress: bool, on_start: Callable[[], None], watching: Callable[..., Watch]
+) -> dict[str, Any]:
     out, resumes = request.out, _has_checkpoint(request)
     source = out if resumes else request.continue_from
     stored = None if source is None else checkpoint.read(source)
@@ -127,8 +144,7 @@ def execute(
     devices.check_precision(settings.config, device)
     shared = devices.shared_by_ranks(settings.config.device)
     ranks = Ranks.join(device, repr(dataclasses.replace(settings.config, device="")), shared)
-    if settings.config.tensorboard:
-        board.check_usable(out)
+    loggers.check_usable(settings.config, out)
     if request.model is None:
         models.check_name(settings.config.model)
     with devices.forked_random_state(device), devices.configured(settings.config, device):
@@ -144,11 +160,19 @@ def execute(
             line for lines in ranks.gathered(failures) for line in lines
         )
         if ranks.writes:
-            if out is not None:
+            if out is not None and request.lock is not None:
+                request.lock.take()
                 storage.claim(out, overwrite=request.overwrite, resumes=resumes)
                 checkpoint.note_if_unloadable(experiment.learner.model.state_dict(), "model")
             on_start()
         return experiment.train(out, progress, watching)
+
+
+def _is_first_rank() -> bool:
+    """Before the ranks have met: whether this process is one that writes in any case."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank() == 0
+    return not display.is_follower()
 
 
 def _has_checkpoint(request: Request) -> bool:

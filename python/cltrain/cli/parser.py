@@ -8,8 +8,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from cltrain.config import fields
+from cltrain.config.launching import SlurmOptions
 from cltrain.config.options import Config, NaturalOptions, RefreshOptions
 from cltrain.config.presets import PRESETS
+from cltrain.config.table import Layout
+from cltrain.config.tuning import TuneOptions
 from cltrain.errors import check_known
 from cltrain.strategy import registry
 from cltrain.strategy.registry import METHOD, PLUGIN
@@ -24,6 +27,8 @@ _OF_FOLDERS = {
     "--continue-from": ("DIR", "A finished run, to go on with --dataset's samples."),
     "--config": ("FILE", "YAML with options, and maybe a sweep. A flag wins over it."),
     "--seeds": ("X", "Run each of these, as in 0,1,2. Done ones are skipped."),
+    "--jobs": ("N", "Runs of a sweep at a time, spread over the GPUs or the cores. Default: 1."),
+    "--launcher": ("X", "local, or slurm to submit a sweep as a job array. Default: local."),
 }
 
 
@@ -64,6 +69,11 @@ def _add_other_commands(commands: Any) -> argparse.ArgumentParser:
     report.add_argument(
         "--baseline", metavar="X", help="A setting's name or folder, for the paired differences."
     )
+    for name, text in _help_texts({"": Layout}, {}).items():
+        report.add_argument(f"--table.{name}", dest=name, metavar="X", help=text)
+    naming = 'Rename a row or a column of the table, as in "derpp=DER++". It may be repeated.'
+    report.add_argument("--name", dest="names", action="append", metavar="OLD=NEW", help=naming)
+    report.add_argument("--pdf", action="store_true", help="Also compile the table, with pdflatex.")
     for name, what in (("lipschitz", "L"), ("smoothness", "β"), ("loss-bound", "largest value")):
         report.add_argument(f"--{name}", metavar="X", help=f"The loss's {what}, for the bounds.")
     predict = commands.add_parser("predict", help="name the class of each image, by a trained run")
@@ -139,6 +149,9 @@ def _explain(parser: argparse.ArgumentParser, words: list[str]) -> None:
         ),
         ("refresh learning", "refresh.", {"": RefreshOptions}),
         ("--optimizer natural", "natural.", {"": NaturalOptions}),
+        ("a sweep file's tune grid", "tune.", {"": TuneOptions}),
+        ("a sweep's table", "table.", {"": Layout}),
+        ("--launcher slurm", "slurm.", {"": SlurmOptions}),
     ]
     for title, prefix, owners in sections:
         group = parser.add_argument_group(title)

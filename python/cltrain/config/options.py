@@ -190,6 +190,10 @@ class Config:
     If not given: as often as costs little time."""
     tensorboard: bool = False
     """Log the loss and the accuracies to tensorboard/ in --out."""
+    wandb: str | None = None
+    """Log them and the options to this project of Weights & Biases."""
+    mlflow: str | None = None
+    """Log them and the options to this experiment of MLflow."""
 
     @property
     def changes_domain(self) -> bool:
@@ -204,9 +208,12 @@ class Config:
 
 INCIDENTAL = frozenset(
     "device data_dir dataset preset stream workers eval_batch_size graph checkpoint_every "  # noqa: SIM905
-    "tensorboard tf32 cudnn_benchmark deterministic".split()
+    "tensorboard wandb mlflow tf32 cudnn_benchmark deterministic".split()
 )
 """The options that change what a run learns at most by rounding. Its data goes by checksums."""
+
+ORDER = "class_seed", "class_order"
+"""The options that order the classes. Tables average over them, as they do over seeds."""
 
 
 @dataclass(frozen=True)

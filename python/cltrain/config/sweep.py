@@ -4,7 +4,7 @@ import io
 import itertools
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from cltrain.config import fields
-from cltrain.config.options import Seed
+from cltrain.config.options import ORDER, Seed
 from cltrain.config.settings import Settings
 from cltrain.config.text import read_text
 from cltrain.errors import InputError
@@ -36,6 +36,17 @@ class Planned(NamedTuple):
     """Its folder, relative to that of the sweep."""
     options: dict[str, Any]
     settings: Settings
+    point: dict[str, Any]
+    """The options that the sweep varies."""
+
+    @property
+    def method(self) -> str:
+        return self.settings.config.method
+
+    @property
+    def setting(self) -> str:
+        """The name of its point without the class order."""
+        return name_of({key: value for key, value in self.point.items() if key not in ORDER})
 
 
 _NULL, _TEXT = "tag:yaml.org,2002:null", "tag:yaml.org,2002:str"
@@ -76,7 +87,7 @@ def _option_name(key: object) -> str:
 
 
 def read_config(file: Path) -> dict[str, Any]:
-    """The options of a YAML or JSON file, with "sweep" as a list of grids."""
+    """The options of a YAML or JSON file, with "sweep" and "tune" as lists of grids."""
     try:
         if file.stat().st_size > _MOST_BYTES:
             raise InputError(f"it is larger than the limit of {_MOST_BYTES} bytes")
@@ -85,9 +96,9 @@ def read_config(file: Path) -> dict[str, Any]:
         stream = io.StringIO(text.replace("\t", " ") if file.suffix.lower() == ".json" else text)
         stream.name = file.name  # for YAML's messages
         options = _flattened(yaml.load(stream, _Loader))
-        if "sweep" in options:
-            grids = options["sweep"] if isinstance(options["sweep"], list) else [options["sweep"]]
-            options["sweep"] = [_flattened(grid) for grid in grids]
+        for key in options.keys() & {"sweep", "tune"}:
+            grids = options[key] if isinstance(options[key], list) else [options[key]]
+            options[key] = [_flattened(grid) for grid in grids]
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from error
     except (yaml.YAMLError, InputError, RecursionError) as error:
@@ -107,7 +118,7 @@ def _flattened(contents: Any) -> dict[str, Any]:
         elif name.endswith("_options") and isinstance(value, dict):
             part = name.removesuffix("_options")
             options |= {f"{part}.{_option_name(inner)}": item for inner, item in value.items()}
-        elif isinstance(value, dict) and name != "sweep":
+        elif isinstance(value, dict) and name not in ("sweep", "tune", "names"):
             raise InputError(f"{key} takes a value: write its options as `{key}.name: value`")
         else:
             options[name] = value
@@ -137,7 +148,7 @@ def plan(
     ).seeds
     if not seeds:
         raise InputError("--seeds needs a list such as 0,1,2")
-    axes = [_axes(grid, flags) for grid in grids or [{}]]
+    axes = [axes_of(grid, flags) for grid in grids or [{}]]
     count = len(seeds) * sum(math.prod(map(len, axis.values())) for axis in axes)
     if count > MOST_RUNS:
         raise InputError(f"the sweep has {count} runs, and the limit is {MOST_RUNS}")
@@ -145,21 +156,22 @@ def plan(
     for axis in axes:
         for values in itertools.product(*axis.values()):
             point = dict(zip(axis, values, strict=True))
-            name = ",".join(f"{key}={_shown(value)}" for key, value in point.items())
+            name = name_of(point)
             try:
                 points.setdefault(repr(resolve(options | point)), (name, point))
             except InputError as error:
                 raise InputError(f"at {name}: {error}" if name else str(error)) from error
-    folders = _folder_names([name for name, _ in points.values()])
+    folders = folder_names([name for name, _ in points.values()])
     return [
-        Planned(name, Path(folder, f"seed-{seed}"), given, resolve(given))
+        Planned(name, Path(folder, f"seed-{seed}"), given, resolve(given), point)
         for seed in dict.fromkeys(seeds)
         for folder, (name, point) in zip(folders, points.values(), strict=True)
         for given in [options | point | {"seed": seed}]
     ]
 
 
-def _axes(grid: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, list[Any]]:
+def axes_of(grid: Mapping[str, Any], flags: Collection[str]) -> dict[str, list[Any]]:
+    """The values of each of a grid's options that no flag has fixed."""
     axes = {key: given if isinstance(given, list) else [given] for key, given in grid.items()}
     for key, values in axes.items():
         if key in ("seed", "seeds"):
@@ -167,6 +179,11 @@ def _axes(grid: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, list[A
         if not values:
             raise InputError(f"the sweep has no values for {key}")
     return {key: values for key, values in axes.items() if key not in flags}
+
+
+def name_of(point: Mapping[str, Any]) -> str:
+    """A point's options as text, as in lr=0.1,buffer_size=200."""
+    return ",".join(f"{key}={_shown(value)}" for key, value in point.items())
 
 
 def _shown(value: Any) -> str:
@@ -177,7 +194,7 @@ def _shown(value: Any) -> str:
     return str(yaml.safe_load(str(value)) if tag.endswith((":float", ":bool")) else value)
 
 
-def _folder_names(names: list[str]) -> list[str]:
+def folder_names(names: list[str]) -> list[str]:
     """A folder name for each point, valid on any file system and distinct if case is ignored."""
     folders: dict[str, str] = {}
     for name in names:

@@ -28,8 +28,7 @@ from cltrain.evaluation.accuracy import Scorer, evaluate_ahead
 from cltrain.evaluation.analysis import Analysis
 from cltrain.evaluation.anytime import Anytime
 from cltrain.evaluation.chance import advice_if_near_chance
-from cltrain.output import display, results
-from cltrain.output.board import Board
+from cltrain.output import checkpoint, display, loggers, results
 from cltrain.strategy.component import CLASSIFYING_HOOKS, overridden_outside
 
 # At most so much of the first task is read for the statistics that standardize the inputs.
@@ -132,14 +131,14 @@ class Experiment:
         self, out: Path | None, progress: bool, watching: Callable[..., Watch] = Watch
     ) -> dict[str, Any]:
         """Learns the tasks that are left, and returns the results."""
-        logs = self.settings.config.tensorboard and self.ranks.writes
+        logs_to = out if self.ranks.writes else None
         with (
             Deferred(enabled=out is not None) as signals,
             ck.record_backends() as backends,
             display.progress_bar(shown=progress and self.ranks.writes) as bar,
-            contextlib.closing(Board(out if logs else None, self.stepper.steps)) as board,
+            loggers.opened(logs_to, self.settings, self.stepper.steps) as logs,
         ):
-            watch = watching(self, out, signals, backends, bar, board)
+            watch = watching(self, out, signals, backends, bar, logs)
             for task in self.tasks[len(self.learned) :]:
                 try:
                     self._learn(task, watch)
@@ -149,6 +148,7 @@ class Experiment:
                 if task is not self.tasks[-1]:
                     watch.save(self.order.get_state(), publishes=True)
             outcome = watch.outcome("finished")
+            outcome["state_bytes"] = checkpoint.size_of(self.learner.state_dict())
             if self.analysis is not None:
                 outcome["analysis"] = self.analysis.report()
             outcome = watch.finish(outcome)

@@ -21,7 +21,7 @@ from cltrain.engine.training import Observer
 from cltrain.errors import Notice
 from cltrain.evaluation.anytime import Anytime
 from cltrain.output import checkpoint, display, results
-from cltrain.output.board import Board
+from cltrain.output.loggers import Loggers
 
 
 class Run(Protocol):
@@ -49,11 +49,11 @@ class Watch(Observer):
         signals: Deferred,
         backends: dict[str, str],
         bar: display.Progress,
-        board: Board,
+        loggers: Loggers,
     ) -> None:
         self.run, self.record, self.ranks = run, run.record, run.learner.strategy.ranks
         self.out, self.signals, self.backends = out, signals, backends
-        self.bar, self.board = bar, board
+        self.bar, self.loggers = bar, loggers
         self.title, self.since = "", 0.0
         self.has_trained = False
         self.pace = checkpoint.Pace(run.learner.settings.config.checkpoint_every)
@@ -72,7 +72,7 @@ class Watch(Observer):
     def progress(self, done: int, total: int, loss: float) -> None:
         description = f"{self.title}  loss {loss:.3f}"
         self.bar.update(self.row, completed=done, total=total, description=description)
-        self.board.log(self.run.learner.stepper.steps, {"loss": loss})
+        self.loggers.log(self.run.learner.stepper.steps, {"loss": loss})
 
     def stepped(self, labels: Tensor) -> None:
         learner, anytime = self.run.learner, self.run.anytime
@@ -100,8 +100,8 @@ class Watch(Observer):
 
     def scored(self) -> None:
         summary = {kind: statistics.fmean(rows[-1]) for kind, rows in self.record.accuracy.items()}
-        if self.board.writer is not None:
-            self.board.log(self.run.learner.stepper.steps, self.outcome("unfinished")["summary"])
+        if self.loggers.active:
+            self.loggers.log(self.run.learner.stepper.steps, self.outcome("unfinished")["summary"])
         self.bar.remove_task(self.row)
         titles = display.accuracy_titles(self.run.learner.settings.config.scenario).items()
         figures = ", ".join(f"{title} {summary[key]:.1f}" for key, title in titles)

@@ -121,6 +121,13 @@ def read(path: Path) -> Checkpoint:
     return contents
 
 
+def size_of(state: Any) -> int:
+    """The bytes of all the tensors in a state."""
+    sizes: list[int] = []
+    torch_private.map_tensors(lambda t: sizes.append(t.numel() * t.element_size()), state)
+    return sum(sizes)
+
+
 def on_device(state: Any, device: torch.device) -> Any:
     """The state with all its tensors on the device."""
     return (

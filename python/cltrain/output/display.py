@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import statistics
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +31,12 @@ def console(*, stderr: bool = False) -> Console:
 
 def is_follower() -> bool:
     """Whether this is a later rank under torchrun. Only the first rank prints."""
-    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "0") != "0"
+    return is_under_torchrun() and os.environ.get("RANK", "0") != "0"
+
+
+def is_under_torchrun() -> bool:
+    """Whether this process is one of the ranks that torchrun has started."""
+    return "TORCHELASTIC_RUN_ID" in os.environ
 
 
 def progress_bar(*, shown: bool) -> Progress:
@@ -110,19 +114,17 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
     output.print(f"Wrote {folder / 'results.json'}", soft_wrap=True)
 
 
-def show_sweep(outcomes: dict[str, list[dict[str, Any]]], folder: Path) -> None:
-    """Prints a row for each setting of a sweep, with the mean and spread over its seeds."""
-    first = next(iter(outcomes.values()))[0]
-    titles = accuracy_titles(first["config"]["scenario"])
-    table = Table(Column("setting", overflow="fold"), "seeds", *titles.values(), box=BOX)
-    for name, runs in outcomes.items():
-        finished = [run for run in runs if run["status"] == "finished"]
-        diverged = f", {len(runs) - len(finished)} diverged" if len(finished) < len(runs) else ""
-        finals = (
-            [statistics.fmean(run["accuracy"][key][-1]) for run in finished] for key in titles
-        )
-        cells = (str(estimate(values)) for values in finals)
-        table.add_row(name or first["config"]["method"], f"{len(runs)}{diverged}", *cells)
+def show_sweep(
+    settings: dict[str, list[tuple[str, dict[str, float] | None]]], scenario: str, folder: Path
+) -> None:
+    """Prints a row for each setting of a sweep, from the status and the summary of its runs."""
+    titles = accuracy_titles(scenario)
+    table = Table(Column("setting", overflow="fold"), "runs", *titles.values(), box=BOX)
+    for name, runs in settings.items():
+        statuses = [status for status, _ in runs]
+        lost = (f", {statuses.count(s)} {s}" for s in ("diverged", "failed") if s in statuses)
+        finals = ([figures[key] for _, figures in runs if figures] for key in titles)
+        table.add_row(name, f"{len(runs)}{''.join(lost)}", *(str(estimate(f)) for f in finals))
     output = console()
     output.print(table)
     output.print(f"To compare them: clkernels report {shlex.quote(str(folder))}", soft_wrap=True)

@@ -13,6 +13,14 @@ from cltrain.output import storage
 FORMAT = 1
 _MOST_BYTES = 1 << 28
 _KINDS = ("class_il", "task_il")
+SUMMARY_KEYS = {
+    "class-il": "class_il",
+    "task-il": "task_il",
+    "accuracy": "accuracy",
+    "average-incremental": "average_incremental_accuracy",
+    "forgetting": "forgetting",
+}
+"""For the name of a figure in a sweep file, its key in `summarize`."""
 DECOMPOSITION = {
     "igg": "IGG",
     "empirical_forgetting": "Empirical forgetting",
@@ -152,6 +160,7 @@ _REQUIREMENTS: dict[str, Callable[[Any, dict[str, Any]], bool]] = {
     "accuracy_before": _is_one_a_task,
     "accuracy_untrained": _is_one_a_task,
     "train_seconds": lambda seconds, _: _are([seconds], 1, 0),
+    "state_bytes": lambda size, _: size is None or _are([size], 1, 0),
     "analysis": _is_analysis,
     "class_names": lambda names, _: (
         names is None or (isinstance(names, list) and all(type(name) is str for name in names))

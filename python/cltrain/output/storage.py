@@ -13,6 +13,8 @@ RESULTS = "results.json"
 CHECKPOINT = "checkpoint.pt"
 PREVIOUS = "checkpoint.previous.pt"
 TENSORBOARD = "tensorboard"
+WANDB_ID, MLFLOW_ID = "wandb.id", "mlflow.id"
+NOTE = "sweep-note.json"
 
 
 def claim(folder: Path, *, overwrite: bool, resumes: bool = False) -> None:
@@ -23,7 +25,7 @@ def claim(folder: Path, *, overwrite: bool, resumes: bool = False) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
         if overwrite and not resumes:  # in this order, what is left at any moment is of one run
-            for name in (PREVIOUS, CHECKPOINT, RESULTS):
+            for name in (PREVIOUS, CHECKPOINT, RESULTS, NOTE, WANDB_ID, MLFLOW_ID):
                 (folder / name).unlink(missing_ok=True)
             for log in folder.glob(f"{TENSORBOARD}/events.out.tfevents.*"):
                 log.unlink()

@@ -1,0 +1,132 @@
+"""Whether what a folder holds is of the run that a sweep asks for: the same options and data."""
+
+import functools
+import hashlib
+import json
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from cltrain import models
+from cltrain.config.options import BUILT_IN_MODELS, INCIDENTAL, Config
+from cltrain.config.settings import Settings
+from cltrain.data import sources
+from cltrain.data.form import Form
+from cltrain.errors import InputError, Notice
+from cltrain.output import checkpoint, results, storage
+
+# Beside a sweep's results: the options as they were asked for, before the data resolved the rest.
+_REQUEST = "request.json"
+_MAY_DIFFER = INCIDENTAL - {"dataset", "preset"}
+_REMEDY = "choose another --out, or --overwrite"
+
+
+def note_request(settings: Settings, folder: Path, start: str) -> None:
+    """Records what a run was asked for. `start` tells one start of a sweep from another."""
+    noted = settings.as_dict() | {"weight_files": _weight_files(settings.config), "start": start}
+    data = json.dumps(noted).encode()
+    storage.write(folder / _REQUEST, lambda stream: stream.write(data))
+
+
+def began_in(folder: Path, start: str) -> bool:
+    """Whether the folder's run began in this start of the sweep, as one that was requeued did."""
+    try:
+        return bool(json.loads((folder / _REQUEST).read_bytes())["start"] == start)
+    except (OSError, ValueError, TypeError, KeyError):
+        return False
+
+
+class Reuse:
+    """Finds the results that a sweep may take. It reads each data set once."""
+
+    def __init__(self) -> None:
+        self._data: dict[tuple[Any, ...], tuple[dict[str, str], set[str]]] = {}
+
+    def ended(self, settings: Settings, folder: Path) -> dict[str, Any] | None:
+        """The run's results, if it has ended. Those of another run are never taken for its own."""
+        if not ((folder / storage.RESULTS).exists() or storage.checkpoint_in(folder)):
+            return None
+        _check_request(settings, folder)
+        if not (folder / storage.RESULTS).exists():
+            return None  # Resuming checks the data.
+        outcome = results.read(folder / storage.RESULTS)
+        if not self._is_of_this_data(outcome, settings.config, folder):
+            raise InputError(
+                f"the data of {settings.config.dataset} has changed since the run in {folder}: "
+                f"{_REMEDY}"
+            )
+        return None if outcome["status"] == "unfinished" else outcome
+
+    def _is_of_this_data(self, outcome: dict[str, Any], config: Config, folder: Path) -> bool:
+        def matches(like: Form | None) -> bool:
+            sums, names = self._summary(config, like)
+            had = {name for task in outcome["classes"] for name in task}
+            return (outcome.get("checksums") or {}).items() <= sums.items() and had <= names
+
+        if matches(None):
+            return True
+        if not storage.checkpoint_in(folder):
+            return False
+        # An earlier release may have read the same file into another form.
+        stored = checkpoint.read(folder)
+        try:
+            return matches(Form.restored(stored["learner"]["example"], stored["stages"][-1]))
+        except InputError:
+            return False
+
+    def _summary(self, config: Config, like: Form | None) -> tuple[dict[str, str], set[str]]:
+        """The checksums and the class names of the data as it is now."""
+        form = like and (like.example.shape, like.example.dtype, repr(like.stored()))
+        key = config.dataset, config.data_dir, config.model, config.image_size, form
+        if key not in self._data:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", Notice)  # The runs give these themselves.
+                dataset = sources.load(config, None, like, models.needs(config, None))
+            self._data[key] = dataset.checksums(), set(dataset.class_names)
+        return self._data[key]
+
+
+def _check_request(settings: Settings, folder: Path) -> None:
+    try:
+        earlier = dict(json.loads((folder / _REQUEST).read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"{folder} holds results that no sweep left there: {_REMEDY}") from error
+    wanted = json.loads(json.dumps(settings.as_dict()))
+    earlier = json.loads(json.dumps(vars(Config()))) | earlier  # A later option had its default.
+    for key in sorted(earlier.keys() & wanted.keys() - _MAY_DIFFER):
+        if _differ(earlier[key], wanted[key]):
+            raise InputError(
+                f"{folder} holds results for {key} {earlier[key]}, not {wanted[key]}: {_REMEDY}"
+            )
+    if "weight_files" in earlier and earlier["weight_files"] != _weight_files(settings.config):
+        raise InputError(f"the model's weights have changed since the run in {folder}: {_REMEDY}")
+
+
+def _differ(earlier: Any, wanted: Any) -> bool:
+    """An option that came after the earlier run counts as the same while it is off."""
+    if not (isinstance(earlier, dict) and isinstance(wanted, dict)):
+        return bool(earlier != wanted)
+    changed = (_differ(earlier[k], v) if k in earlier else bool(v) for k, v in wanted.items())
+    return any(changed) or not earlier.keys() <= wanted.keys()
+
+
+def _weight_files(config: Config) -> Mapping[str, str]:
+    """A digest of each local file that the first weights may come from."""
+    files = []
+    if config.weights not in ("pretrained", "random"):
+        files = [Path(config.weights).expanduser()]
+    elif config.weights == "pretrained" and config.model not in BUILT_IN_MODELS:
+        found = Path(config.model).expanduser().glob("*")
+        files = [file for file in found if file.suffix in (".safetensors", ".bin", ".pt", ".pth")]
+    return {
+        file.name: _digest(file.absolute(), file.stat().st_ctime_ns, file.stat().st_size)
+        for file in files
+        if file.is_file()
+    }
+
+
+@functools.cache
+def _digest(file: Path, *_version: int) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
