@@ -79,7 +79,7 @@ def test_the_page_holds_all_that_it_shows_and_names_stay_text(folder):
 
 
 def test_the_figures_are_those_of_the_results(folder, outcomes):
-    built = tables.build(runs.gather([folder, folder / "er"], str(folder / "finetune")).groups)
+    built = tables.build(runs.gather([folder, folder / "er"], str(folder / "finetune"))[0].groups)
     base, er = csv.DictReader(
         built["methods"].files()["methods.csv"].decode("utf-8-sig").splitlines()
     )
@@ -97,14 +97,14 @@ def test_settings_are_named_by_what_sets_them_apart_and_failed_runs_are_listed(f
     edit(folder / "er/seed-0/results.json", lambda own: own["config"].update(lr=0.5))
     edit(folder / "er/seed-1/results.json", lambda own: own.update(status="diverged", error="NaN"))
     shutil.copytree(folder / "finetune", folder / "other model")
-    groups, left_out = runs.gather([folder], None)
+    (found,) = runs.gather([folder], None)
     names = [
         "er, lr 0.5",
         "er",
         *(f"finetune in {folder / n}" for n in ("finetune", "other model")),
     ]
-    assert [group.name for group in groups] == names
-    assert left_out == [(folder / "er/seed-1/results.json", "NaN")]
+    assert [group.name for group in found.groups] == names
+    assert found.left_out == [(folder / "er/seed-1/results.json", "NaN")]
 
 
 def test_one_task_is_undefined_and_an_earlier_report_alone_is_replaced(tmp_path, arrays):
@@ -134,7 +134,7 @@ def test_results_without_the_optional_keys_still_compare(folder):
             del own["config"][key]
 
     edit(folder / "er/seed-0/results.json", strip)
-    groups = runs.gather([folder], None).groups
+    groups = runs.gather([folder], None)[0].groups
     assert [len(group.by_seed) for group in groups] == [3, 3]
     assert str(tables.build(groups)["metrics-class-il"].rows[0][4]) == "undefined"
 
@@ -176,7 +176,7 @@ def test_no_value_of_any_key_gives_a_traceback(folder, outcomes):
         (changed if holder is whole else changed["config"])[key] = value
         file.write_text(json.dumps(changed))
         try:
-            tables.build(runs.gather([folder / "er"], None).groups)
+            tables.build(runs.gather([folder / "er"], None)[0].groups)
         except cltrain.InputError:
             refused += 1
     assert 0 < refused < 5 * len(paths)
@@ -206,7 +206,7 @@ def test_each_class_has_its_accuracy_and_its_row_of_the_confusion_matrix(folder)
     assert [row[0].lstrip("'") for row in rows] == NAMES
     assert [rows[label][1][:4] for label in range(3)] == ["75.0", "100.", "0.00"]
     assert (folder / "report" / "confusion.png").read_bytes().startswith(b"\x89PNG")
-    group = runs.gather([folder], None).groups[0]
+    group = runs.gather([folder], None)[0].groups[0]
     names, matrix = classes.confusion(group, most=2)
     assert (names, matrix.tolist()) == ([NAMES[0], NAMES[2]], [[75, 0], [100, 0]])
 
@@ -215,7 +215,7 @@ def test_tasks_of_unequal_size_also_show_the_share_of_right_answers(folder):
     accuracy = {kind: [[80], [80, 50], [80, 50, 20]] for kind in ("class_il", "task_il")}
     for file in folder.glob("*/*/results.json"):
         edit(file, lambda outcome: outcome.update(accuracy=accuracy, test_samples=[80, 10, 10]))
-    table = tables.build(runs.gather([folder], None).groups)["methods"]
+    table = tables.build(runs.gather([folder], None)[0].groups)["methods"]
     cells = dict(zip(table.head, table.rows[0], strict=True))
     assert cells["Right answers"].mean == pytest.approx(71)
     assert cells["Average incremental"].mean == pytest.approx((80 + 6900 / 90 + 71) / 3)

@@ -100,7 +100,11 @@ class _MLflow:
         self.client.set_terminated(self.id, "FAILED" if failed else "FINISHED")
 
 
-_KINDS: dict[str, Any] = {"tensorboard": _TensorBoard, "wandb": _WeightsAndBiases, "mlflow": _MLflow}
+_KINDS: dict[str, Any] = {
+    "tensorboard": _TensorBoard,
+    "wandb": _WeightsAndBiases,
+    "mlflow": _MLflow,
+}
 
 
 def check_usable(config: Config, out: Path | None) -> None:

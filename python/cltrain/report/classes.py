@@ -4,13 +4,24 @@ from typing import Any
 
 import numpy as np
 
+from cltrain.data.dataset import keys_of
 from cltrain.report.runs import Group
 
 
-def counted(group: Group) -> list[dict[str, Any]]:
-    """The results of each seed that has the counts. Older results lack them."""
+def counted(group: Group, names: list[str] | None = None) -> list[dict[str, Any]]:
+    """The counts of each run that has them, with its classes numbered as in `names`.
+
+    Without `names`, they are numbered as in the first run. Older results lack the counts.
+    """
     runs = [run for run in group.outcomes if run.get("confusion") and run.get("class_names")]
-    return [run for run in runs if run["class_names"] == runs[0]["class_names"]]
+    names = names or (runs[0]["class_names"] if runs else [])
+    numbers = {key: number for number, key in enumerate(keys_of(names))}
+    found = []
+    for run in runs:
+        if set(keys := keys_of(run["class_names"])) == numbers.keys():
+            rows = [[numbers[keys[a]], numbers[keys[b]], n] for a, b, n in run["confusion"]]
+            found.append({"class_names": names, "confusion": rows})
+    return found
 
 
 def accuracies(outcome: dict[str, Any]) -> list[float | None]:

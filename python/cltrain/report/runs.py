@@ -1,19 +1,21 @@
 """Finding runs, making sure that they can be compared, and grouping them by their options."""
 
+import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-from cltrain.config.options import INCIDENTAL, Config
+from cltrain.config.options import INCIDENTAL, ORDER, Config
+from cltrain.config.table import Layout
 from cltrain.errors import InputError, check_known
-from cltrain.output import results
+from cltrain.output import notes, results
 
 MOST_GROUPS = 100
 # These options change what a run learns at most by rounding, so they form no new group.
-_INCIDENTAL = INCIDENTAL | {"seed", "analyze", "compile", "fused", "channels_last"}
+_INCIDENTAL = INCIDENTAL | {"seed", "analyze", "compile", "fused", "channels_last", *ORDER}
 # Older results lack these options, which is the same as having them unset.
 _ADDED_TO_PARTS = (
     *(".rank", ".bf16_products", ".adapter", ".projector", ".distill_old_only"),
@@ -26,62 +28,106 @@ class Run(NamedTuple):
 
     file: Path
     results: dict[str, Any]
+    note: notes.Note
+
+
+class Repeat(NamedTuple):
+    """What tells apart the runs of one setting."""
+
+    order: str
+    """The class order's seed or names, or nothing for the data set's own order."""
+    seed: int
+
+    @classmethod
+    def of(cls, outcome: dict[str, Any]) -> "Repeat":
+        config = outcome["config"]
+        given = (config[key] for key in ORDER if config.get(key) not in (None, []))
+        return cls(shown(next(given, "")), config["seed"])
+
+    def __str__(self) -> str:
+        return f"{self.seed}, class order {self.order}" if self.order else str(self.seed)
 
 
 @dataclass
 class Group:
-    """Runs that differ in their seed alone."""
+    """Runs that differ in their seed and their class order alone."""
 
     name: str
-    by_seed: dict[int, Run]
+    by_seed: dict[Repeat, Run]
 
     @property
     def outcomes(self) -> list[dict[str, Any]]:
         """The results of each seed."""
         return [run.results for run in self.by_seed.values()]
 
+    @property
+    def choice(self) -> notes.Choice | None:
+        """How its options were tuned, if they were."""
+        return next(iter(self.by_seed.values())).note.choice
 
-class Comparison(NamedTuple):
-    """The groups of runs that a report compares, and the runs that it leaves out and why."""
+
+@dataclass
+class Comparison:
+    """The groups of runs on one data set and protocol, and the runs that are left out and why."""
 
     groups: list[Group]
     """The first group is the baseline."""
     left_out: list[tuple[Path, str]]
+    name: str
 
 
-def gather(paths: Sequence[Path], baseline: str | None) -> Comparison:
-    """Finds the runs under the paths, checks that they can be compared, and groups them."""
+def gather(paths: Sequence[Path], baseline: str | None) -> list[Comparison]:
+    """Finds the runs under the paths, and groups those of each data set and protocol."""
     files = {file.resolve(): file for path in paths for file in _files(path)}
-    runs = [Run(file, results.read(file)) for file in files.values()]
+    noted = {file: notes.read(file.parent) for file in files.values()}
+    # Tuning runs are reported on only if they are asked for alone.
+    noted = {file: note for file, note in noted.items() if not note.is_trial} or noted
+    runs = [Run(file, results.read(file), note) for file, note in noted.items()]
     finished = [run for run in runs if run.results["status"] == "finished"]
     left_out = [
         (file, str(outcome.get("error", "it has not finished")))
-        for file, outcome in runs
+        for file, outcome, _ in runs
         if outcome["status"] != "finished"
     ]
     if not finished:
         raise InputError(f"no run has finished. {left_out[0][0]}: {left_out[0][1]}")
-    for run in finished[1:]:
-        _check_comparable(finished[0], run)
-    groups = _grouped(finished)
-    if len(groups) > MOST_GROUPS:
+    for run in finished:
+        _check_alike(finished[0], run, lambda r: {"samples scored": r.results["scored_on"]})
+    parts = sorted(_benchmarks(finished), key=lambda part: min(r.note.position for r in part))
+    comparisons = [
+        Comparison(_grouped(part), left_out, name)
+        for part, name in zip(parts, _benchmark_names(parts), strict=True)
+    ]
+    if (most := max(len(comparison.groups) for comparison in comparisons)) > MOST_GROUPS:
         raise InputError(
-            f"there are {len(groups)} settings, and a report takes at most {MOST_GROUPS}"
+            f"there are {most} settings on one data set, and a report takes at most {MOST_GROUPS}"
         )
-    if baseline is not None:
-        chosen = [
-            group
-            for group in groups
-            if group.name == baseline
-            or any(
-                run.file.resolve().is_relative_to(Path(baseline).resolve())
-                for run in group.by_seed.values()
-            )
-        ]
-        if len(chosen) != 1:
-            check_known("baseline", baseline, [group.name for group in groups])
+    if baseline is not None and not sum(_put_first(c.groups, baseline) for c in comparisons):
+        check_known("baseline", baseline, [g.name for c in comparisons for g in c.groups])
+    return comparisons
+
+
+def table_options(comparisons: Sequence[Comparison]) -> tuple[Layout, dict[str, str]]:
+    """The layout and the names that the runs' sweep files gave."""
+    found = [run.note for c in comparisons for g in c.groups for run in g.by_seed.values()]
+    layout = next((note.layout for note in found if note.layout != Layout()), Layout())
+    return layout, {old: new for note in found for old, new in note.names.items()}
+
+
+def _put_first(groups: list[Group], baseline: str) -> bool:
+    """Whether exactly one group has that name or lies in that folder. It becomes the first."""
+    chosen = [
+        group
+        for group in groups
+        if group.name == baseline
+        or any(
+            run.file.resolve().is_relative_to(Path(baseline).resolve())
+            for run in group.by_seed.values()
+        )
+    ]
+    if len(chosen) == 1:
         groups.sort(key=lambda group: group is not chosen[0])
-    return Comparison(groups, left_out)
+    return len(chosen) == 1
 
 
 def _files(path: Path) -> list[Path]:
@@ -104,10 +150,7 @@ def _scoring(outcome: dict[str, Any]) -> dict[str, Any]:
     config = outcome["config"]
     return {
         "data set": re.sub(r"[-_]|\.npz$", "", dataset_name(outcome).lower()),
-        "scenario": config.get("scenario", "classes"),
-        "number of tasks": len(outcome["classes"]),
-        "tasks' classes": outcome["classes"],
-        "samples scored": outcome["scored_on"],
+        "classes": sorted({name for task in outcome["classes"] for name in task}),
         "--validation": config.get("validation"),
         "--test-per-class": None if config.get("validation") else config.get("test_per_class"),
         "--train-per-class": config.get("train_per_class") if config.get("validation") else None,
@@ -118,25 +161,101 @@ def _checksum(run: Run, part: str) -> str | None:
     return (run.results.get("checksums") or {}).get(part)
 
 
+def _scored_part(run: Run) -> str:
+    return "test" if run.results["scored_on"] == "test" else "train"
+
+
+def _protocol(run: Run) -> tuple[str, str]:
+    """The scenario, and the tasks' sizes. Those of a blurry stream vary with the class order."""
+    scenario = str(run.results["config"].get("scenario", "classes"))
+    sizes = list(map(len, run.results["classes"]))
+    tasks = f"{len(sizes)} task{'s' * (len(sizes) > 1)}"
+    if scenario != "classes" or len(set(sizes)) == 1:
+        return scenario, tasks
+    runs = ((size, len(list(same))) for size, same in itertools.groupby(sizes))
+    return (
+        scenario,
+        f"{tasks} of {'+'.join(f'{n}x{size}' if n > 1 else str(size) for size, n in runs)}",
+    )
+
+
+def _is_other_data(first: Run, other: Run) -> bool:
+    """Only runs that name another data set, and whose checksums bear that out, are of one."""
+    sums = {_checksum(run, _scored_part(run)) for run in (first, other)}
+    named = {str(run.results["config"].get("dataset")) for run in (first, other)}
+    return len(named) == len(sums - {None}) == 2
+
+
+def _benchmarks(runs: list[Run]) -> list[list[Run]]:
+    """The runs by data set and protocol. Within each, all were scored on the same samples."""
+    parts: list[list[Run]] = []
+    for run in runs:
+        fitting = [
+            part
+            for part in parts
+            if _protocol(part[0]) == _protocol(run) and not _is_other_data(part[0], run)
+        ]
+        named = (p for p in fitting if dataset_name(p[0].results) == dataset_name(run.results))
+        if not fitting:
+            parts.append([run])
+        else:
+            next(named, fitting[0]).append(run)
+    for part in parts:
+        by_order: dict[str, Run] = {}
+        for run in part:
+            _check_comparable(part[0], run)
+            same_order = by_order.setdefault(Repeat.of(run.results).order, run)
+            _check_alike(same_order, run, lambda r: {"tasks' classes": r.results["classes"]})
+    return parts
+
+
+def _benchmark_names(parts: list[list[Run]]) -> list[str]:
+    """Each data set's name, with as much of its protocol as tells it from the others."""
+    firsts = [part[0] for part in parts]
+    names = [dataset_name(run.results) for run in firsts]
+    labels = []
+    for run, name in zip(firsts, names, strict=True):
+        namesakes = [other for other, its in zip(firsts, names, strict=True) if its == name]
+        scenario, tasks = _protocol(run)
+        words = [name]
+        if any(_is_other_data(run, other) for other in namesakes):
+            words = [str(run.results["config"].get("dataset"))]
+        words += [scenario] * (scenario != "classes")
+        words += [tasks] * any(_protocol(other)[1] != tasks for other in namesakes)
+        labels.append(", ".join(words))
+    return labels
+
+
 def _check_comparable(first: Run, other: Run) -> None:
-    ours, theirs = _scoring(first.results), _scoring(other.results)
-    part = "test" if first.results["scored_on"] == "test" else "train"
-    # Older results of image files have no checksum of the files' contents.
-    if all(_checksum(run, f"{part}_contents") for run in (first, other)):
-        ours["images' contents"], theirs["images' contents"] = (
-            _checksum(run, f"{part}_contents") for run in (first, other)
-        )
-    if all(sums := [_checksum(run, part) for run in (first, other)]):
-        for scoring, checksum in zip((ours, theirs), sums, strict=True):
+    part = _scored_part(first)
+
+    def aspects(run: Run) -> dict[str, Any]:
+        scoring = _scoring(run.results)
+        # Older results of image files have no checksum of the files' contents.
+        if all(_checksum(each, f"{part}_contents") for each in (first, other)):
+            scoring["images' contents"] = _checksum(run, f"{part}_contents")
+        if all(_checksum(each, part) for each in (first, other)):
             del scoring["data set"]
-            scoring["data sets' checksums"] = checksum
-    for aspect, value in ours.items():
+            scoring["data sets' checksums"] = _checksum(run, part)
+        return scoring
+
+    _check_alike(first, other, aspects)
+
+
+def _check_alike(first: Run, other: Run, aspects: Callable[[Run], dict[str, Any]]) -> None:
+    theirs = aspects(other)
+    for aspect, value in aspects(first).items():
         if theirs[aspect] != value:
-            shown = "" if isinstance(value, list) else f", {theirs[aspect]} and {value}"
+            values = "" if isinstance(value, list) else f", {theirs[aspect]} and {value}"
             raise InputError(
                 f"{other.file} cannot be compared with {first.file}: "
-                f"they differ in their {aspect}{shown}"
+                f"they differ in their {aspect}{values}"
             )
+
+
+def shown(value: Any) -> str:
+    """An option's value in a name."""
+    return "+".join(map(str, value)) or "none" if isinstance(value, list) else str(value)
 
 
 def flat_options(outcome: dict[str, Any]) -> dict[str, Any]:
@@ -171,7 +290,7 @@ def _grouped(runs: list[Run]) -> list[Group]:
     groups: list[Group] = []
     for name, members in zip(_names(options), alike.values(), strict=True):
         # One seed twice means that something else differs, such as a model given from Python.
-        repeats = len({run.results["config"]["seed"] for run in members}) < len(members)
+        repeats = len({Repeat.of(run.results) for run in members}) < len(members)
         by_folder: dict[str, Group] = {}
         for run in members:
             folder = run.file.parent
@@ -179,7 +298,7 @@ def _grouped(runs: list[Run]) -> list[Group]:
             label = f"{name} in {folder}" if repeats else name
             group, seed = (
                 by_folder.setdefault(label, Group(label, {})),
-                run.results["config"]["seed"],
+                Repeat.of(run.results),
             )
             if seed in group.by_seed:
                 raise InputError(
@@ -201,9 +320,6 @@ def _names(settings: list[dict[str, Any]]) -> list[str]:
         counts = {value: values.count(value) for value in values}
         usual = [value for value, count in counts.items() if count == max(counts.values())]
         return key != "method" and usual != [repr(options[key])]
-
-    def shown(value: Any) -> str:
-        return "+".join(map(str, value)) or "none" if isinstance(value, list) else str(value)
 
     return [
         ", ".join(

@@ -44,8 +44,23 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
 }
 
 
+def markdown(text: str) -> str:
+    """Text for a Markdown cell."""
+    return re.sub(r"[\\`*_\[\]<>|&~$!]", r"\\\g<0>", " ".join(text.split()))
+
+
+def latex(text: str) -> str:
+    """Text for a LaTeX cell."""
+    return " ".join(text.split()).translate(str.maketrans(_LATEX))
+
+
+def latex_number(text: str) -> str:
+    """An estimate for a LaTeX cell, with a true minus sign."""
+    return latex(text.replace("-", "−"))
+
+
 def paired(group: Group, baseline: Group, key: str) -> Estimate:
-    """The mean difference on the seeds that both have, with Student's 95% interval."""
+    """The mean difference on the seeds and class orders that both have, with Student's 95% interval."""
     seeds = sorted(group.by_seed.keys() & baseline.by_seed.keys())
     finals = (
         [final(side.by_seed[seed].results, key) for seed in seeds] for side in (group, baseline)
@@ -108,22 +123,15 @@ class Table:
     ) -> list[list[str]]:
         rows: list[Sequence[str | Estimate]] = [self.head, *self.rows]
         return [
-            [
-                numbers(str(c)) if isinstance(c, Estimate) else escape(" ".join(c.split()))
-                for c in row
-            ]
-            for row in rows
+            [numbers(str(c)) if isinstance(c, Estimate) else escape(c) for c in row] for row in rows
         ]
 
     def _markdown(self) -> str:
-        head, *rows = self._lines(lambda text: re.sub(r"[\\`*_\[\]<>|&~$!]", r"\\\g<0>", text), str)
+        head, *rows = self._lines(markdown, str)
         return "".join(f"| {' | '.join(row)} |\n" for row in [head, ["---"] * len(head), *rows])
 
     def _latex(self) -> str:
-        def escape(text: str) -> str:
-            return text.translate(str.maketrans(_LATEX))
-
-        lines = self._lines(escape, lambda text: escape(text.replace("-", "−")))
+        lines = self._lines(latex, latex_number)
         head, *rows = (" & ".join(row) + r" \\" for row in lines)
         sides = "".join("r" if isinstance(cell, Estimate) else "l" for cell in self.rows[-1])
         body = [r"\hline", head, r"\hline", *rows, r"\hline"]
@@ -139,20 +147,28 @@ def build(groups: Sequence[Group], constants: bounds.Constants | None = None) ->
             tables.append(table)
     if counted := [group for group in groups if classes.counted(group)]:
         tables.append(_by_class(counted))
-    tasks = groups[0].outcomes[0]["classes"]
-    rows: list[Any] = [[str(task), ", ".join(names)] for task, names in enumerate(tasks, 1)]
-    tables.append(Table("tasks", "", ["Task", "Classes"], rows))
+    tables.append(_tasks(groups))
     first, *others = (flat_options(group.outcomes[0]) for group in groups)
     shared = [
         key
         for key in first
         if all(key in options and options[key] == first[key] for options in others)
     ]
-    rows = [[key, str(first[key])] for key in shared] or [["", ""]]
+    rows: list[Any] = [[key, str(first[key])] for key in shared] or [["", ""]]
     tables.append(Table("options", "", ["Option", "Value"], rows))
     rows = [[g.name, str(seed), str(run.file)] for g in groups for seed, run in g.by_seed.items()]
     tables.append(Table("runs", "", ["Setting", "Seed", "File"], rows))
     return {table.stem: table for table in tables}
+
+
+def _tasks(groups: Sequence[Group]) -> Table:
+    orders = {r.order: run.results["classes"] for g in groups for r, run in g.by_seed.items()}
+    head = [f"Classes, order {order or 'of the data'}" for order in orders]
+    rows: list[Any] = [
+        [str(task), *map(", ".join, by_order)]
+        for task, by_order in enumerate(zip(*orders.values(), strict=True), 1)
+    ]
+    return Table("tasks", "", ["Task", *(head if head[1:] else ["Classes"])], rows)
 
 
 def _side_by_side(groups: Sequence[Group]) -> Table:
@@ -178,11 +194,9 @@ def _side_by_side(groups: Sequence[Group]) -> Table:
         ]
         for group in groups
     ]
-    note = "Accuracy (%) after the last task: the mean ± the standard deviation over seeds."
+    note = "Accuracy (%) after the last task: the mean ± the standard deviation over runs."
     if compared:
-        note += (
-            " Δ is the difference from the baseline on the same seeds, with Student's 95% interval."
-        )
+        note += " Δ is the difference from the baseline on the same seeds and class orders, with Student's 95% interval."
     if unequal:
         note += (
             f" The tasks differ in size, and {' and '.join(keys.values())} are means over tasks. "
@@ -205,8 +219,11 @@ def _of_samples(outcome: dict[str, Any], key: str) -> float | None:
 def _by_class(groups: Sequence[Group]) -> Table:
     names = classes.counted(groups[0])[0]["class_names"]
     # A run that has gone on without its earlier data may know other classes than the rest.
-    groups = [g for g in groups if classes.counted(g)[0]["class_names"] == names]
-    columns = [zip(*map(classes.accuracies, classes.counted(g)), strict=True) for g in groups]
+    groups = [group for group in groups if classes.counted(group, names)]
+    columns = [
+        zip(*map(classes.accuracies, classes.counted(group, names)), strict=True)
+        for group in groups
+    ]
     rows: list[list[str | Estimate]] = [
         [name, *map(estimate, by_group)] for name, *by_group in zip(names, *columns, strict=True)
     ]

@@ -1,0 +1,247 @@
+"""The table as papers print it: methods as rows; data sets, protocols and buffers as columns."""
+
+import itertools
+import re
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cltrain.config.table import Layout
+from cltrain.output import results
+from cltrain.output.display import accuracy_titles
+from cltrain.output.estimates import Estimate, estimate
+from cltrain.report import tables
+from cltrain.report.runs import Comparison, Group, flat_options, shown
+
+# These change the problem and not the method, so each of their values gets a column.
+_OF_PROTOCOL = "shots", "imbalance", "imbalance_order", "disjoint", "blur", "train_per_class"
+_BUFFERS = "buffer_size", "buffer_per_class"
+_ALWAYS_NAMED = "add", "refresh"
+_UPPER_BOUND = "joint"
+_TITLES = {
+    "task-il": "Task-IL",
+    "accuracy": "Right answers",
+    "average-incremental": "Average incremental",
+    "auc": "Area under the curve",
+    "forgetting": "Forgetting",
+    "time": "Time (s)",
+    "memory": "Memory (MiB)",
+}
+_LOWER_IS_BETTER = "forgetting", "time", "memory"
+
+
+class Cell(NamedTuple):
+    """A figure of the table, which is None where a method has no runs in a column."""
+
+    figure: Estimate | None
+    is_best: bool = False
+
+    def __str__(self) -> str:
+        return "" if self.figure is None else str(self.figure)
+
+
+@dataclass(frozen=True)
+class PaperTable:
+    """The table, with two rows of headings: each column's name, and the figures under it."""
+
+    note: str
+    columns: list[tuple[str, list[str]]]
+    rows: list[tuple[str, list[Cell]]]
+    stem: str = "table"
+
+    def files(self) -> dict[str, bytes]:
+        """The contents of its CSV, Markdown and LaTeX files, by name."""
+        head = ["Method", *(f"{name}: {t}" for name, titles in self.columns for t in titles)]
+        rows: list[Any] = [[name, *(c.figure or "" for c in cells)] for name, cells in self.rows]
+        files = tables.Table(self.stem, self.note, head, rows).files()
+        lines = [list(map(tables.markdown, head)), ["---"] * len(head)]
+        lines += self._lines(tables.markdown, str, "**{}**")
+        markdown = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        forms = {f"{self.stem}.md": markdown, f"{self.stem}.tex": self.latex()}
+        return files | {name: text.encode(errors="replace") for name, text in forms.items()}
+
+    def latex(self) -> str:
+        """A `tabular` that needs no package."""
+        titles = [title for _, titles in self.columns for title in titles]
+        spans = (
+            rf"\multicolumn{{{len(titles)}}}{{c}}{{{tables.latex(name)}}}"
+            for name, titles in self.columns
+        )
+        lines = [["", *spans], ["Method", *map(tables.latex, titles)]]
+        lines += self._lines(tables.latex, tables.latex_number, r"\textbf{{{}}}")
+        first, second, *rows = (" & ".join(line) + r" \\" for line in lines)
+        body = [r"\hline", first, second, r"\hline", *rows, r"\hline"]
+        return "\n".join([rf"\begin{{tabular}}{{l{'r' * len(titles)}}}", *body, "\\end{tabular}\n"])
+
+    def _lines(
+        self, escape: Callable[[str], str], number: Callable[[str], str], bold: str
+    ) -> list[list[str]]:
+        return [
+            [escape(name), *((bold if c.is_best else "{}").format(number(str(c))) for c in cells)]
+            for name, cells in self.rows
+        ]
+
+
+class _Column(NamedTuple):
+    name: str
+    groups: list[Group]
+
+
+def build(
+    comparisons: Sequence[Comparison], layout: Layout, names: Mapping[str, str]
+) -> PaperTable:
+    """Arranges all settings in one table. `names` renames rows, columns and their parts."""
+    columns = _columns(comparisons, layout)
+    by_row = _rows(columns)
+    headings: list[tuple[str, list[str]]] = []
+    cells: dict[str, list[Cell]] = {row: [] for row in by_row}
+    for number, column in enumerate(columns):
+        titles = _metrics(column.groups[0].outcomes[0], layout)
+        headings.append((_renamed(column.name, names), [names.get(t, t) for t in titles.values()]))
+        for metric in titles:
+            groups = [groups.get(number) for groups in by_row.values()]
+            for row, cell in zip(by_row, _cells(groups, metric), strict=True):
+                cells[row].append(cell)
+    rows = [(_renamed(row, names), found) for row, found in cells.items()]
+    return PaperTable(_note(columns), headings, rows)
+
+
+def _options(group: Group) -> dict[str, Any]:
+    return flat_options(group.outcomes[0])
+
+
+def _varying(settings: Sequence[Mapping[str, Any]], keys: Iterable[str]) -> list[str]:
+    """The keys that have several values among the settings that have them."""
+    return [key for key in keys if len({repr(s[key]) for s in settings if key in s}) > 1]
+
+
+def _columns(comparisons: Sequence[Comparison], layout: Layout) -> list[_Column]:
+    settings = [[_options(group) for group in part.groups] for part in comparisons]
+    asked = layout.columns_among({key for part in settings for s in part for key in s})
+    if not layout.columns:
+        families = (
+            [s for s in part if s["method"] == method]
+            for part in settings
+            for method in {s["method"] for s in part}
+        )
+        asked = sorted({key for family in families for key in _varying(family, _BUFFERS)})
+    columns = []
+    for part, options in zip(comparisons, settings, strict=True):
+        keys = dict.fromkeys([*_varying(options, _OF_PROTOCOL), *asked])
+        found: dict[str, list[Group]] = {}
+        for group in sorted(part.groups, key=_position):
+            given = _options(group)
+            values = (f"{key} {shown(given[key])}" for key in keys if key in given)
+            found.setdefault(", ".join([part.name, *values]), []).append(group)
+        columns += itertools.starmap(_Column, found.items())
+    return columns
+
+
+def _position(group: Group) -> int:
+    return min(run.note.position for run in group.by_seed.values())
+
+
+def _rows(columns: Sequence[_Column]) -> dict[str, dict[int, Group]]:
+    """Each row's setting in each column, by the column's number.
+
+    A row is named by its method, and by the options that set it apart within some column. So a
+    learning rate that differs only between the columns makes no new row.
+    """
+    keys: dict[str, dict[str, None]] = {}
+    for column in columns:
+        settings = list(map(_options, column.groups))
+        for method in {s["method"] for s in settings}:
+            family = [s for s in settings if s["method"] == method]
+            tuned = {
+                key
+                for group, options in zip(column.groups, settings, strict=True)
+                for key in (group.choice.options if group.choice else ())
+                if options["method"] == method
+            }
+            known = dict.fromkeys(k for s in family for k in s if k not in tuned)
+            keys.setdefault(method, dict.fromkeys(_ALWAYS_NAMED))
+            keys[method] |= dict.fromkeys(_varying(family, known))
+    rows: dict[str, dict[int, Group]] = {}
+    for number, column in enumerate(columns):
+        labels = [_label(options, keys) for options in map(_options, column.groups)]
+        for label, group in zip(labels, column.groups, strict=True):
+            # Settings that the options cannot tell apart have their folders in their full names.
+            rows.setdefault(group.name if labels.count(label) > 1 else label, {})[number] = group
+    return rows
+
+
+def _label(options: Mapping[str, Any], keys: Mapping[str, Iterable[str]]) -> str:
+    values = ((key, shown(options.get(key))) for key in keys[options["method"]])
+    parts = (f"{key} {value}" for key, value in values if value.lower() != "none")
+    return ", ".join([options["method"], *parts])
+
+
+def _renamed(label: str, names: Mapping[str, str]) -> str:
+    """The user's name for the whole label, or else for each part. An empty name drops a part."""
+    known = {_squeezed(old): new for old, new in names.items()}
+    parts = [label] if _squeezed(label) in known else label.split(", ")
+    return ", ".join(filter(None, (known.get(_squeezed(part), part) for part in parts)))
+
+
+def _squeezed(name: str) -> str:
+    return re.sub(r"[\s=_-]+", " ", name.lower()).strip()
+
+
+def _metrics(outcome: dict[str, Any], layout: Layout) -> dict[str, str]:
+    """The title of each figure that a column shows."""
+    kinds = accuracy_titles(outcome["config"].get("scenario", "classes"))
+    titles = _TITLES | {"class-il": kinds["class_il"]}
+    usual = [*(kind.replace("_", "-") for kind in kinds), "time", "memory"]
+    return {metric: titles[metric] for metric in layout.metrics or usual}
+
+
+def _figure(outcome: dict[str, Any], metric: str) -> float | None:
+    if metric == "time":
+        return float(outcome["train_seconds"])
+    if metric == "memory":
+        return None if outcome.get("state_bytes") is None else outcome["state_bytes"] / 2**20
+    if metric == "auc":
+        points = (outcome.get("anytime") or {}).get("accuracy")
+        return statistics.fmean(points) if points else None
+    if metric in ("class-il", "task-il"):
+        return tables.final(outcome, results.SUMMARY_KEYS[metric])
+    counts = outcome.get("test_samples")
+    if metric == "forgetting":
+        return results.metrics(outcome)["class_il"]["forgetting"]
+    key = results.SUMMARY_KEYS[metric]
+    return results.summarize(outcome["accuracy"], counts)[key] if counts else None
+
+
+def _cells(groups: Sequence[Group | None], metric: str) -> list[Cell]:
+    """One figure of one column. Rows whose printed means are equal are all the best."""
+    figures: list[Estimate | None] = []
+    rivals: dict[int, float] = {}
+    for row, group in enumerate(groups):
+        if group is None:
+            figures.append(None)
+            continue
+        figure = estimate(_figure(outcome, metric) for outcome in group.outcomes)
+        if metric in ("time", "memory"):
+            figure = Estimate(figure.mean, None, 1)
+        figures.append(figure)
+        if figure.mean is not None and _options(group)["method"] != _UPPER_BOUND:
+            rivals[row] = round(figure.mean, figure.digits)
+    best = (min if metric in _LOWER_IS_BETTER else max)(rivals.values(), default=None)
+    winners = {row for row, mean in rivals.items() if mean == best and len(rivals) > 1}
+    return [Cell(figure, row in winners) for row, figure in enumerate(figures)]
+
+
+def _note(columns: Sequence[_Column]) -> str:
+    groups = [group for column in columns for group in column.groups]
+    counts = sorted({len(group.by_seed) for group in groups})
+    runs = str(counts[0]) if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
+    note = (
+        f"The mean ± the standard deviation over seeds and class orders, on "
+        f"{groups[0].outcomes[0]['scored_on']} samples. Runs in a cell: {runs}. The best mean is "
+        f"bold, {_UPPER_BOUND} training aside. Time is that of training, and memory is the size of "
+        "all that a run keeps: its model, its optimizer's state, its buffer and the like."
+    )
+    if uneven := [c.name for c in columns if len({frozenset(g.by_seed) for g in c.groups}) > 1]:
+        note += f" The rows do not all have the same seeds and orders in: {'; '.join(uneven)}."
+    return note
