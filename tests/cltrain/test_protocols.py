@@ -283,7 +283,7 @@ def test_the_report_has_the_bounds_of_plain_sgd_alone(arrays, tmp_path):
     }
     for method in ("er", "finetune"):
         cltrain.run(method=method, out=tmp_path / method, **options)
-    ((name, intra, cross),) = tables.build(runs.gather([tmp_path], None).groups)["bounds"].rows
+    ((name, intra, cross),) = tables.build(runs.gather([tmp_path], None)[0].groups)["bounds"].rows
     assert (name, intra.mean) == ("finetune", pytest.approx(2 / 120 * (1.01**3 - 1)))
     assert cross.mean == pytest.approx(intra.mean * 1.01**3)
     assert main(["report", str(tmp_path), "--lipschitz", "2"]) == 0

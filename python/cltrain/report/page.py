@@ -50,11 +50,9 @@ def write(
         pages |= {folder / name: _page(part, constants, {}, {}) for name, part in parts.items()}
     try:
         for place, contents in pages.items():
-            if taken := [name for name in contents if (place / name).exists()]:
-                if not _holds_report(place):
-                    raise InputError(
-                        f"{place} holds {taken[0]} but no report: choose another --out"
-                    )
+            taken = [name for name in contents if (place / name).exists()]
+            if taken and not _holds_report(place):
+                raise InputError(f"{place} holds {taken[0]} but no report: choose another --out")
         _remove_report(folder)
         for place, contents in pages.items():
             place.mkdir(parents=True, exist_ok=True)

@@ -60,7 +60,7 @@ def latex_number(text: str) -> str:
 
 
 def paired(group: Group, baseline: Group, key: str) -> Estimate:
-    """The mean difference on the seeds and class orders that both have, with Student's 95% interval."""
+    """The mean difference on the seeds and orders that both have, with Student's 95% interval."""
     seeds = sorted(group.by_seed.keys() & baseline.by_seed.keys())
     finals = (
         [final(side.by_seed[seed].results, key) for seed in seeds] for side in (group, baseline)
@@ -196,7 +196,10 @@ def _side_by_side(groups: Sequence[Group]) -> Table:
     ]
     note = "Accuracy (%) after the last task: the mean ± the standard deviation over runs."
     if compared:
-        note += " Δ is the difference from the baseline on the same seeds and class orders, with Student's 95% interval."
+        note += (
+            " Δ is the difference from the baseline on the same seeds and class orders, with "
+            "Student's 95% interval."
+        )
     if unequal:
         note += (
             f" The tasks differ in size, and {' and '.join(keys.values())} are means over tasks. "
