@@ -6,6 +6,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 import cltrain
 
 
@@ -19,7 +21,7 @@ class Probe(cltrain.Plugin):
 
     def begin_task(self, task):
         with Path("tasks.log").open("a") as log:
-            log.write(f"{self.options.run} {self.context.config.seed} {task.index}\n")
+            log.write(f"{self.options.run} {torch.initial_seed()} {task.index}\n")
         if task.index != 1:
             return
         try:
