@@ -87,3 +87,29 @@ def without_profiler_hook(step: Any) -> Any:
 def end_allocating_to_pool(device: torch.device, pool: Any) -> None:
     """Tells the CUDA allocator that a capture into the pool has ended. It raises if it knew."""
     torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+def saved_tensor_hooks() -> Any:
+    """The innermost pair of hooks on saved tensors, such as an activation checkpoint's, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def version_of(tensor: Tensor) -> int:
+    """A number that rises with each in-place change of the tensor."""
+    return tensor._version
+
+
+def has_unscaled(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the scaler has unscaled the optimizer's gradients since its last update."""
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    return state is not None and state["stage"].name != "READY"
+
+
+def state_dict_hooks(optimizer: torch.optim.Optimizer, event: str) -> list[Callable[..., Any]]:
+    """Those for "state_dict_pre", "state_dict_post", and the same two with "load_" in front."""
+    return list(getattr(optimizer, f"_optimizer_{event}_hooks").values())
+
+
+def forget_flat_size(optimizer: torch.optim.LBFGS) -> None:
+    """Makes L-BFGS count its parameters' elements again."""
+    optimizer._numel_cache = None

@@ -9,20 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from clkernels.curvature.samples import Batches, measuring
+from clkernels.curvature.batches import Batches
+from clkernels.curvature.samples import Precision, measuring
 
 
 @contextlib.contextmanager
-def unnoticed(model: nn.Module) -> Iterator[None]:
-    """A loader that shuffles, or a model that draws in eval mode, must not move a generator."""
+def unnoticed(model: nn.Module) -> Iterator[Precision]:
+    """As `measuring`, and restores the global generators, which a loader or a model may move."""
     device, numpy = next(model.parameters()).device, sys.modules.get("numpy.random")
     states = random.getstate(), numpy.get_state() if numpy else None
     try:
         with (
             torch.random.fork_rng([device] if device.type == "cuda" else []),
-            measuring(model, device),
+            measuring(model, device) as precision,
         ):
-            yield
+            yield precision
     finally:
         random.setstate(states[0])
         if numpy:
@@ -30,13 +31,13 @@ def unnoticed(model: nn.Module) -> Iterator[None]:
 
 
 def leaving_its_generators(batches: Batches) -> Iterator[Any]:
-    """A `DataLoader` may share its generator with the one that training reads."""
+    """Yields the batches, then restores a `DataLoader`'s generators, which training may share."""
     samplers = (
         getattr(batches, "sampler", None),
         getattr(getattr(batches, "batch_sampler", None), "sampler", None),
     )
     found = (getattr(owner, "generator", None) for owner in (batches, *samplers))
-    states = [(own, own.get_state()) for own in found if isinstance(own, torch.Generator)]
+    states = [(part, part.get_state()) for part in found if isinstance(part, torch.Generator)]
     try:
         yield from batches
     finally:
@@ -46,12 +47,12 @@ def leaving_its_generators(batches: Batches) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def without_hooks(params: Sequence[Tensor]) -> Iterator[None]:
-    """A hook on a gradient would change the measured one, and may keep what it has seen."""
+    """Suspends the parameters' hooks, which could change or record a measured gradient."""
     held = [(hooks, hooks.copy()) for param in params if (hooks := param._backward_hooks)]
     for hooks, _ in held:
         hooks.clear()
     try:
         yield
     finally:
-        for hooks, own in held:
-            hooks.update(own)
+        for hooks, saved in held:
+            hooks.update(saved)

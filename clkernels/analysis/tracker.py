@@ -11,10 +11,22 @@ from torch import Tensor, nn
 
 from clkernels import distributed, torch_private
 from clkernels.analysis.preserve_state import leaving_its_generators, unnoticed, without_hooks
-from clkernels.curvature.samples import Batches, read_batches
+from clkernels.analysis.sample_buffer import SampleBuffer
+from clkernels.curvature.batches import (
+    Batch,
+    Batches,
+    Forward,
+    as_batch,
+    cloned,
+    outputs_of,
+    read_batches,
+)
+from clkernels.curvature.likelihoods import kept_targets, likelihood_of, refuse_wrong_default
+from clkernels.curvature.names import ByName
+from clkernels.curvature.samples import Estimate, Precision
 from clkernels.ops.dots import multi_dot
 
-Loss = Callable[[Tensor, Any, int], Tensor]
+Loss = Callable[[Any, Any, int], Tensor]
 """Gets a batch's inputs and labels, and its task's number. Returns the batch's mean loss."""
 
 _STATE_FORMAT = 1
@@ -26,7 +38,7 @@ class _Task:
     test: Batches
     learned: tuple[float, float]
     """The training and the test loss just after the task."""
-    buffer: list[tuple[Tensor, ...]]
+    buffer: list[Any]
     cga: Tensor
 
 
@@ -38,8 +50,10 @@ class ForgettingTracker:
 
     Args:
         model: the network that trains.
-        loss: the default is the cross-entropy of `model(inputs)`. With a head for each task, give
-            a function of (inputs, labels, task) that uses that task's head.
+        loss: the default is a sample's negative log-likelihood, which for classes is the
+            cross-entropy. With a head for each task, give a function of (inputs, labels, task)
+            that uses that task's head.
+        likelihood, forward: for the default loss, as for `diagonal_fisher`.
         every: measure the past tasks' gradients at every so many steps. Each then stands for all
             of the weights' change until the next.
         buffer_batches, buffer_batch_size: of a task's measurement buffer, a random part of its
@@ -52,6 +66,8 @@ class ForgettingTracker:
         model: nn.Module,
         loss: Loss | None = None,
         *,
+        likelihood: str = "categorical",
+        forward: Forward | None = None,
         every: int = 1,
         buffer_batches: int = 4,
         buffer_batch_size: int = 64,
@@ -65,10 +81,13 @@ class ForgettingTracker:
         for name, value in sizes.items():
             if not isinstance(value, int) or value < 1:
                 raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
+        if loss is not None and (forward is not None or likelihood != "categorical"):
+            raise ValueError("likelihood and forward define the default loss: give them or loss")
         distributed.refuse_sharded(model)
+        self._estimate = Estimate(None, likelihood, forward)
         self.model = model
         self.every = every
-        self._loss = loss or self._cross_entropy
+        self._loss = loss
         self._buffer_shape = buffer_batches, buffer_batch_size
         self._generator = torch.Generator().manual_seed(0) if generator is None else generator
         self._tasks: list[_Task] = []
@@ -90,11 +109,11 @@ class ForgettingTracker:
         params: list[Tensor] = [param for param in self.model.parameters() if param.requires_grad]
         if not params:
             return
-        with unnoticed(self.model), without_hooks(params):
+        with unnoticed(self.model) as precision, without_hooks(params):
             gradients = []
             for number, task in enumerate(self._tasks):
-                inputs, labels = task.buffer[self._measurements % len(task.buffer)]
-                loss = self._loss(inputs.clone(), labels, number)
+                stored = task.buffer[self._measurements % len(task.buffer)]
+                loss = self._buffered_loss(stored, number, precision)
                 gradients.append(
                     torch.autograd.grad(loss, params, materialize_grads=True)
                     if loss.requires_grad
@@ -113,15 +132,18 @@ class ForgettingTracker:
         """Notes the losses of the task that was just learned, and fills its measurement buffer.
 
         Args:
-            train, test: yield (inputs, labels) without augmentation. They are read again by
+            train, test: yield batches without augmentation. They are read again by
                 `report`, so an iterator is held as a list.
         """
         self._add_alignment()
-        with unnoticed(self.model):
+        with unnoticed(self.model) as precision:
             train, test = _rereadable(train), _rereadable(test)
-            buffer = _Buffer(*self._buffer_shape, self._generator)
+            buffer = SampleBuffer(*self._buffer_shape, self._generator)
             number = len(self._tasks)
-            learned = self._mean_loss(train, number, buffer.offer), self._mean_loss(test, number)
+            learned = (
+                self._mean_loss(train, number, precision, buffer),
+                self._mean_loss(test, number, precision),
+            )
             cga = torch.zeros((), dtype=self._sum_dtype, device=self._device)
             self._tasks.append(_Task(train, test, learned, buffer.batches(), cga))
 
@@ -134,10 +156,12 @@ class ForgettingTracker:
             and `per_task` the lists.
         """
         rows = []
-        with unnoticed(self.model):
+        with unnoticed(self.model) as precision:
             pending = self._alignments()
             for number, task in enumerate(self._tasks[:-1]):
-                train, test = (self._mean_loss(own, number) for own in (task.train, task.test))
+                train, test = (
+                    self._mean_loss(part, number, precision) for part in (task.train, task.test)
+                )
                 first_train, first_test = task.learned
                 cga = float(task.cga + pending.get(number, 0))
                 gaps = first_train - first_test, test - train
@@ -145,7 +169,7 @@ class ForgettingTracker:
         names = "igg", "cgg", "empirical_forgetting", "expected_forgetting", "cga"
         per_task = {name: [row[place] for row in rows] for place, name in enumerate(names)}
         signed, absolute = (
-            {name: fmean(map(size, own)) if own else None for name, own in per_task.items()}
+            {name: fmean(map(size, row)) if row else None for name, row in per_task.items()}
             for size in (float, abs)
         )
         return signed | {"absolute": absolute, "per_task": per_task}
@@ -176,11 +200,11 @@ class ForgettingTracker:
         stored, (names, start, gradients) = torch_private.map_tensors(
             lambda tensor: tensor.to(self._device), (state["tasks"], state["pending"])
         )
-        self._params = [self.model.get_parameter(name) for name in names]
+        self._params = [ByName(self.model)[name] for name in names]
         self._start, self._gradients = start, gradients
         self._tasks = [
-            _Task(_rereadable(train), _rereadable(test), *own)
-            for (train, test), own in zip(batches, stored, strict=True)
+            _Task(_rereadable(train), _rereadable(test), *task)
+            for (train, test), task in zip(batches, stored, strict=True)
         ]
         self._generator.set_state(state["generator"].cpu())
         self._measurements, self._steps = state["counts"]
@@ -206,24 +230,62 @@ class ForgettingTracker:
 
     @torch.no_grad()
     def _mean_loss(
-        self, batches: Batches, task: int, see: Callable[[Tensor, Any], None] | None = None
+        self, batches: Batches, task: int, precision: Precision, buffer: SampleBuffer | None = None
     ) -> float:
-        total, count = torch.zeros((), dtype=self._sum_dtype, device=self._device), 0
-        for inputs, labels in read_batches(leaving_its_generators(batches), self._device):
-            if see is not None:
-                see(inputs, labels)
-            loss = self._loss(inputs.clone(), labels, task)  # a model may change its input in place
-            if loss.dim():
-                raise ValueError(f"loss must return one number, not of shape {tuple(loss.shape)}")
-            total, count = total + len(inputs) * loss.to(total.dtype), count + len(inputs)
+        total, count = torch.zeros((2,), dtype=self._sum_dtype, device=self._device)
+        forward = self._estimate.forward
+        for batch in read_batches(leaving_its_generators(batches), self._device, forward):
+            if buffer is not None:
+                buffer.offer(batch)
+            loss, samples = self._loss_of(batch, task, precision, check=buffer is not None)
+            total, count = total + samples * loss.to(total.dtype), count + samples
         if not count:
             raise ValueError(f"the batches of task {task} yielded no samples")
-        return float(total) / count
+        return float(total) / float(count)
 
-    def _cross_entropy(self, inputs: Tensor, labels: Any, _task: int) -> Tensor:
-        if inputs.is_floating_point():  # autocast is off
-            inputs = inputs.to(next(self.model.parameters()).dtype)
-        return F.cross_entropy(self.model(inputs), labels)
+    def _buffered_loss(self, stored: Any, task: int, precision: Precision) -> Tensor:
+        """The mean loss of one batch of a measurement buffer, which may be in pieces."""
+        pieces = stored if isinstance(stored, list) else [stored]
+        batches = [as_batch(piece, self._estimate.forward) for piece in pieces]
+        losses = [self._loss_of(batch, task, precision) for batch in batches]
+        if len(losses) == 1:
+            return losses[0][0]
+        total = torch.stack([loss * samples for loss, samples in losses]).sum()
+        return total / torch.as_tensor(sum(samples for _, samples in losses)).clamp_min(1)
+
+    def _loss_of(
+        self, batch: Batch, task: int, precision: Precision, *, check: bool = False
+    ) -> tuple[Tensor, Tensor | int]:
+        """The batch's mean loss, and the number of samples that it is over."""
+        if self._loss is None:
+            return self._negative_log_likelihood(batch, precision, check)
+        function, (inputs, labels) = self._loss, batch.content
+        loss = precision.run(lambda: function(cloned(inputs), labels, task))
+        if loss.dim():
+            raise ValueError(f"loss must return one number, not of shape {tuple(loss.shape)}")
+        return loss, batch.size or 0
+
+    def _negative_log_likelihood(
+        self, batch: Batch, precision: Precision, check: bool
+    ) -> tuple[Tensor, Tensor | int]:
+        name, forward = self._estimate.likelihood, self._estimate.forward
+        if forward is None and torch.is_tensor(inputs := batch.content[0]):
+            dtype = next(self.model.parameters()).dtype
+            inputs = inputs.to(dtype) if inputs.is_floating_point() else inputs  # autocast is off
+            batch = batch._replace(content=(inputs, batch.content[1]))
+        outputs = precision.run(lambda: outputs_of(self.model, batch, forward))
+        logits, labels = outputs.logits, outputs.labels
+        if labels is None:
+            raise ValueError("the tracker measures losses, so its batches need labels")
+        if check:
+            refuse_wrong_default(name, batch, outputs)
+        likelihood = likelihood_of(name, logits, labels)
+        if likelihood.labels is None:  # the labels are probabilities of the classes
+            return F.cross_entropy(logits, labels), len(logits)
+        kept = kept_targets(likelihood)
+        logs = likelihood.log_probabilities(likelihood.labels.masked_fill(~kept, 0))
+        samples = kept.any(1).sum()
+        return -logs.masked_fill(~kept, 0).sum() / samples.clamp_min(1), samples
 
     @property
     def _device(self) -> torch.device:
@@ -236,24 +298,3 @@ class ForgettingTracker:
 
 def _rereadable(batches: Batches) -> Batches:
     return list(batches) if isinstance(batches, Iterator) else batches
-
-
-class _Buffer:
-    """A uniform sample of a stream: those that drew the smallest random numbers."""
-
-    def __init__(self, batches: int, batch_size: int, generator: torch.Generator) -> None:
-        self.size, self.batch_size, self.generator = batches * batch_size, batch_size, generator
-        self.held: list[Tensor] = []
-
-    def offer(self, inputs: Tensor, labels: Tensor) -> None:
-        draws = torch.rand(len(inputs), generator=self.generator, device=self.generator.device)
-        columns = [draws.to(inputs.device), inputs, labels]
-        if self.held:
-            columns = [torch.cat(pair) for pair in zip(self.held, columns, strict=True)]
-        kept = columns[0].argsort(stable=True)[: self.size]
-        self.held = [column[kept] for column in columns]
-
-    def batches(self) -> list[tuple[Tensor, ...]]:
-        """Of nearly one size, so that each sample counts alike."""
-        count = -(-len(self.held[0]) // self.batch_size)
-        return list(zip(*(column.tensor_split(count) for column in self.held[1:]), strict=True))

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from clkernels import distributed
-from clkernels.curvature.kfac import Layer
+from clkernels.curvature.kfac_collectors import Layer
 from clkernels.ops.kfac import KroneckerFactor, decompose
 from clkernels.ops.kfac_eigen import as_matrix, is_truncated
 
@@ -21,6 +21,8 @@ class Block(NamedTuple):
     """The matrix. If it is low-rank, only its top eigenvalues and then the mean of the rest."""
     g: Tensor
     factor: KroneckerFactor
+    transposed: bool = False
+    """Whether the weight is stored as [in, out]."""
 
     @classmethod
     def of(
@@ -47,6 +49,10 @@ class Block(NamedTuple):
     def shape(self) -> tuple[int, int]:
         """[out, in], with a bias as one more input."""
         return len(self.factor.g_vectors), len(self.factor.a_vectors)
+
+    def as_out_by_in(self, weight: Tensor) -> Tensor:
+        """A view of the weight, or of its gradient, with the outputs first."""
+        return weight.T if self.transposed else weight
 
     @property
     def is_low_rank(self) -> bool:

@@ -1,52 +1,155 @@
-"""Sums of squared per-sample gradients, from a layer's input and the gradient of its output."""
+"""Sums of squared per-sample gradients, from layers' inputs and the gradients of their outputs."""
 
-import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from clkernels.curvature.layers import Use
+from clkernels.curvature.taps import Use
+from clkernels.ops.gradient_squares import accumulate_gradient_squares_
 from clkernels.ops.squares import accumulate_squares_
 
 # The most elements of per-sample gradients, and of patches, that exist at a time, unless one
-# sample's patches are more. On a CPU they should stay in the cache; a GPU wants few launches.
+# sample's are more. On a CPU they should stay in the cache; a GPU wants few launches.
 _WORKSPACE = {"cpu": 1 << 20}
 _DEVICE_WORKSPACE = 1 << 26
+_CHANNELS_FIRST = ("conv", "batch_norm", "instance_norm", "group_norm")
 
 
-def accumulate(totals: Mapping[str, Tensor], use: Use, inputs: Tensor, delta: Tensor) -> None:
-    """Adds the use's share to the totals, which are by role: "weight" and "bias"."""
-    dtype = next(iter(totals.values())).dtype
-    inputs, delta = inputs.to(dtype), delta.to(dtype)
-    if use.kind == "broadcast":
-        _add_rows(totals["weight"], delta)
-        return
-    channels_first = use.kind in ("conv2d", "batch_norm", "instance_norm", "group_norm")
+class Share(NamedTuple):
+    """One use's part of a parameter's gradient. The tensors start with [samples, rows of each]."""
 
-    def add_summed_over_positions(total: Tensor, gradients: Tensor) -> None:
-        if channels_first:
-            positions = tuple(range(2, gradients.dim()))
-            _add_rows(total, gradients.sum(positions) if positions else gradients)
-        else:
-            _add_rows(total, gradients.reshape(len(gradients), -1, total.numel()).sum(1))
+    use: Use
+    role: str
+    inputs: Tensor
+    delta: Tensor
 
-    if "bias" in totals:
-        add_summed_over_positions(totals["bias"], delta)
-    if "weight" not in totals:
-        return
-    if use.kind == "linear":
-        _linear(totals["weight"], inputs, delta)
-    elif use.kind == "conv2d":
-        _conv2d(totals["weight"], inputs, delta, use.options)
+    @property
+    def form(self) -> str:
+        return self.use.kind if self.role == "weight" else self.role
+
+    def sides(self) -> tuple[Tensor, Tensor]:
+        """For a linear weight, left and right such that a sample's gradient is leftᵀ·right."""
+        return (self.inputs, self.delta) if self.use.transposed else (self.delta, self.inputs)
+
+
+def accumulate(total: Tensor, shares: Sequence[Share]) -> None:
+    """Adds each sample's squared gradient. A parameter with several uses has a share of each."""
+    products = [share.sides() for share in shares if share.form == "linear"]
+    lookups = [share for share in shares if share.form == "embedding" and not share.use.transposed]
+    if len(products) + len(lookups) == len(shares):
+        sides = [_joined(side) for side in zip(*products, strict=True)]
+        if sides:
+            accumulate_gradient_squares_(total, sides[1], sides[0])
+        if lookups:
+            _add_lookups(total, lookups, sides)
+    elif len(shares) == 1 and _is_plain_convolution(shares[0]):
+        _add_convolution(total, shares[0])
     else:
-        add_summed_over_positions(totals["weight"], _normalized(use, inputs).mul_(delta))
+        _add_materialised(total, shares)
 
 
-def _add_rows(total: Tensor, rows: Tensor) -> None:
-    accumulate_squares_([total], [rows.reshape(len(rows), *total.shape)])
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    """The rows of several uses count as more rows of one."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), 1)
+
+
+def _looked_up(share: Share, dtype: torch.dtype) -> Tensor:
+    """The gradient of each row that was looked up. The padding index gets none."""
+    delta, padding = share.delta.to(dtype), share.use.options.get("padding_idx")
+    if padding is None:
+        return delta
+    padding %= len(share.use.options["weight"])
+    return delta.masked_fill((share.inputs == padding)[..., None], 0)
+
+
+def _add_lookups(total: Tensor, shares: Sequence[Share], sides: Sequence[Tensor]) -> None:
+    """For embeddings. With a tied linear layer of gradient M, it adds (E + M)² − M²."""
+    indices = _joined([share.inputs.long() for share in shares])
+    delta = _joined([_looked_up(share, total.dtype) for share in shares])
+    # A token that a sample repeats has one gradient, the sum. It goes to the token's first place
+    # in the sorted row, and the other places keep zeros.
+    indices, order = indices.sort(1)
+    first = torch.empty_like(order).scatter_(1, order, torch.searchsorted(indices, indices))
+    summed = torch.zeros_like(delta).scatter_add_(1, first[..., None].expand_as(delta), delta)
+    other = summed
+    if sides:
+        left, right = sides
+        picked = left.gather(2, indices[:, None].expand(-1, left.shape[1], -1))
+        other = torch.baddbmm(summed, picked.mT.to(total.dtype), right.to(total.dtype), alpha=2)
+    rows = indices.flatten()
+    # Unlike `index_add_`, this adds in a fixed order on a GPU.
+    total.index_put_((rows,), (summed * other).flatten(0, 1), accumulate=True)
+    if sides:  # rounding may leave a square below 0
+        total[rows] = total[rows].clamp_min_(0)
+
+
+def _is_plain_convolution(share: Share) -> bool:
+    plain = share.form == "conv" and share.use.options.get("groups", 1) == 1
+    return plain and share.inputs.shape[1] == 1 and share.inputs.dim() <= 5
+
+
+def _add_convolution(total: Tensor, share: Share) -> None:
+    inputs, delta, options = share.inputs.squeeze(1), share.delta.squeeze(1), share.use.options
+    geometry = {key: options[key] for key in ("stride", "padding", "dilation") if key in options}
+    if total.dim() == 3:  # a 1-D convolution is a 2-D one of height 1
+        total, inputs, delta = total[:, :, None], inputs[:, :, None], delta[:, :, None]
+        for key, value in geometry.items():
+            if not isinstance(value, str):
+                geometry[key] = int(key != "padding"), *_each(value, 1)
+    accumulate_gradient_squares_(total, inputs, delta, **geometry)
+
+
+def _add_materialised(total: Tensor, shares: Sequence[Share]) -> None:
+    """Forms the gradients of a few samples at a time."""
+    sizes = [total.numel()]
+    sizes += [s.inputs[0].numel() * total.shape[2:].numel() for s in shares if s.form == "conv"]
+    step = max(1, _WORKSPACE.get(total.device.type, _DEVICE_WORKSPACE) // max(1, *sizes))
+    for start in range(0, len(shares[0].delta), step):
+        first, *others = (
+            _gradients(
+                s._replace(
+                    inputs=s.inputs[start : start + step], delta=s.delta[start : start + step]
+                ),
+                total,
+            )
+            for s in shares
+        )
+        accumulate_squares_([total], [sum(others, first)])
+
+
+def _gradients(share: Share, like: Tensor) -> Tensor:
+    """[samples, *like.shape]."""
+    use, delta, count = share.use, share.delta.to(like.dtype), len(share.delta)
+    if share.form == "linear":
+        left, right = (side.to(like.dtype) for side in share.sides())
+        return left.mT @ right
+    if share.form == "conv":
+        groups, rows = use.options.get("groups", 1), delta.shape[1]
+        seen = patches(share.inputs.flatten(0, 1).to(like.dtype), like.shape[2:], use.options)
+        seen = seen.reshape(count * rows * groups, like[0].numel(), -1)
+        products = delta.reshape(len(seen), -1, seen.shape[2]) @ seen.mT
+        return _summed(products.view(count, rows, *like.shape), 1)
+    if share.form == "embedding":
+        table = delta.new_zeros(count, *use.options["weight"].shape)
+        places = share.inputs.long()[..., None].expand_as(delta)
+        table.scatter_add_(1, places, _looked_up(share, like.dtype))
+        return table.mT if use.transposed else table
+    if "shared" in use.options:
+        shared, param = use.options["shared"], use.options["params"][share.role]
+        rows = _summed(delta, 1).reshape(count, *shared.shape).to(shared.dtype)
+        grads = [torch.autograd.grad(shared, param, row, retain_graph=True)[0] for row in rows]
+        return torch.stack([grad.to_dense() for grad in grads]).to(like.dtype)
+    if share.role == "weight" and use.kind != "broadcast":
+        delta = _normalized(use, share.inputs.to(like.dtype)).mul_(delta)
+    positions = range(3, delta.dim()) if use.kind in _CHANNELS_FIRST else ()
+    return _summed(delta, 1, *positions).reshape(count, *like.shape)
+
+
+def _summed(tensor: Tensor, *dims: int) -> Tensor:
+    return tensor.squeeze(dims) if all(tensor.shape[d] == 1 for d in dims) else tensor.sum(dims)
 
 
 def _normalized(use: Use, inputs: Tensor) -> Tensor:
@@ -56,66 +159,26 @@ def _normalized(use: Use, inputs: Tensor) -> Tensor:
         for key, value in use.options.items()
         if key not in ("weight", "bias")
     }
-    return getattr(F, use.kind)(inputs, **options)
+    rows = inputs.squeeze(1) if inputs.shape[1] == 1 else inputs.flatten(0, 1)
+    return getattr(F, use.kind)(rows, **options).unflatten(0, inputs.shape[:2])
 
 
-def _workspace(tensor: Tensor) -> int:
-    return _WORKSPACE.get(tensor.device.type, _DEVICE_WORKSPACE)
+def _each(value: int | Sequence[int], dims: int) -> list[int]:
+    values = [value] if isinstance(value, int) else list(value)
+    return values * (dims // len(values))
 
 
-def _linear(total: Tensor, inputs: Tensor, delta: Tensor) -> None:
-    inputs = inputs.reshape(len(inputs), -1, inputs.shape[-1])
-    total = total.view(-1, inputs.shape[-1])
-    add_products(total, delta.reshape(len(delta), -1, len(total)).mT, inputs)
-
-
-def add_products(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """total += Σ_b (left[b] @ right[b])², for left [B, out, P] and right [B, P, in]."""
-    if right.shape[1] == 1:
-        total.addmm_(left[:, :, 0].square().T, right[:, 0].square())
-        return
-    count, width = len(left), total.shape[1]
-    height = max(1, min(len(total), _workspace(total) // width))
-    samples = max(1, min(count, _workspace(total) // (height * width)))
-    workspace = total.new_empty(samples * height * width)
-    for top in range(0, len(total), height):
-        rows = total[top : top + height]
-        for block, seen in zip(
-            left[:, top : top + height].split(samples), right.split(samples), strict=True
-        ):
-            products = workspace[: len(block) * rows.numel()].view(len(block), *rows.shape)
-            accumulate_squares_([rows], [torch.bmm(block, seen, out=products)])
-
-
-def _conv2d(total: Tensor, inputs: Tensor, delta: Tensor, options: Mapping[str, Any]) -> None:
-    groups, flat = options.get("groups", 1), total.flatten(1)
-    positions = math.prod(delta.shape[2:])
-    per_sample = max(groups * flat.shape[1] * positions, flat.numel() if groups > 1 else 0)
-    samples = max(1, _workspace(total) // per_sample)
-    for images, gradients in zip(inputs.split(samples), delta.split(samples), strict=True):
-        seen = patches(images, total.shape[2:], options)
-        seen = seen.reshape(len(images) * groups, -1, positions).mT
-        gradients = gradients.reshape(len(seen), -1, positions)
-        if groups == 1:
-            add_products(flat, gradients, seen)
-        else:
-            _add_rows(total, torch.bmm(gradients, seen).view(len(images), -1))
-
-
-def patches(images: Tensor, kernel: tuple[int, ...], options: Mapping[str, Any]) -> Tensor:
-    """A view [B, channels, kernel rows, kernel columns, rows, columns] of the padded images."""
-
-    def pair(name: str, default: int) -> tuple[int, int]:
-        value = options.get(name, default)
-        return (value, value) if isinstance(value, int) else (value[0], value[-1])
-
-    stride, dilation = pair("stride", 1), pair("dilation", 1)
+def patches(images: Tensor, kernel: Sequence[int], options: Mapping[str, Any]) -> Tensor:
+    """A view [B, channels, *kernel, *positions] of the padded images, in any dimensions."""
+    dims, padding = len(kernel), options.get("padding", 0)
+    stride, dilation = (_each(options.get(key, 1), dims) for key in ("stride", "dilation"))
     reach = [step * (size - 1) for step, size in zip(dilation, kernel, strict=True)]
-    if options.get("padding") == "same":
-        padding = [side for span in reversed(reach) for side in (span // 2, span - span // 2)]
+    if padding == "same":
+        sides = [side for span in reversed(reach) for side in (span // 2, span - span // 2)]
     else:
-        rows, columns = (0, 0) if options.get("padding") == "valid" else pair("padding", 0)
-        padding = [columns, columns, rows, rows]
-    windows = F.pad(images, padding) if any(padding) else images
-    windows = windows.unfold(2, reach[0] + 1, stride[0]).unfold(3, reach[1] + 1, stride[1])
-    return windows[..., :: dilation[0], :: dilation[1]].permute(0, 1, 4, 5, 2, 3)
+        amounts = _each(0 if padding == "valid" else padding, dims)
+        sides = [side for amount in reversed(amounts) for side in (amount, amount)]
+    windows = F.pad(images, sides) if any(sides) else images
+    for dim in range(dims):
+        windows = windows.unfold(2 + dim, reach[dim] + 1, stride[dim])[..., :: dilation[dim]]
+    return windows.permute(0, 1, *range(2 + dims, 2 + 2 * dims), *range(2, 2 + dims))

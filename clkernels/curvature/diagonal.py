@@ -1,20 +1,17 @@
 """The diagonal Fisher of any module."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from clkernels import distributed
 from clkernels.curvature import closed_forms
-from clkernels.curvature.fisher_pass import Trial, sweep, trained_parameters
-from clkernels.curvature.layers import Use
-from clkernels.curvature.samples import (
-    Batches,
-    Targets,
-    check_kind,
-    logits_of,
-)
+from clkernels.curvature.batches import Batches, Forward
+from clkernels.curvature.closed_forms import Share
+from clkernels.curvature.fisher_pass import Plan, SampleGradients, sweep, trained_parameters
+from clkernels.curvature.samples import Estimate, check_kind
+from clkernels.curvature.taps import Use
 from clkernels.ops.squares import accumulate_squares_
 
 
@@ -23,18 +20,27 @@ def diagonal_fisher(
     batches: Batches,
     *,
     kind: str = "sampled",
+    likelihood: str = "categorical",
+    forward: Forward | None = None,
     generator: torch.Generator | None = None,
     group: distributed.Group = None,
 ) -> dict[str, Tensor]:
     """F = the mean over samples of (∇ log p(y | x))², each sample's gradient squared on its own.
 
-    The model runs in eval mode and is left as it was: its state, its mode and its `.grad`.
+    A sequence is one sample, whose log-likelihood is the sum over its tokens. The label -100 is
+    left out. The model runs in eval mode and is left as it was: its state, its mode and `.grad`.
 
     Args:
-        model: maps a batch of inputs to logits [B, C].
-        batches: yields (inputs, labels); read once, and moved to the model's device.
+        model: returns logits [B, C] or [B, T, C], an object with `.logits`, or a tuple that starts
+            with them.
+        batches: yields (inputs, labels), where the inputs are a tensor, a tuple or a mapping; or
+            mappings with the key "labels". They are read once, and moved to the model's device.
         kind: "sampled" draws y from the model; "empirical" takes the true label; "weighted" is
             the empirical one times p(y | x); "exact" sums over classes, one backward pass each.
+        likelihood: "categorical", "next-token" (labels are shifted by one), "bernoulli" (one
+            logit, or multi-label) or "gaussian" (unit variance).
+        forward: for other batches or outputs, a function of (model, batch) that returns
+            (logits, labels).
         generator: draws the sampled labels.
         group: the process group whose ranks each pass their own batches, and all get the mean.
             A DistributedDataParallel model brings its own.
@@ -44,67 +50,86 @@ def diagonal_fisher(
         order, in fp32 (fp64 for an fp64 parameter).
     """
     check_kind(kind)
+    return measure_diagonal(model, batches, Estimate(kind, likelihood, forward), generator, group)[
+        0
+    ]
+
+
+def measure_diagonal(
+    model: nn.Module,
+    batches: Batches,
+    estimate: Estimate,
+    generator: torch.Generator | None,
+    group: distributed.Group,
+) -> tuple[dict[str, Tensor], int]:
+    """`diagonal_fisher`, and the number of this rank's samples."""
     if not (params := trained_parameters(model)):
-        return {}
-    collector, count = sweep(
-        model, batches, kind, generator, lambda trial: DiagonalCollector(model, params, trial)
-    )
-    fisher = collector.means(count)
+        return {}, 0
+    collector = DiagonalCollector(params)
+    count = sweep(model, params, batches, estimate, generator, collector)
+    fisher = collector.means(params, count)
     distributed.average_(fisher.values(), count, distributed.group_of(model, group))
-    return fisher
+    return fisher, count
 
 
 class DiagonalCollector:
-    """By closed forms for the parameters that allow them, and sample by sample for the rest."""
+    """Uses closed forms for the parameters that have them, and else goes sample by sample."""
 
-    def __init__(self, model: nn.Module, params: Mapping[str, Tensor], trial: Trial) -> None:
-        self.model = model
+    def __init__(self, params: Mapping[str, Tensor]) -> None:
         self.params = params
-        self.tapped = {name: param for name, param in params.items() if name in trial.uses}
-        self.totals = {
-            name: p.new_zeros(p.shape, dtype=torch.promote_types(p.dtype, torch.float32))
-            for name, p in params.items()
+        self.totals: dict[str, Tensor] = {}
+        self.expected: dict[str, int] = {}
+        """For each parameter with a closed form in this batch, the number of its shares."""
+        self.waiting: dict[str, list[Share]] = {}
+        self.others: list[str] = []
+
+    def begin_batch(self, plan: Plan) -> Collection[Use]:
+        self.expected = {
+            name: sum(list(use.names.values()).count(name) for use in uses)
+            for name, uses in plan.uses.items()
         }
-
-    def watched(self) -> Mapping[str, Tensor]:
-        return self.tapped
-
-    def begin_batch(self, covered: set[str], used: set[str]) -> None:
-        self.tapped = {name: param for name, param in self.tapped.items() if name in covered}
+        self.others = [name for name in self.params if name in plan.others]
+        return {use for uses in plan.uses.values() for use in uses}
 
     def receive(self, use: Use, inputs: Tensor, delta: Tensor) -> None:
-        totals = {role: self.totals[n] for role, n in use.names.items() if n in self.tapped}
-        if totals and delta.numel() and inputs.numel():
-            closed_forms.accumulate(totals, use, inputs, delta)
+        for role, name in use.names.items():
+            if name in self.expected:
+                self.waiting.setdefault(name, []).append(Share(use, role, inputs, delta))
+                if len(self.waiting[name]) == self.expected[name]:
+                    shares = self.waiting.pop(name)
+                    if shares := [share for share in shares if share.delta.numel()]:
+                        closed_forms.accumulate(self.total(name), shares)
 
-    def end_batch(self, inputs: Tensor, targets: Targets) -> None:
-        if rest := [(p, self.totals[n]) for n, p in self.params.items() if n not in self.tapped]:
-            _one_by_one(self.model, inputs, targets, rest)
+    def end_batch(self, sample_gradients: SampleGradients) -> None:
+        if self.others:
+            params = [self.params[name] for name in self.others]
+            _one_by_one(sample_gradients, params, list(map(self.total, self.others)))
+
+    def total(self, name: str) -> Tensor:
+        if name not in self.totals:
+            param = self.params[name]
+            dtype = torch.promote_types(param.dtype, torch.float32)
+            self.totals[name] = param.new_zeros(param.shape, dtype=dtype)
+        return self.totals[name]
 
     @torch.inference_mode(False)
-    def means(self, count: int) -> dict[str, Tensor]:
-        return {name: _mean(self.totals.pop(name), count, p) for name, p in self.params.items()}
+    def means(self, names: Collection[str], count: int) -> dict[str, Tensor]:
+        """Ends the sums. Each mean has its parameter's memory order."""
+        means = {}
+        for name in names:
+            mean, param = self.total(name).div_(count), self.params[name]
+            if not param.is_contiguous():
+                mean = torch.empty_like(param, dtype=mean.dtype).copy_(mean)
+            means[name] = self.totals[name] = mean
+        return means
 
 
 def _one_by_one(
-    model: nn.Module, inputs: Tensor, targets: Targets, pairs: list[tuple[Tensor, Tensor]]
+    sample_gradients: SampleGradients, params: list[Tensor], totals: list[Tensor]
 ) -> None:
-    """The general path: one backward pass a sample, for (parameter, total) pairs."""
-    params, totals = zip(*pairs, strict=True)
-    for row in range(len(inputs)):
-        logits = logits_of(model, inputs[row : row + 1])
-        if not logits.requires_grad:
-            continue
-        for gradient in targets.logit_gradients(slice(row, row + 1)):
-            grads = torch.autograd.grad(logits, params, gradient, True, allow_unused=True)
-            used = [index for index, grad in enumerate(grads) if grad is not None]
-            accumulate_squares_(
-                [totals[i] for i in used], [grads[i].to_dense()[None] for i in used]
-            )
-
-
-def _mean(total: Tensor, count: int, param: Tensor) -> Tensor:
-    total /= count
-    return (
-        total if param.is_contiguous() else torch.empty_like(param, dtype=total.dtype).copy_(total)
-    )
+    """The general path, with one backward pass for each sample."""
+    for grads in sample_gradients(params):
+        used = [
+            (total, grad) for total, grad in zip(totals, grads, strict=True) if grad is not None
+        ]
+        accumulate_squares_([total for total, _ in used], [g.to_dense()[None] for _, g in used])

@@ -1,123 +1,130 @@
 """One pass over the batches, which hands every sample's gradients to a collector."""
 
-import itertools
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol, TypeVar
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from clkernels import distributed
-from clkernels.curvature.layers import Taps, Use
-from clkernels.curvature.samples import (
-    Batches,
-    Targets,
-    check_kind,
-    logits_of,
-    measuring,
-    read_batches,
-)
+from clkernels.curvature import taps
+from clkernels.curvature.batches import Batch, Batches, read_batches
+from clkernels.curvature.likelihoods import Targets, refuse_wrong_default
+from clkernels.curvature.owners import find_places
+from clkernels.curvature.runs import MODEL_ERRORS, Run, Runner
+from clkernels.curvature.samples import Estimate, measuring
+from clkernels.curvature.taps import Use
+
+_UNTAPPED = "it is used by something other than one plain call with a sample a row"
+_MIXED = "a row of its layer's input serves several samples"
 
 
-class Trial(NamedTuple):
-    uses: dict[str, Use]
-    """For each parameter that one known call uses, with each sample in a row of its own."""
-    batched: bool
-    """False where samples interact, or the model cannot be tapped."""
+class Plan(NamedTuple):
+    """How the parameters reach the logits of one batch. Those in neither mapping do not."""
+
+    uses: dict[str, list[Use]]
+    """For each parameter that reaches them through tapped calls alone, those calls."""
+    others: dict[str, str]
+    """For each other parameter, why it has no closed form."""
+    counted: Tensor
+    """[B]: False for a sample that is left out."""
+    may_be_padded: bool
+    """False for one tensor of inputs with logits [B, C]."""
+
+
+class SampleGradients(Protocol):
+    def __call__(self, params: Sequence[Tensor]) -> Iterator[Sequence[Tensor | None]]:
+        """Yields the parameters' gradients, with one backward pass or more for each sample."""
 
 
 class Collector(Protocol):
-    def watched(self) -> Mapping[str, Tensor]:
-        """The parameters to tap in the next batch."""
-
-    def begin_batch(self, covered: set[str], used: set[str]) -> None:
-        """Which of those came out fit for it in this batch, and which were used at all."""
+    def begin_batch(self, plan: Plan) -> Collection[Use]:
+        """Returns the uses whose gradients it wants."""
 
     def receive(self, use: Use, inputs: Tensor, delta: Tensor) -> None: ...
 
-    def end_batch(self, inputs: Tensor, targets: Targets) -> None: ...
-
-
-C = TypeVar("C", bound=Collector)
+    def end_batch(self, sample_gradients: SampleGradients) -> None: ...
 
 
 def trained_parameters(model: nn.Module) -> dict[str, Tensor]:
     distributed.refuse_sharded(model)
-    return {name: param for name, param in model.named_parameters() if param.requires_grad}
+    params: dict[str, Tensor] = {n: p for n, p in model.named_parameters() if p.requires_grad}
+    if lazy := [name for name, param in params.items() if nn.parameter.is_lazy(param)]:
+        raise ValueError(f"{lazy[0]} is lazy and has no shape yet: run the model once first")
+    return params
 
 
 def sweep(
     model: nn.Module,
+    params: Mapping[str, Tensor],
     batches: Batches,
-    kind: str,
+    estimate: Estimate,
     generator: torch.Generator | None,
-    make_collector: Callable[[Trial], C],
-) -> tuple[C, int]:
-    """Returns the collector and the number of samples. The model is left as it was."""
-    check_kind(kind)
-    params = trained_parameters(model)
-    device, count = next(iter(params.values())).device, 0
-    with measuring(model, device):
-        remaining = read_batches(batches, device)
-        if (first := next(remaining, None)) is None:
-            raise ValueError("batches yielded no samples")
-        ahead = [first]
-        if len(first[0]) == 1:  # the trial wants two samples. A loader may reuse its tensors.
-            ahead = [(first[0].clone(), first[1] if first[1] is None else first[1].clone())]
-            ahead += itertools.islice(remaining, 1)
-        alike = [inputs[:2] for inputs, _ in ahead if inputs.shape[1:] == ahead[-1][0].shape[1:]]
-        trial = _try(model, params, torch.cat(2 * alike)[:2])
-        collector = make_collector(trial)
-        for inputs, labels in itertools.chain(ahead, remaining):
-            count += len(inputs)
-            with Taps(collector.watched(), len(inputs), collector.receive) as taps:
-                logits = _logits(model, inputs, together=trial.batched)
-            targets, covered = Targets(kind, logits, labels, generator), taps.covered(logits)
-            collector.begin_batch(covered, taps.used(logits))
-            if covered:
-                for gradient in targets.logit_gradients():
-                    taps.backward(logits, gradient)
-            del logits  # frees the graph before the next one is built
-            collector.end_batch(inputs, targets)
-    return collector, count
+    collector: Collector,
+) -> int:
+    """Returns the number of samples that count. The model is left as it was."""
+    device, counts = next(iter(params.values())).device, list[Tensor]()
+
+    def add(given: Batch) -> None:
+        run, real = _run(runner, given)
+        if not counts:
+            refuse_wrong_default(estimate.likelihood, run.batch, run.outputs)
+        targets = Targets(estimate.kind, estimate.likelihood, run.outputs, generator, real)
+        counts.append(targets.counted.sum())
+        if uses := collector.begin_batch(_plan(run, targets, estimate)):
+            for gradient in targets.logit_gradients():
+                taps.backward(run.outputs.logits, gradient, uses, collector.receive)
+        sample_gradients = functools.partial(_sample_gradients, runner, run.batch, targets)
+        del run  # frees the graph before another one is built
+        collector.end_batch(sample_gradients)
+
+    with measuring(model, device) as precision:
+        runner = Runner(model, params, estimate.forward, precision)
+        for batch in read_batches(batches, device, estimate.forward):
+            add(batch)
+    if not counts:
+        raise ValueError("batches yielded no samples")
+    if not (count := int(torch.stack(counts).sum())):
+        raise ValueError("every label of the batches is -100, so no sample is left")
+    return count
 
 
-def _try(model: nn.Module, params: Mapping[str, Tensor], inputs: Tensor) -> Trial:
-    """Finds the parameters whose layers keep each sample in its own row.
-
-    A first dimension can equal the batch size by chance: a sequence's length, say. So two
-    small sizes are tried, and in one only the first sample's logits send a gradient back.
-    """
-    rows = torch.tensor([0, 1])
-    uses: dict[str, Use] = {}
-    mixed: set[str] = set()
-
-    def inspect(use: Use, _inputs: Tensor, delta: Tensor) -> None:
-        uses.update(dict.fromkeys(use.names.values(), use))
-        if delta[1:].any():
-            mixed.update(use.names.values())
-
+def _run(runner: Runner, batch: Batch) -> tuple[Run, int | None]:
+    """Also returns the number of real samples, if the batch had to be padded."""
     try:
-        with Taps(params, len(rows), inspect) as taps:
-            logits = logits_of(model, inputs[rows])
-        gradient = torch.zeros_like(logits)
-        gradient[0] = torch.linspace(1, 2, logits.shape[1])
-        taps.backward(logits, gradient)
-        with Taps(params, len(rows) + 1, inspect) as larger:
-            fit = larger.covered(logits_of(model, inputs[[*rows.tolist(), 0]]))
-    except (RuntimeError, AssertionError):
-        # Activation checkpointing cannot be tapped. A broken model fails again, sample by sample.
-        return Trial({}, False)
-    fit &= taps.covered(logits) - mixed
-    # The same shape takes the same kernels, so only other samples can move the first one's logits.
-    among_its_copies = logits_of(model, inputs[0 * rows])
-    if not torch.allclose(logits[0], among_its_copies[0], rtol=1e-5, atol=1e-6):
-        return Trial({}, False)
-    return Trial({name: uses[name] for name in params if name in fit and name in uses}, True)
+        return runner.run(batch), None
+    except MODEL_ERRORS:
+        if batch.size != 1:
+            raise
+    return runner.run(batch.select([0, 0])), 1  # the model may squeeze a batch of one
 
 
-def _logits(model: nn.Module, inputs: Tensor, *, together: bool) -> Tensor:
-    if together:
-        return logits_of(model, inputs)
-    with torch.no_grad():
-        return torch.cat([logits_of(model, sample) for sample in inputs.split(1)])
+def _plan(run: Run, targets: Targets, estimate: Estimate) -> Plan:
+    others = dict.fromkeys(run.untapped, run.reason or _UNTAPPED)
+    uses = [use for use in run.uses if not others.keys() >= set(use.names.values())]
+    if unordered := [use for use in uses if use.samples is None]:
+        for use in find_places(unordered, run.outputs.logits, targets.kept):
+            others |= dict.fromkeys(use.names.values(), _MIXED)
+    by_name: dict[str, list[Use]] = {}
+    for use in uses:
+        if use.places is None or use.places.numel():
+            for name in set(use.names.values()) - others.keys():
+                by_name.setdefault(name, []).append(use)
+    plain = estimate.forward is None and isinstance(run.batch.content[0], Tensor)
+    return Plan(by_name, others, targets.counted, not plain or len(targets.shape) > 2)
+
+
+def _sample_gradients(
+    runner: Runner, batch: Batch, targets: Targets, params: Sequence[Tensor]
+) -> Iterator[Sequence[Tensor | None]]:
+    whole = None
+    for row in range(targets.shape[0]):
+        logits = runner.logits_alone(batch, row)
+        if logits is None or logits.shape[1:] != targets.shape[1:]:
+            whole = runner.outputs(batch).logits if whole is None else whole
+            logits = whole[row : row + 1]
+        for gradient in (
+            targets.logit_gradients(slice(row, row + 1)) if logits.requires_grad else ()
+        ):
+            yield torch.autograd.grad(logits, params, gradient, True, allow_unused=True)

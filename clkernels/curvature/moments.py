@@ -20,7 +20,7 @@ class SecondMoments:
         self.share = 1.0
 
     def add(self, rows: Tensor, share: float = 1.0) -> None:
-        if share != self.share:
+        if share != self.share or (self.waiting and self.waiting[0].shape[1] != rows.shape[1]):
             self._add_waiting()
         self.waiting.append(rows)
         self.share = share

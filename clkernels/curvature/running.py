@@ -1,14 +1,16 @@
 """Curvature that is summed over tasks, in memory that does not grow with them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from clkernels import distributed
-from clkernels.curvature.diagonal import diagonal_fisher
-from clkernels.curvature.samples import Batches, read_batches
+from clkernels.curvature.batches import Batches, Forward
+from clkernels.curvature.diagonal import measure_diagonal
+from clkernels.curvature.names import ByName, renamed, same_but_for_wrappers
+from clkernels.curvature.samples import Estimate
 from clkernels.ops.ascent import fisher_ascent_
 from clkernels.ops.layout import padded
 
@@ -22,38 +24,25 @@ class Step(NamedTuple):
     normalize: bool = False
 
 
-class Counted:
-    """Batches that count their samples as they are read."""
-
-    def __init__(self, batches: Batches, model: nn.Module) -> None:
-        self.batches, self.device, self.samples = batches, next(model.parameters()).device, 0
-
-    def __iter__(self) -> Iterator[Any]:
-        self.samples = 0
-        for batch in read_batches(self.batches, self.device):
-            self.samples += len(batch[0])
-            yield batch
-
-
-class ByName:
-    """A model's parameters as they are now, also after one of its layers was replaced."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self.model.get_parameter(name)
-
-
 class RunningDiagonal:
     """F ← decay·F + F_new. It follows a parameter that grows or moves to another device."""
 
-    def __init__(self, model: nn.Module, kind: str, decay: float, group: distributed.Group) -> None:
+    # An optimizer that an earlier version pickled has neither.
+    likelihood = "categorical"
+    forward: Forward | None = None
+
+    def __init__(
+        self, model: nn.Module, estimate: Estimate, decay: float, group: distributed.Group
+    ) -> None:
         distributed.refuse_sharded(model)
         self.model = model
         self._group = group
         self.params = ByName(model)
-        self.kind = kind
+        self.kind, self.likelihood, self.forward = (
+            estimate.kind,
+            estimate.likelihood,
+            estimate.forward,
+        )
         self.decay = decay
         self.fisher: dict[str, Tensor] = {}
         self.mean = 0.0
@@ -66,14 +55,15 @@ class RunningDiagonal:
         # Looked up each time, since a process group cannot be copied or pickled.
         return distributed.group_of(self.model, vars(self).get("_group"))
 
+    @property
+    def estimate(self) -> Estimate:
+        return Estimate(self.kind, self.likelihood, self.forward)
+
     def update(self, batches: Batches, generator: torch.Generator | None) -> None:
-        counted = Counted(batches, self.model)
-        new = diagonal_fisher(
-            self.model, counted, kind=self.kind, generator=generator, group=self.group
-        )
+        new, samples = measure_diagonal(self.model, batches, self.estimate, generator, self.group)
         check_finite(new)
         self.add_diagonal(new)
-        self.note(mean_of(list(self.fisher.values())), counted.samples)
+        self.note(mean_of(list(self.fisher.values())), samples)
 
     def note(self, mean: float, samples: int) -> None:
         """The mean is the first rank's, as a sum's rounding varies with the thread count."""
@@ -82,7 +72,7 @@ class RunningDiagonal:
 
     def add_diagonal(self, new: dict[str, Tensor]) -> None:
         params = dict(self.model.named_parameters())
-        for name, old in self.fisher.items():
+        for name, old in renamed(self.model, self.fisher).items():
             if name in params:
                 decayed = self.decay * fit(name, old, params[name])
                 new[name] = new[name].add_(decayed) if name in new else decayed
@@ -111,10 +101,15 @@ class RunningDiagonal:
         fisher = self._fitted.get(param)
         if fisher is None or fisher.shape != param.shape or fisher.device != param.device:
             name = next((n for n, p in self.model.named_parameters() if p is param), "")
+            if name not in self.fisher:  # a part of the model may have been wrapped since
+                name = next((n for n in self.fisher if self._is_named(param, n, name)), "")
             fisher = self._fitted[param] = fit(name, self.fisher.get(name), param)
             if name in self.fisher:
                 self.fisher[name] = fisher
         return fisher
+
+    def _is_named(self, param: Tensor, stored: str, current: str) -> bool:
+        return same_but_for_wrappers(stored, current) and self.params[stored] is param
 
     def state_dict(self) -> dict[str, Any]:
         return {"fisher": dict(self.fisher), "mean": self.mean, "samples": self.samples}
@@ -122,10 +117,10 @@ class RunningDiagonal:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if ("blocks" in state) != ("blocks" in self.state_dict()):
             raise ValueError("the stored curvature is of the other kind, diagonal or kfac")
-        params = dict(self.model.named_parameters())
-        if unknown := sorted(state["fisher"].keys() - params.keys()):
+        params, fisher = dict(self.model.named_parameters()), renamed(self.model, state["fisher"])
+        if unknown := sorted(fisher.keys() - params.keys()):
             raise ValueError(f"the stored Fisher is of another model: it has {', '.join(unknown)}")
-        self.fisher = {name: fit(name, old, params[name]) for name, old in state["fisher"].items()}
+        self.fisher = {name: fit(name, old, params[name]) for name, old in fisher.items()}
         self.mean, self.samples, self._fitted = state["mean"], state["samples"], {}
 
 

@@ -1,7 +1,7 @@
 """Kronecker factors that are summed over tasks."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,9 +9,12 @@ from torch import Tensor, nn
 
 from clkernels import distributed
 from clkernels.curvature import kfac
+from clkernels.curvature.batches import Batches
 from clkernels.curvature.block import Block
-from clkernels.curvature.running import Counted, RunningDiagonal, Step, check_finite
-from clkernels.curvature.samples import Batches
+from clkernels.curvature.kfac_collectors import Layer, matrix_shape
+from clkernels.curvature.names import current_names, renamed
+from clkernels.curvature.running import RunningDiagonal, Step, check_finite
+from clkernels.curvature.samples import Estimate
 from clkernels.ops.kfac import KroneckerFactor, kfac_ascent_
 from clkernels.ops.kfac_eigen import check_rank
 
@@ -21,7 +24,7 @@ CURVATURES = ("diagonal", "kfac", "ekfac")
 def running_curvature(
     model: nn.Module,
     curvature: str,
-    kind: str,
+    estimate: Estimate,
     decay: float,
     group: distributed.Group,
     *,
@@ -35,10 +38,10 @@ def running_curvature(
     if rank is not None and curvature != "kfac":
         raise ValueError(f"rank is an option of the curvature 'kfac', not of {curvature!r}")
     if curvature != "diagonal":
-        return RunningKFAC(model, kind, decay, group, curvature == "ekfac", rank, bf16_products)
+        return RunningKFAC(model, estimate, decay, group, curvature == "ekfac", rank, bf16_products)
     if bf16_products:
         raise ValueError("bf16_products is an option of 'kfac' and 'ekfac', not of 'diagonal'")
-    return RunningDiagonal(model, kind, decay, group)
+    return RunningDiagonal(model, estimate, decay, group)
 
 
 class RunningKFAC(RunningDiagonal):
@@ -51,14 +54,14 @@ class RunningKFAC(RunningDiagonal):
     def __init__(
         self,
         model: nn.Module,
-        kind: str,
+        estimate: Estimate,
         decay: float,
         group: distributed.Group,
         corrected: bool,
         rank: int | None,
         bf16_products: bool,
     ) -> None:
-        super().__init__(model, kind, decay, group)
+        super().__init__(model, estimate, decay, group)
         self.corrected, self.rank, self.bf16_products = corrected, rank, bf16_products
         self.blocks: dict[str, Block] = {}
         self.fallbacks: dict[str, str] = {}
@@ -67,24 +70,32 @@ class RunningKFAC(RunningDiagonal):
     def update(self, batches: Batches, generator: torch.Generator | None) -> None:
         if self.corrected and isinstance(batches, Iterator):  # EKFAC reads them twice
             batches = list(batches)
-        counted = Counted(batches, self.model)
-        new = kfac.kfac_factors(
-            self.model, counted, kind=self.kind, generator=generator, group=self.group
+        # The step has no room for a diagonal Fisher beside a layer's factors.
+        measured = [name for name, old in renamed(self.model, self.fisher).items() if old.any()]
+        new, samples = kfac.measure_factors(
+            self.model, batches, self.estimate, generator, self.group, stay_diagonal=measured
         )
         for side in range(2):
             check_finite(new.diagonal | {name: pair[side] for name, pair in new.items()})
-        old = self.fitted()
+        old = self._placed(self.fitted().values())
         for name, block in old.items():
             changed = new.layers.get(name, block.layer) != block.layer
-            if changed or any(own in new.fallbacks for own in block.layer):
+            if changed or any(
+                new.fallbacks.get(n, kfac.UNUSED) != kfac.UNUSED for n in block.layer if n
+            ):
                 raise ValueError(
                     f"{name} can no longer be factored as it was: freeze all of it or none"
                 )
-        blocks = {n: self._merged(layer, *new[n], old.get(n)) for n, layer in new.layers.items()}
+        blocks = {
+            name: self._merged(layer, *new[name], old.get(name))._replace(
+                transposed=name in new.transposed
+            )
+            for name, layer in new.layers.items()
+        }
         if self.corrected:
             bases = {name: block.bases() for name, block in blocks.items()}
             moments = kfac.ekfac_scales(
-                self.model, counted, new.layers, bases, self.kind, generator, self.group
+                self.model, batches, new.layers, bases, self.estimate, generator, self.group
             )
             check_finite(moments)
             for name, block in blocks.items():
@@ -93,16 +104,19 @@ class RunningKFAC(RunningDiagonal):
                         self.decay * _in_basis(block, old[name]), self.group
                     )
                 blocks[name] = block._replace(factor=block.factor._replace(scales=moments[name]))
-        for name in old.keys() - blocks.keys():  # frozen for now
+        for name in old.keys() - blocks.keys():  # frozen for now, or not used by this task
             faded = old[name].factor._replace(scales=self.decay * old[name].factor.scales)
             blocks[name] = old[name]._replace(tasks=self.decay * old[name].tasks, factor=faded)
-        self.blocks, self.fallbacks = dict(sorted(blocks.items())), new.fallbacks
+        self.blocks = dict(sorted(blocks.items()))
         self.add_diagonal(new.diagonal)
+        factored = {name for block in blocks.values() for name in block.layer}
+        self.fisher = {name: part for name, part in self.fisher.items() if name not in factored}
+        self.fallbacks = {name: why for name, why in new.fallbacks.items() if name not in factored}
         sums = [(float(f.sum()), f.numel()) for f in self.fisher.values()]
         sums += [(block.trace(), math.prod(block.shape)) for block in blocks.values()]
-        self.note(sum(s for s, _ in sums) / max(1, sum(n for _, n in sums)), counted.samples)
+        self.note(sum(s for s, _ in sums) / max(1, sum(n for _, n in sums)), samples)
 
-    def _merged(self, layer: kfac.Layer, a: Tensor, g: Tensor, old: Block | None) -> Block:
+    def _merged(self, layer: Layer, a: Tensor, g: Tensor, old: Block | None) -> Block:
         tasks = 1.0 if old is None else self.decay * old.tasks + 1
         if old is not None:
             old_a, old_g = old.matrices()
@@ -110,8 +124,8 @@ class RunningKFAC(RunningDiagonal):
         return Block.of(layer, tasks, a, g, self.rank, self.bf16_products, self.group)
 
     def coverage(self) -> dict[str, str]:
-        own = "ekfac" if self.corrected else "kfac"
-        factored = {name: own for block in self.blocks.values() for name in block.layer if name}
+        kind = "ekfac" if self.corrected else "kfac"
+        factored = {name: kind for block in self.blocks.values() for name in block.layer if name}
         return factored | {name: f"diagonal: {reason}" for name, reason in self.fallbacks.items()}
 
     def tied_together(self) -> list[list[str]]:
@@ -119,11 +133,7 @@ class RunningKFAC(RunningDiagonal):
 
     def fitted(self) -> dict[str, Block]:
         """The blocks, on their weights' device and with their number of outputs."""
-        for name, block in self.blocks.items():
-            weight = self.params[block.layer.weight]
-            shape = kfac.matrix_shape(block.layer, self.params)
-            if shape != block.shape or weight.device != block.a.device:
-                self.blocks[name] = block.fitted(name, shape, weight.device)
+        self.blocks = {name: self._fitted_block(block) for name, block in self.blocks.items()}
         return self.blocks
 
     def ascend(
@@ -141,20 +151,24 @@ class RunningKFAC(RunningDiagonal):
             with torch.no_grad():
                 torch._foreach_copy_(list(saved), params)
 
-        def take(name: str | None) -> tuple[Any, Any]:
+        def take(block: Block, name: str | None) -> tuple[Any, Any]:
             if name is None:
                 return None, None
             param = self.params[name]
             if param not in rest:  # a stand-in takes the step of one that must stay as it is
-                return torch.zeros_like(param), torch.zeros_like(param)
-            return param, _at_its_norm(param, rest.pop(param)) if step.normalize else rest.pop(
-                param
-            )
+                param, grad = torch.zeros_like(param), torch.zeros_like(param)
+            else:
+                grad = _at_its_norm(param, rest.pop(param)) if step.normalize else rest.pop(param)
+            if block.transposed and name == block.layer.weight:
+                return param.detach().T, grad.T
+            return param, grad
 
         blocks = [
             b for b in self.fitted().values() if any(n and self.params[n] in rest for n in b.layer)
         ]
-        weights, biases = ([take(block.layer[role]) for block in blocks] for role in range(2))
+        weights, biases = (
+            [take(block, block.layer[role]) for block in blocks] for role in range(2)
+        )
         # Where S is small beside λ, this is the noise of the normalised step, lr·√τ/λ.
         temperature = step.temperature * (step.lr / (2 * step.damping) if step.normalize else 1)
         kfac_ascent_(
@@ -181,19 +195,41 @@ class RunningKFAC(RunningDiagonal):
             state.setdefault("low_rank_blocks" if block.is_low_rank else "blocks", {})[name] = (
                 stored
             )
+            if block.transposed:
+                state.setdefault("transposed", []).append(name)
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        params, blocks = dict(self.model.named_parameters()), {}
         stored = state.get("blocks", {}) | state.get("low_rank_blocks", {})
-        for name, (names, tasks, a, g, factor) in sorted(stored.items()):
-            if any(part is not None and part not in params for part in names):
-                raise ValueError(f"the stored Fisher is of another model: it has {name}")
-            block = Block(kfac.Layer(*names), tasks, a, g, KroneckerFactor(*factor))
-            shape = kfac.matrix_shape(block.layer, params)
-            blocks[name] = block.fitted(name, shape, params[block.layer.weight].device)
+        transposed = state.get("transposed", ())
+        blocks = self._placed(
+            [
+                Block(Layer(*names), tasks, a, g, KroneckerFactor(*factor), name in transposed)
+                for name, (names, tasks, a, g, factor) in sorted(stored.items())
+            ]
+        )
         super().load_state_dict(state)
-        self.blocks, self.fallbacks = blocks, dict(state["fallbacks"])
+        self.blocks, self.fallbacks = blocks, renamed(self.model, state["fallbacks"])
+
+    def _placed(self, blocks: Collection[Block]) -> dict[str, Block]:
+        """The blocks under their parameters' current names, and fitted to them."""
+        names, placed = current_names(self.model, [n for b in blocks for n in b.layer if n]), {}
+        for block in blocks:
+            weight, bias = block.layer
+            if weight not in names or (bias and bias not in names):
+                raise ValueError(
+                    f"the stored Fisher is of another model: it has {block.layer.name}"
+                )
+            layer = Layer(names[weight], bias and names[bias])
+            placed[layer.name] = self._fitted_block(block._replace(layer=layer))
+        return placed
+
+    def _fitted_block(self, block: Block) -> Block:
+        weight = self.params[block.layer.weight]
+        shape = matrix_shape(weight, block.layer, block.transposed)
+        if shape == block.shape and weight.device == block.a.device:
+            return block
+        return block.fitted(block.layer.name, shape, weight.device)
 
 
 def _in_basis(new: Block, old: Block) -> Tensor:
@@ -208,5 +244,5 @@ def _in_basis(new: Block, old: Block) -> Tensor:
 
 def _at_its_norm(param: Tensor, grad: Tensor) -> Tensor:
     dtype = torch.promote_types(param.dtype, torch.float32)
-    own, theirs = (torch.linalg.vector_norm(t.detach(), dtype=dtype) for t in (grad, param))
-    return grad.to(dtype) * torch.where(own > 0, theirs / own, 0)
+    length, wanted = (torch.linalg.vector_norm(t.detach(), dtype=dtype) for t in (grad, param))
+    return grad.to(dtype) * torch.where(length > 0, wanted / length, 0)

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from clkernels import distributed
+from clkernels.curvature.batches import Batches, Forward
 from clkernels.curvature.block import Block
-from clkernels.curvature.running import ByName, fit
+from clkernels.curvature.names import ByName, renamed
+from clkernels.curvature.running import fit
 from clkernels.curvature.running_kfac import RunningKFAC, running_curvature
-from clkernels.curvature.samples import Batches, check_kind
+from clkernels.curvature.samples import Estimate
 from clkernels.ops.penalty import quadratic_penalty, quadratic_penalty_
 
 _STATE_FORMAT = 1
@@ -22,10 +24,11 @@ class WeightPenalty:
 
     Args:
         curvature: "diagonal", "kfac" or "ekfac".
-        fisher_kind: the `kind` of `diagonal_fisher`.
+        fisher_kind: the `kind` of `diagonal_fisher`. The default is "weighted" where a sample has
+            one class label, and "sampled" for sequences and the other likelihoods.
         fisher_decay: F ← decay·F + F_new.
         rank, bf16_products: as for `Refresh`.
-        group: as for `diagonal_fisher`.
+        likelihood, forward, group: as for `diagonal_fisher`.
     """
 
     def __init__(
@@ -33,20 +36,21 @@ class WeightPenalty:
         model: nn.Module,
         curvature: str = "diagonal",
         *,
-        fisher_kind: str = "weighted",
+        fisher_kind: str | None = None,
         fisher_decay: float = 1.0,
+        likelihood: str = "categorical",
+        forward: Forward | None = None,
         rank: int | None = None,
         bf16_products: bool = False,
         group: distributed.Group = None,
     ) -> None:
-        check_kind(fisher_kind)
         if not 0 <= fisher_decay < math.inf:
             raise ValueError(f"fisher_decay must be finite and at least 0, not {fisher_decay}")
         self.model = model
         self._curvature = running_curvature(
             model,
             curvature,
-            fisher_kind,
+            Estimate(fisher_kind, likelihood, forward),
             fisher_decay,
             group,
             rank=rank,
@@ -85,12 +89,15 @@ class WeightPenalty:
         grads = list(map(_grad_of, operands[0]))
         total = quadratic_penalty_(grads, *operands, weight=weight) if grads else self._zero()
         with self._in_full_precision():
-            for moved, pull, params in self._factored():
+            for moved, pull, block in self._factored():
                 pull *= weight
                 total = total + torch.dot(moved.flatten(), pull.flatten())
-                for param, part in zip(params, pull.split(params[0][0].numel(), 1), strict=True):
-                    if param.requires_grad:
-                        _grad_of(param).add_(part.reshape(param.shape), alpha=2)
+                weight_name, bias_name = block.layer
+                if (param := self._params[weight_name]).requires_grad:
+                    grad = block.as_out_by_in(_grad_of(param))
+                    grad.add_(pull[:, : grad[0].numel()].reshape(grad.shape), alpha=2)
+                if bias_name and (param := self._params[bias_name]).requires_grad:
+                    _grad_of(param).add_(pull[:, -1], alpha=2)
         return total
 
     def _blocks(self) -> list[Block]:
@@ -108,18 +115,19 @@ class WeightPenalty:
         params = [self._params[name] for name in names]
         return params, list(map(self._anchor, names)), list(map(self._curvature.fisher_of, params))
 
-    def _factored(self) -> Iterator[tuple[Tensor, Tensor, list[Tensor]]]:
-        """For each layer: ΔW with its bias as the last column, F·ΔW, and its parameters."""
+    def _factored(self) -> Iterator[tuple[Tensor, Tensor, Block]]:
+        """For each layer: ΔW with its bias as the last column, F·ΔW, and its block."""
         if not isinstance(curvature := self._curvature, RunningKFAC):
             return
         for block in self._blocks():
             names = [name for name in block.layer if name]
-            moves = (self._params[n].to(block.a.dtype) - self._anchor(n) for n in names)
+            moves = [self._params[n].to(block.a.dtype) - self._anchor(n) for n in names]
+            moves[0] = block.as_out_by_in(moves[0])
             moved = torch.cat([move.reshape(len(move), -1) for move in moves], 1)
             pull = block.times(
                 moved, corrected=curvature.corrected, bf16_products=curvature.bf16_products
             )
-            yield moved, pull, [self._params[name] for name in names]
+            yield moved, pull, block
 
     def _zero(self) -> Tensor:
         return torch.zeros((), device=next(self.model.parameters()).device)
@@ -137,7 +145,8 @@ class WeightPenalty:
                 f"this state has format {state['format']}: upgrade clkernels to load it"
             )
         self._curvature.load_state_dict(state["curvature"])
-        self._anchors = {n: fit(n, old, self._params[n]) for n, old in state["anchors"].items()}
+        anchors = renamed(self.model, state["anchors"])
+        self._anchors = {name: fit(name, old, self._params[name]) for name, old in anchors.items()}
 
 
 def _grad_of(param: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from clkernels.backends.reference import etf as reference
 from clkernels.backends.reference.rows import directions, product, result_dtype
 from clkernels.ops import checks
 from clkernels.ops.dispatch import family
+from clkernels.ops.ignoring import over_tokens
 from clkernels.ops.library import as_scalar, define, define_gradient, savable
 
 _BOOL = frozenset({torch.bool})
@@ -26,22 +27,31 @@ def etf_loss(
     align: float | Tensor = 1.0,
     distill: float | Tensor = 1.0,
     reduction: str = "mean",
+    ignore_index: int | None = -100,
 ) -> Tensor:
     """align·½(cos(x, e_y) − 1)² + distill·½(cos(x, x_old) − 1)², the two terms of ProNC.
 
     The loss and its gradient come from one pass. The result is fp32 (fp64 from fp64 input).
 
     Args:
-        features: x, [B, d], not normalised. A row of zeros has cosine 0 and gradient 0.
+        features: x, [B, d] or [B, T, d], not normalised. A row of zeros has cosine 0 and gradient 0.
         vertices: e, [K, d], taken as unit vectors.
-        labels: y, [B], integers in 0..K−1.
-        teacher: x_old, [B, d], not normalised. Without it there is no second term.
+        labels: y, [B] or [B, T], integers in 0..K−1.
+        teacher: x_old, like the features, not normalised. Without it there is no second term.
         align, distill: the weights. They and the teacher get no gradient.
         reduction: "mean", "sum" or "none".
+        ignore_index: rows with this label are left out. None saves a GPU the launches for that.
     """
     weights = as_scalar("align", align), as_scalar("distill", distill)
     with_gradient = features.requires_grad and torch.is_grad_enabled()
-    return _LOSS(features, vertices, labels, teacher, *weights, reduction, with_gradient)[0]
+    if teacher is not None and features.dim() > 2:
+        checks.check_shape("teacher", teacher, features.shape)
+        teacher = teacher.flatten(0, -2)
+
+    def loss(rows: Tensor, labels: Tensor, reduction: str) -> Tensor:
+        return _LOSS(rows, vertices, labels, teacher, *weights, reduction, with_gradient)[0]
+
+    return over_tokens(loss, features, labels, ignore_index, reduction)
 
 
 def etf_classify(features: Tensor, vertices: Tensor, *, mask: Tensor | None = None) -> Tensor:

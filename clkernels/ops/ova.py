@@ -11,6 +11,7 @@ from clkernels.backends.reference import ova as reference
 from clkernels.backends.reference.rows import result_dtype
 from clkernels.ops import checks
 from clkernels.ops.dispatch import family
+from clkernels.ops.ignoring import over_tokens
 from clkernels.ops.library import as_scalar, define, define_gradient, plain_gradients, savable
 
 _KERNELS = family(reference, native, ["scores", "loss", "predict"], "ova_")
@@ -42,17 +43,23 @@ def ova_loss(
     temperature: float | Tensor = 0.05,
     positive: float | Tensor = 0.6,
     reduction: str = "mean",
+    ignore_index: int | None = -100,
 ) -> Tensor:
     """−positive·log p_y − (1 − positive)·Σ_{c≠y} log(1 − p_c), in fp32 (fp64 from fp64 input).
 
     Args:
-        features, weight, temperature: as for `ova_scores`.
-        labels: y, [B], integers in 0..C−1.
+        features, weight, temperature: as for `ova_scores`. Features may also be [B, T, d].
+        labels: y, [B] or [B, T], integers in 0..C−1.
         positive: between 0 and 1. It gets no gradient.
         reduction: "mean", "sum" or "none".
+        ignore_index: rows with this label are left out. None saves a GPU the launches for that.
     """
     scalars = as_scalar("temperature", temperature), as_scalar("positive", positive)
-    return _LOSS(features, weight, labels, *scalars, reduction)[0]
+
+    def loss(rows: Tensor, labels: Tensor, reduction: str) -> Tensor:
+        return _LOSS(rows, weight, labels, *scalars, reduction)[0]
+
+    return over_tokens(loss, features, labels, ignore_index, reduction)
 
 
 def ova_predict(

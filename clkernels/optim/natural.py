@@ -10,12 +10,12 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from clkernels import distributed
+from clkernels.curvature.batches import Batches, Forward
 from clkernels.curvature.running import Step
 from clkernels.curvature.running_kfac import running_curvature
-from clkernels.curvature.samples import Batches, check_kind
+from clkernels.curvature.samples import Estimate, check_kind
 from clkernels.ops.layout import beside
-
-_STATE_FORMAT = 1
+from clkernels.optim.state import reserve_key, split_extra, with_extra
 
 
 class NaturalGradient(Optimizer):
@@ -27,6 +27,7 @@ class NaturalGradient(Optimizer):
         params: as for any optimizer. A group may set `lr`, `alpha`, `beta` and `weight_decay`.
         model: the network whose curvature is measured.
         curvature: "diagonal", "kfac" or "ekfac".
+        likelihood, forward: as for `diagonal_fisher`.
         fisher_kind, fisher_decay, rank, bf16_products, generator, group: as for `Refresh`.
     """
 
@@ -42,6 +43,8 @@ class NaturalGradient(Optimizer):
         weight_decay: float = 0.0,
         fisher_kind: str = "sampled",
         fisher_decay: float = 1.0,
+        likelihood: str = "categorical",
+        forward: Forward | None = None,
         rank: int | None = None,
         bf16_products: bool = False,
         generator: torch.Generator | None = None,
@@ -58,12 +61,13 @@ class NaturalGradient(Optimizer):
         self._curvature = running_curvature(
             model,
             curvature,
-            fisher_kind,
+            Estimate(fisher_kind, likelihood, forward),
             fisher_decay,
             group,
             rank=rank,
             bf16_products=bf16_products,
         )
+        reserve_key(self, "natural")
         self._generator = generator
         self._rng = torch.zeros(2, dtype=torch.int64)  # only rounds 16-bit weights
 
@@ -76,7 +80,7 @@ class NaturalGradient(Optimizer):
         super().add_param_group(param_group)
 
     def update_curvature(self, batches: Batches) -> None:
-        """Adds to the Fisher. `batches` yields (inputs, labels)."""
+        """Adds to the Fisher. `batches` are as for `diagonal_fisher`."""
         self._curvature.update(batches, self._generator)
 
     def coverage(self) -> dict[str, str]:
@@ -93,7 +97,7 @@ class NaturalGradient(Optimizer):
 
     @torch.no_grad()
     def _by_step(self) -> dict[Step, tuple[list[Tensor], list[Tensor]]]:
-        """Groups that differ only in their decay step as one: a layer's bias may lie apart."""
+        """Joins groups that differ only in weight decay, since a layer's bias may have its own."""
         alike: dict[Step, tuple[list[Tensor], list[Tensor]]] = {}
         for group in self.param_groups:
             if not (params := [param for param in group["params"] if param.grad is not None]):
@@ -113,27 +117,23 @@ class NaturalGradient(Optimizer):
         return alike
 
     def state_dict(self) -> dict[str, Any]:
-        own = {
-            "format": _STATE_FORMAT,
+        extra = {
             "rng": self._rng.clone(),
             "generator": None if self._generator is None else self._generator.get_state(),
             "curvature": self._curvature.state_dict(),
         }
-        return super().state_dict() | {"natural": own}
+        return with_extra(super().state_dict(), "natural", extra)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if (own := state_dict.get("natural")) is None:
+        plain, extra = split_extra(state_dict, "natural")
+        if extra is None:
             raise ValueError("this is not the state of a NaturalGradient")
-        if own["format"] > _STATE_FORMAT:
-            raise ValueError(f"this state has format {own['format']}: upgrade clkernels to load it")
-        self._curvature.load_state_dict(own["curvature"])
-        self._rng = own["rng"].clone()
-        if self._generator is not None and own["generator"] is not None:
-            self._generator.set_state(own["generator"].cpu())
-        super().load_state_dict(
-            {key: value for key, value in state_dict.items() if key != "natural"}
-        )
+        self._curvature.load_state_dict(extra["curvature"])
+        self._rng = extra["rng"].clone()
+        if self._generator is not None and extra["generator"] is not None:
+            self._generator.set_state(extra["generator"].cpu())
+        super().load_state_dict(plain)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: vars(self)[name] for name in ("_curvature", "_generator", "_rng")}
-        return super().__getstate__() | own
+        extra = {name: vars(self)[name] for name in ("_curvature", "_generator", "_rng")}
+        return super().__getstate__() | extra

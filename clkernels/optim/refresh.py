@@ -1,25 +1,25 @@
 """Refresh learning (Wang, Li, Shen and Huang, 2024) around any torch optimizer."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from clkernels import distributed, torch_private
+from clkernels.curvature.batches import Batches, Forward
 from clkernels.curvature.running import Step
 from clkernels.curvature.running_kfac import running_curvature
-from clkernels.curvature.samples import Batches
+from clkernels.curvature.samples import Estimate
 from clkernels.ops.layout import beside
-from clkernels.optim.growth import pad_state
+from clkernels.optim.closures import Closure, run_afresh
+from clkernels.optim.growth import pad_all_state, pad_state
 from clkernels.optim.overflow import OverflowWatch
 from clkernels.optim.settings import resolve
-
-Closure = Callable[[], Any]
-
-_STATE_FORMAT = 1
+from clkernels.optim.state import reserve_key, split_extra, with_extra
 
 
 class Refresh(Optimizer):
@@ -31,6 +31,7 @@ class Refresh(Optimizer):
         model: the network whose curvature is measured.
         curvature: "diagonal", "kfac" or "ekfac".
         preset: "paper" or "official".
+        likelihood, forward: as for `diagonal_fisher`.
         rank: with "kfac", a factor that is wider keeps only so many of its top eigenpairs.
         bf16_products: with "kfac" or "ekfac", multiplies matrices in bf16, with sums in fp32.
         scaler: the `GradScaler` that the closure scales its loss with. `step` then unscales,
@@ -42,6 +43,9 @@ class Refresh(Optimizer):
             `relative_fisher`, `restore`, `interval`, `ascent_steps`, `fisher_kind`, `fisher_decay`.
     """
 
+    _refreshed = False
+    """Whether `refresh_gradients` has prepared the next step."""
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -49,6 +53,8 @@ class Refresh(Optimizer):
         curvature: str = "diagonal",
         *,
         preset: str = "paper",
+        likelihood: str = "categorical",
+        forward: Forward | None = None,
         rank: int | None = None,
         bf16_products: bool = False,
         scaler: torch.amp.GradScaler | None = None,
@@ -64,7 +70,7 @@ class Refresh(Optimizer):
         self._curvature = running_curvature(
             model,
             curvature,
-            self.settings.fisher_kind,
+            Estimate(self.settings.fisher_kind, likelihood, forward),
             self.settings.fisher_decay,
             group,
             rank=rank,
@@ -80,6 +86,7 @@ class Refresh(Optimizer):
         self._steps = 0
         self._saved: list[Tensor] = []
         self._shapes: dict[Tensor, torch.Size] = {}
+        reserve_key(optimizer, "refresh")
         # Sets up the base class's hooks; its `__init__` would make groups and state of its own.
         super().__setstate__({})
 
@@ -90,7 +97,7 @@ class Refresh(Optimizer):
 
     @property
     def steps(self) -> int:
-        """Those taken so far. A graph's replay is not counted, so set this before a capture."""
+        """The steps taken so far. A graph's replay is not counted, so set this before a capture."""
         return self._steps
 
     @steps.setter
@@ -104,7 +111,7 @@ class Refresh(Optimizer):
         self.optimizer.zero_grad(set_to_none)
 
     def update_curvature(self, batches: Batches) -> None:
-        """Adds a finished task to the Fisher. `batches` yields (inputs, labels)."""
+        """Adds a finished task to the Fisher. `batches` are as for `diagonal_fisher`."""
         self._curvature.update(batches, self._generator)
 
     def coverage(self) -> dict[str, str]:
@@ -116,25 +123,24 @@ class Refresh(Optimizer):
 
         Args:
             closure: zeroes the gradients, runs backward and returns the loss. It is called again
-                at the unlearned weights, so it must use the same batch each time.
+                at the unlearned weights, so it must use the same batch each time. It may be left
+                out only after `refresh_gradients`.
             ascent_closure: the same for another loss, to ascend along instead. The authors' code
                 ascends on the cross-entropy of the current batch alone.
         """
         if closure is None:
-            raise TypeError(
-                "Refresh.step needs a closure that zeroes the gradients, runs backward and returns "
-                "the loss. A GradScaler goes to Refresh(scaler=...), in place of scaler.step"
-            )
-        for param in self._trainable():
-            if self._shapes.setdefault(param, param.shape) != param.shape:
-                pad_state(self.optimizer, param, self._shapes.pop(param))
-        refreshing = self._steps % self.settings.interval == 0
+            return self._descend()
+        self._refuse_unscaled(self._scaler)
+        self._follow_growth()
+        refreshing, self._refreshed = self._steps % self.settings.interval == 0, False
 
         def gradients() -> Any:
             with torch.enable_grad():
-                return (
-                    self._refresh(closure, ascent_closure or closure) if refreshing else closure()
-                )
+                if not refreshing:
+                    return closure()
+                loss = run_afresh(ascent_closure or closure, self._trainable())
+                self._refresh(closure, ascent_closure or closure, self._scaler)
+                return loss
 
         if self._scaler is None:
             loss = self.optimizer.step(gradients)
@@ -147,21 +153,75 @@ class Refresh(Optimizer):
         torch.clear_autocast_cache()
         return loss
 
-    def _refresh(self, closure: Closure, ascent_closure: Closure) -> Any:
-        """Leaves the gradient of the unlearned point in `.grad`."""
-        loss = ascent_closure()
+    def refresh_gradients(
+        self, closure: Closure, *, scaler: torch.amp.GradScaler | None = None
+    ) -> None:
+        """The first half of a step, for a loop that clips or steps by itself.
+
+        Call it after the backward passes of all micro-batches. If this step refreshes, it ascends
+        along `.grad` and leaves the gradient of the unlearned weights there. Then clip as usual,
+        and call `step()` without a closure.
+
+        Args:
+            closure: repeats those backward passes, after zeroing the gradients.
+            scaler: in place of the constructor's. The gradients are scaled before and after, and
+                the caller unscales, steps and updates it as torch's recipe does.
+        """
+        scaler = scaler if scaler is not None and scaler.is_enabled() else self._scaler
+        self._refuse_unscaled(scaler)
+        self._follow_growth()
+        if self._steps % self.settings.interval == 0:
+            with torch.enable_grad():
+                self._refresh(closure, closure, scaler)
+        self._steps, self._refreshed = self._steps + 1, True
+
+    def _descend(self) -> None:
+        # torch.distributed.checkpoint creates an optimizer's state by a step of size 0.
+        if not self._refreshed and any(group.get("lr", 1) for group in self.param_groups):
+            raise TypeError(
+                "Refresh.step needs a closure that zeroes the gradients, runs backward and returns "
+                "the loss, or else a call of refresh_gradients before it. A GradScaler goes to "
+                "Refresh(scaler=...). Under Lightning or transformers, use clkernels.integrations"
+            )
+        if self._refreshed and self._scaler is not None and not self._is_unscaled(self._scaler):
+            raise RuntimeError("the gradients are still scaled: call scaler.step(optimizer)")
+        self._refreshed = False
+        self.optimizer.step()
+        torch.clear_autocast_cache()
+
+    def _is_unscaled(self, scaler: torch.amp.GradScaler) -> bool:
+        return any(torch_private.has_unscaled(scaler, part) for part in (self, self.optimizer))
+
+    def _refuse_unscaled(self, scaler: torch.amp.GradScaler | None) -> None:
+        if scaler is not None and self._is_unscaled(scaler):
+            raise RuntimeError(
+                "scaler.unscale_ was called before the step's last backward pass. To clip, call "
+                "refresh_gradients(closure) first; then unscale_, clip, scaler.step and update"
+            )
+
+    def _follow_growth(self) -> None:
+        for param in self._trainable():
+            if not is_lazy(param) and self._shapes.setdefault(param, param.shape) != param.shape:
+                self._shapes[param] = param.shape
+                pad_state(self.optimizer, param)
+
+    def _refresh(
+        self, closure: Closure, ascent_closure: Closure, scaler: torch.amp.GradScaler | None
+    ) -> None:
+        """Replaces the gradient in `.grad` by that of the unlearned weights."""
+        self._refuse_unscaled(scaler)
         params = [p for p in self._trainable() if p.grad is not None]
         if not params:
-            return loss
-        watch = None if self._scaler is None else OverflowWatch(self._scaler, self.optimizer)
+            return
+        watch = None if scaler is None else OverflowWatch(scaler, self.optimizer)
         saved = self._copies_for(params) if self.settings.restore or watch else None
         self._ascend(params, saved, watch)
         try:
             with _statistics_kept(self.model):
                 for _ in range(self.settings.ascent_steps - 1):
-                    ascent_closure()
+                    run_afresh(ascent_closure, params)
                     self._ascend([p for p in params if p.grad is not None], None, watch)
-                closure()
+                run_afresh(closure, params)
             if watch:
                 watch.before_descent([p.grad for p in self._trainable() if p.grad is not None])
         finally:
@@ -171,7 +231,7 @@ class Refresh(Optimizer):
                 elif saved and watch:
                     for param, old in zip(params, saved, strict=True):
                         torch.where(torch.as_tensor(watch.finite), param, old, out=param)
-        return loss
+        torch.clear_autocast_cache()
 
     def _trainable(self) -> Iterator[Tensor]:
         return (p for group in self.param_groups for p in group["params"] if p.requires_grad)
@@ -199,33 +259,41 @@ class Refresh(Optimizer):
         return Step(settings.lr * scale, settings.damping * scale, temperature, settings.normalize)
 
     def _copies_for(self, params: list[Tensor]) -> list[Tensor]:
-        """Kept between steps: fresh memory would cost a page fault for every few kilobytes."""
+        """Room for the weights. It is kept between steps, since fresh memory costs page faults."""
         if list(map(_signature, params)) != list(map(_signature, self._saved)):
             self._saved = [torch.empty_like(param) for param in params]
         return self._saved
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's state dict, with one more key: "refresh"."""
-        own = {
-            "format": _STATE_FORMAT,
+        for hook in torch_private.state_dict_hooks(self, "state_dict_pre"):
+            hook(self)
+        extra = {
             "steps": self._steps,
             "rng": self._rng.clone(),
             "generator": None if self._generator is None else self._generator.get_state(),
             "curvature": self._curvature.state_dict(),
         }
-        return self.optimizer.state_dict() | {"refresh": own}
+        state = with_extra(self.optimizer.state_dict(), "refresh", extra)
+        for hook in torch_private.state_dict_hooks(self, "state_dict_post"):
+            state = hook(self, state) or state
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes a bare optimizer's state dict, to start refreshing in the middle of a run."""
-        own = state_dict.get("refresh")
-        if own is not None and own["format"] > _STATE_FORMAT:
-            raise ValueError(f"this state has format {own['format']}: upgrade clkernels to load it")
-        if own is not None:
-            self._curvature.load_state_dict(own["curvature"])
-            self._steps, self._rng = own["steps"], own["rng"].clone()
-            if self._generator is not None and own["generator"] is not None:
-                self._generator.set_state(own["generator"].cpu())
-        self.optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != "refresh"})
+        state_dict = state_dict.copy()
+        for hook in torch_private.state_dict_hooks(self, "load_state_dict_pre"):
+            state_dict = hook(self, state_dict) or state_dict
+        plain, extra = split_extra(state_dict, "refresh")
+        if extra is not None:
+            self._curvature.load_state_dict(extra["curvature"])
+            self._steps, self._rng = extra["steps"], extra["rng"].clone()
+            if self._generator is not None and extra["generator"] is not None:
+                self._generator.set_state(extra["generator"].cpu())
+        self.optimizer.load_state_dict(plain)
+        pad_all_state(self.optimizer)
+        for hook in torch_private.state_dict_hooks(self, "load_state_dict_post"):
+            hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
         # A scheduler leaves a wrapper of `step` here, which is bound to this very object.

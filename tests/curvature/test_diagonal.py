@@ -27,7 +27,8 @@ def by_definition(model, inputs, labels, kind):
         for target in range(networks.CLASSES) if kind == "exact" else [label]:
             log_p = model(sample[None].clone()).log_softmax(1)[0, target]
             weight = 1 if kind == "empirical" else log_p.exp().item()
-            for name, grad in zip(params, torch.autograd.grad(log_p, params.values()), strict=True):
+            grads = torch.autograd.grad(log_p, list(params.values()), materialize_grads=True)
+            for name, grad in zip(params, grads, strict=True):
                 fisher[name] += weight * grad.to_dense().square() / len(inputs)
     return fisher
 
@@ -51,6 +52,24 @@ def test_closed_forms_match_a_float64_loop(fused_device, monkeypatch, name, kind
     model, (inputs, labels) = networks.build(name).to(fused_device), data(9)
     found = diagonal_fisher(model, batches(inputs, labels, 4), kind=kind)
     assert_same(found, by_definition(model, inputs, labels, kind))
+
+
+@pytest.mark.parametrize(("kind", "batch_size"), [("empirical", 4), ("exact", 2), ("weighted", 1)])
+@pytest.mark.parametrize("name", networks.IRREGULAR)
+def test_shared_and_rearranged_layers_need_no_loop(
+    fused_device, monkeypatch, name, kind, batch_size
+):
+    monkeypatch.delattr(diagonal, "_one_by_one")
+    model, (inputs, labels) = networks.build(name).to(fused_device), data(9)
+    found = diagonal_fisher(model, batches(inputs, labels, batch_size), kind=kind)
+    assert_same(found, by_definition(model, inputs, labels, kind))
+
+
+def test_rows_find_their_samples_in_a_batch_of_more_than_64(monkeypatch):
+    monkeypatch.delattr(diagonal, "_one_by_one")
+    model, (inputs, labels) = networks.build("experts"), data(70)
+    found = diagonal_fisher(model, [(inputs, labels)], kind="empirical")
+    assert_same(found, by_definition(model, inputs, labels, "empirical"))
 
 
 @pytest.mark.parametrize("batch_size", [2, 4])
