@@ -1,6 +1,6 @@
 """Fused kernels for continual learning, as torch custom ops."""
 
-from clkernels import analysis, curvature, nn, objective, optim
+from clkernels import analysis, curvature, integrations, nn, objective, optim
 from clkernels.nn.basis import extend_basis
 from clkernels.nn.geometry import etf_basis, etf_vertices, grow_etf_basis
 from clkernels.ops.ascent import fisher_ascent_
@@ -46,6 +46,7 @@ __all__ = [
     "extend_basis",
     "fisher_ascent_",
     "grow_etf_basis",
+    "integrations",
     "kfac_ascent_",
     "kronecker_factor",
     "multi_add_",

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from clkernels import distributed, torch_private
+from clkernels.curvature.accelerated import without_accelerates_autocast
 from clkernels.curvature.batches import Forward
 
 KINDS = ("sampled", "empirical", "weighted", "exact")
@@ -74,6 +75,7 @@ def measuring(model: nn.Module, device: torch.device) -> Iterator[Precision]:
     precision = Precision(device)
     with contextlib.ExitStack() as stack:
         stack.enter_context(distributed.bypassing_ddp(model))
+        stack.enter_context(without_accelerates_autocast(model))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         if any(isinstance(module, nn.RNNBase) for module, _ in modes):
