@@ -1,0 +1,64 @@
+import itertools
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from clkernels.integrations import Continual
+from clkernels.integrations.batch_memory import BatchMemory
+from tests.integrations.classifiers import problem
+
+
+@given(st.lists(st.lists(st.integers(1, 6), max_size=8), min_size=1, max_size=3), st.integers(1, 20))
+def test_the_memory_holds_the_batches_of_the_least_draws_that_fit(tasks, capacity):
+    memory, draws, twin = BatchMemory(capacity), random.Random(0), random.Random(0)
+    wanted = []
+    for sizes in tasks:
+        memory.add(({"ids": torch.zeros(size, 2)} for size in sizes), draws, None)
+        wanted = sorted(wanted + [(twin.random(), size) for size in sizes])
+        while len(wanted) > 1 and sum(size for _, size in wanted) > capacity:
+            wanted.pop()
+    assert [(draw, len(batch["ids"])) for draw, batch in memory.held] == wanted
+
+
+def test_an_endless_task_is_read_up_to_max_batches_or_refused():
+    model, (task, _) = problem()
+    with pytest.raises(ValueError, match="max_batches"):
+        Continual(model, ewc=1).begin_task(itertools.repeat(task))
+    continual = Continual(model, refresh=True, replay=1000, max_batches=3)
+    continual.begin_task(itertools.repeat(task))
+    continual.end_task(lambda: itertools.repeat(task), list)
+    state = continual.state_dict()
+    assert (len(state["replay"]), state["refresh"]["curvature"]["samples"]) == (3, 48)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"ewc": -1}, "ewc must be"),
+        ({"replay": True}, "number of samples"),
+        ({"track": 0.5}, "number of samples"),
+        ({"max_batches": 0}, "at least 1"),
+        ({"refresh": 0.1}, "mapping of options"),
+        ({"refresh": {"rate": 1}}, "no option 'rate'"),
+        ({"likelihood": "causal"}, "unknown likelihood"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        Continual(problem()[0], **options)
+
+
+def test_the_state_of_other_methods_is_refused():
+    model, _ = problem()
+    with pytest.raises(ValueError, match="whether they use ewc, replay"):
+        Continual(model, ewc=1).load_state_dict(Continual(model, replay=4).state_dict())
+
+
+def test_importing_the_library_loads_no_optional_package():
+    code = "import sys, clkernels; print({'avalanche', 'lightning', 'transformers'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
