@@ -133,6 +133,45 @@ def test_without_profiler_hook():
     assert bare.step is step
 
 
+def test_saved_tensor_hooks():
+    hooks = torch.Tensor.detach, torch.Tensor.clone
+    with torch.autograd.graph.saved_tensors_hooks(*hooks):
+        assert torch_private.saved_tensor_hooks() == hooks
+    assert torch_private.saved_tensor_hooks() is None
+
+
+def test_version_of():
+    before = torch_private.version_of(tensor := torch.ones(1))
+    assert torch_private.version_of(tensor.zero_()) > before
+
+
+def test_has_unscaled():
+    scaler, param = torch.amp.GradScaler("cpu"), torch.ones((), requires_grad=True)
+    optimizer = torch.optim.SGD([param])
+    scaler.scale(param).backward()
+    assert not torch_private.has_unscaled(scaler, optimizer)
+    scaler.unscale_(optimizer)
+    assert torch_private.has_unscaled(scaler, optimizer)
+    scaler.update()
+    assert not torch_private.has_unscaled(scaler, optimizer)
+
+
+@pytest.mark.parametrize("action", ["state_dict", "load_state_dict"])
+@pytest.mark.parametrize("when", ["pre", "post"])
+def test_state_dict_hooks(action, when):
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    getattr(optimizer, f"register_{action}_{when}_hook")(print)
+    assert torch_private.state_dict_hooks(optimizer, f"{action}_{when}") == [print]
+
+
+def test_forget_flat_size():
+    optimizer = torch.optim.LBFGS([param := torch.ones(1)])
+    assert optimizer._numel() == 1
+    param.resize_(3)
+    torch_private.forget_flat_size(optimizer)
+    assert optimizer._numel() == 3
+
+
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
 def test_end_allocating_to_pool():
     assert "tuple" in torch._C._cuda_endAllocateToPool.__doc__.lower()

@@ -50,9 +50,8 @@ def diagonal_fisher(
         order, in fp32 (fp64 for an fp64 parameter).
     """
     check_kind(kind)
-    return measure_diagonal(model, batches, Estimate(kind, likelihood, forward), generator, group)[
-        0
-    ]
+    estimate = Estimate(kind, likelihood, forward)
+    return measure_diagonal(model, batches, estimate, generator, group)[0]
 
 
 def measure_diagonal(

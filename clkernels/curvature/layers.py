@@ -145,9 +145,11 @@ class Tapping(TorchFunctionMode):
         source = arguments["input"]
         stored = {role: self._stored_as(arguments.get(role)) for role in _AFFINE}
         names = {role: name for role, (name, _) in stored.items() if name is not None}
+        if names and not source.numel():  # an expert or a head that no sample reaches
+            output = func(**arguments)
+            return output if output.numel() else output.detach()
         if (
             not names
-            or not source.numel()
             or source.layout is not torch.strided
             or any(map(arguments.get, _ACROSS_ROWS))
             or (kind == "conv" and source.dim() != arguments["weight"].dim())
@@ -216,7 +218,8 @@ class Tapping(TorchFunctionMode):
         name = self.names.get(id(shared))
         params = self._parameters_behind(shared)
         samples, leading = self._samples(params or (), len(batched)), batched.shape[:1]
-        if samples is None and name and padding and self._parameters_behind(batched) is None:
+        elsewhere = samples is None or len(batched) != self.batch_size
+        if elsewhere and name and padding and self._parameters_behind(batched) is None:
             leading = batched.shape[:padding]  # any of these dimensions may hold the samples
         elif not params or len(batched) != self.batch_size:
             return shared

@@ -26,7 +26,7 @@ class ContinualPlugin(SupervisedPlugin):
     """Makes each training experience one task. List it before a plug-in that clips gradients.
 
     Args:
-        continual: it is saved with the strategy, by Avalanche's own checkpoints.
+        continual: the same object for every task.
         test_stream: the benchmark's, which only the tracker needs.
     """
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from clkernels import distributed
 from clkernels.analysis.preserve_state import unnoticed
@@ -168,8 +168,7 @@ class Continual:
         try:
             add_memory()
             if self.refresh is not None:
-                params = [param for group in optimizer.param_groups for param in group["params"]]
-                self.refresh.param_groups[0]["params"] = params
+                self.refresh.param_groups[0]["params"] = _trained_by(optimizer, self.model)
                 self.refresh.refresh_gradients(whole_step, scaler=scaler)
         finally:
             self.repeating = False
@@ -246,6 +245,13 @@ class Continual:
             self._tracked = list(state["track"][1])
         self._memory.held = list(state.get("replay", ()))
         self.tasks, self.task_steps = state["counts"]
+
+
+def _trained_by(optimizer: torch.optim.Optimizer, model: nn.Module) -> list[Tensor]:
+    """In the model's order, so that the noise does not depend on how a loop groups them."""
+    places: dict[Tensor, int] = {param: place for place, param in enumerate(model.parameters())}
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    return sorted(params, key=lambda param: places.get(param, len(places)))
 
 
 def _has_length(batches: Any) -> bool:

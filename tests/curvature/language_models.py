@@ -13,7 +13,9 @@ def gpt2(**options):
     no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
     tokens = {"bos_token_id": 1, "eos_token_id": 1, "initializer_range": 0.3}
     config = transformers.GPT2Config(**sizes, **no_dropout, **tokens, **options)
-    return transformers.GPT2LMHeadModel(config)
+    model = transformers.GPT2LMHeadModel(config)
+    model.loss_type = "ForCausalLM"  # or `Trainer` counts each first token as a target
+    return model
 
 
 def bert(head):

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -12,7 +14,6 @@ from tests.ranks import on_two_ranks
 
 avalanche = pytest.importorskip("avalanche", reason="needs the avalanche extra")
 integration = pytest.importorskip("clkernels.integrations.avalanche")
-checkpointing = pytest.importorskip("avalanche.checkpointing")
 plugins = avalanche.training.plugins
 
 
@@ -79,24 +80,23 @@ def test_another_plugins_term_counts_once_in_each_pass_beside_replay():
 
 
 @pytest.mark.parametrize("curvature", ["diagonal", "kfac"])
-def test_a_growing_head_resumes_from_avalanches_checkpoint(tmp_path, curvature):
+def test_a_growing_head_resumes_from_a_pickle(curvature):
     benchmark = benchmark_of(torch.randn(48, 5), 6, 3, task_labels=False)
+    model = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), avalanche.models.IncrementalClassifier(8))
+    whole = everything(model, track=8, curvature=curvature)
 
-    def started():
-        model = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), avalanche.models.IncrementalClassifier(8))
-        continual = everything(model, track=8, curvature=curvature)
-        return strategy_of(model, [integration.ContinualPlugin(continual, benchmark.test_stream)])
-
-    whole = started()
-    whole.train(benchmark.train_stream[0])
-    checkpointing.save_checkpoint(whole, tmp_path / "saved")
-    resumed, done = checkpointing.maybe_load_checkpoint(started(), tmp_path / "saved")
-    for strategy in (whole, resumed):
+    def train(continual, experiences):
         torch.manual_seed(1)
-        strategy.train(benchmark.train_stream[done:])
-    assert whole.model[2].classifier.out_features == 6
-    assert torch.equal(flat(resumed.model.parameters()), flat(whole.model.parameters()))
-    assert resumed.plugins[0].continual.tasks == 3
+        plugin = integration.ContinualPlugin(continual, benchmark.test_stream)
+        strategy_of(continual.model, [plugin]).train(experiences)
+
+    train(whole, benchmark.train_stream[0])
+    resumed = pickle.loads(pickle.dumps(whole))
+    for continual in (whole, resumed):
+        train(continual, benchmark.train_stream[1:])
+    assert (resumed.tasks, resumed.model[2].classifier.out_features) == (3, 6)
+    assert torch.equal(flat(resumed.model.parameters()), flat(model.parameters()))
+    assert resumed.tracker.report() == whole.tracker.report()
 
 
 def test_a_head_for_each_task_gets_the_fisher_of_a_loop():
