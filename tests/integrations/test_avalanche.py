@@ -10,7 +10,6 @@ import clkernels as ck
 from tests.helpers import flat, relative_error
 from tests.integrations.classifiers import by_hand, problem
 from tests.integrations.plain_loop import CLIP, change_error, everything
-from tests.ranks import on_two_ranks
 
 avalanche = pytest.importorskip("avalanche", reason="needs the avalanche extra")
 integration = pytest.importorskip("clkernels.integrations.avalanche")
@@ -116,20 +115,13 @@ def test_a_head_for_each_task_gets_the_fisher_of_a_loop():
     assert relative_error(flat(map(fisher.get, params)), torch.stack(squares).mean(0)) < 1e-5
 
 
-def on_each_rank(_folder):
+def on_each_rank():
+    """For test_ranks.py."""
     model, tasks = problem()
     plugin = integration.ContinualPlugin(everything(model, replay=0))
     strategy = strategy_of(DistributedDataParallel(model), [plugin, Clipping()])
     strategy.train(stream_of(tasks), shuffle=False)
     return model.state_dict()
-
-
-def test_two_ranks_share_the_reading_of_a_task(tmp_path):
-    (start, wanted, _), (model, _) = by_hand(replay=False), problem()
-    weights, others = on_two_ranks(__name__, "on_each_rank", tmp_path)
-    model.load_state_dict(weights)
-    assert change_error(model, wanted, start) < 1e-4
-    assert torch.equal(flat(weights.values()), flat(others.values()))
 
 
 def test_a_strategy_with_a_loop_of_its_own_is_refused():

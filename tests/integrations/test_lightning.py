@@ -6,7 +6,6 @@ import clkernels as ck
 from tests.helpers import flat
 from tests.integrations.classifiers import by_hand, cross_entropy, problem
 from tests.integrations.plain_loop import CLIP, change_error, everything
-from tests.ranks import on_two_ranks
 
 pl = pytest.importorskip("lightning.pytorch", reason="needs the lightning extra")
 ContinualCallback = pytest.importorskip("clkernels.integrations.lightning").ContinualCallback
@@ -109,7 +108,8 @@ def test_a_step_whose_last_micro_batch_is_skipped_or_missing_is_still_completed(
     assert change_error(model, flat(twin.parameters()), start) == 0
 
 
-def on_each_rank(_folder):
+def on_each_rank():
+    """For test_ranks.py."""
     model, tasks = problem()
     continual, options = everything(model, track=16), {"devices": 2, "strategy": "ddp"}
     for task in tasks:
@@ -118,15 +118,6 @@ def on_each_rank(_folder):
         share = [part[order] for part in task]
         fit(continual, share, accumulate_grad_batches=2, use_distributed_sampler=False, **options)
     return model.state_dict(), continual.tracker.report()
-
-
-def test_two_ranks_give_the_weights_of_a_plain_loop(tmp_path):
-    (start, wanted, _), (model, _) = by_hand(), problem()
-    (weights, report), (others, other_report) = on_two_ranks(__name__, "on_each_rank", tmp_path)
-    model.load_state_dict(weights)
-    assert change_error(model, wanted, start) < 1e-4
-    assert torch.equal(flat(weights.values()), flat(others.values()))
-    assert report == other_report
 
 
 def test_what_cannot_be_served_is_refused_with_its_remedy():

@@ -5,7 +5,6 @@ import clkernels as ck
 from tests.curvature.language_models import gpt2, lora, padded_batch, t5, transformers
 from tests.helpers import flat
 from tests.integrations.plain_loop import CLIP, change_error, everything, plain_loop
-from tests.ranks import on_two_ranks
 
 pytest.importorskip("accelerate", reason="needs the transformers extra")
 ContinualTrainer = pytest.importorskip("clkernels.integrations.transformers").ContinualTrainer
@@ -125,6 +124,7 @@ def test_it_extends_another_trainer_and_kfac_serves_an_encoder_decoder(tmp_path)
 
 
 def on_each_rank(folder):
+    """For test_ranks.py."""
     model, tasks = problem()
     continual = everything(model, **NEXT)
     for task in tasks:
@@ -133,14 +133,6 @@ def on_each_rank(folder):
         trainer.train()
     assert trainer.args.world_size == 2
     return model.state_dict()
-
-
-def test_two_ranks_give_the_weights_of_a_plain_loop(tmp_path):
-    (start, wanted, _), (model, _) = by_hand(), problem()
-    weights, others = on_two_ranks(__name__, "on_each_rank", tmp_path)
-    model.load_state_dict(weights)
-    assert change_error(model, wanted, start) < 1e-4
-    assert torch.equal(flat(weights.values()), flat(others.values()))
 
 
 def test_what_cannot_be_served_is_refused_before_the_weights_move(tmp_path):
