@@ -15,7 +15,13 @@ from tests.helpers import flat, relative_error
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "python" / "examples"
-NEEDS = {"avalanche_plugins": "avalanche", "lightning_module": "lightning"}
+NEEDS = {
+    "avalanche_plugins": "avalanche",
+    "lightning_module": "lightning",
+    "two_text_tasks": "transformers",
+}
+# This one downloads its model, so a test of its own gives it a small one.
+OFFLINE = sorted({path.stem for path in EXAMPLES.glob("*.py")} - {"two_text_tasks"})
 
 
 def example(name):
@@ -29,9 +35,27 @@ def readme_blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
+@pytest.mark.parametrize("name", OFFLINE)
 def test_each_example_learns(name):
     assert example(name)["main"]() > 80
+
+
+def test_ewc_forgets_less_of_the_first_text():
+    names = example("two_text_tasks")
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"vocab_size": 7, "n_embd": 32, "n_layer": 1, "n_head": 2}
+    config = GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    # The same words follow each other in two different orders.
+    tasks = [names["task_of"](torch.arange(20_000) * step % 7, 400) for step in (1, 3)]
+    forgetting = {}
+    for name in ("fine-tuning", "EWC and refresh"):
+        torch.manual_seed(0)
+        model, method = GPT2LMHeadModel(config), names["METHODS"][name]
+        (learned,), (kept, _) = names["learn_in_turn"](model, tasks, **method)
+        forgetting[name] = kept - learned
+    assert forgetting["EWC and refresh"] < forgetting["fine-tuning"] / 2
+    assert forgetting["fine-tuning"] > 0.1
 
 
 def test_the_readmes_code_runs_on_the_kernels():

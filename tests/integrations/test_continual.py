@@ -13,7 +13,9 @@ from clkernels.integrations.batch_memory import BatchMemory
 from tests.integrations.classifiers import problem
 
 
-@given(st.lists(st.lists(st.integers(1, 6), max_size=8), min_size=1, max_size=3), st.integers(1, 20))
+@given(
+    st.lists(st.lists(st.integers(1, 6), max_size=8), min_size=1, max_size=3), st.integers(1, 20)
+)
 def test_the_memory_holds_the_batches_of_the_least_draws_that_fit(tasks, capacity):
     memory, draws, twin = BatchMemory(capacity), random.Random(0), random.Random(0)
     wanted = []
@@ -60,5 +62,7 @@ def test_the_state_of_other_methods_is_refused():
 
 
 def test_importing_the_library_loads_no_optional_package():
-    code = "import sys, clkernels; print({'avalanche', 'lightning', 'transformers'} & {*sys.modules})"
+    code = (
+        "import sys, clkernels; print({'avalanche', 'lightning', 'transformers'} & {*sys.modules})"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -120,7 +120,9 @@ def test_it_extends_another_trainer_and_kfac_serves_an_encoder_decoder(tmp_path)
     for _ in range(2):
         trainer_for(continual, padded_batch(8, 5, "targets"), tmp_path, Both).train()
     assert (continual.tasks, continual.refresh.steps) == (2, 2)
-    assert continual.penalty.coverage()["decoder.block.0.layer.1.EncDecAttention.q.weight"] == "kfac"
+    assert (
+        continual.penalty.coverage()["decoder.block.0.layer.1.EncDecAttention.q.weight"] == "kfac"
+    )
 
 
 def on_each_rank(folder):

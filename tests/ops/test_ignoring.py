@@ -10,7 +10,9 @@ import clkernels as ck
 from tests import stand_in
 
 LOSSES = {
-    "etf": lambda x, head, y, **options: ck.etf_loss(x, F.normalize(head[:, 0]), y, x.detach() + 1, **options),
+    "etf": lambda x, head, y, **options: ck.etf_loss(
+        x, F.normalize(head[:, 0]), y, x.detach() + 1, **options
+    ),
     "ova": ck.ova_loss,
 }
 
