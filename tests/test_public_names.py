@@ -5,7 +5,8 @@ import pytest
 import clkernels as ck
 import cltrain
 
-PACKAGES = ck, ck.analysis, ck.curvature, ck.nn, ck.objective, ck.optim, cltrain, cltrain.methods
+PACKAGES = ck, ck.analysis, ck.curvature, ck.integrations, ck.nn, ck.objective, ck.optim
+PACKAGES += cltrain, cltrain.methods
 
 
 @pytest.mark.parametrize("package", PACKAGES, ids=lambda package: package.__name__)

@@ -34,7 +34,7 @@ def etf_loss(
     The loss and its gradient come from one pass. The result is fp32 (fp64 from fp64 input).
 
     Args:
-        features: x, [B, d] or [B, T, d], not normalised. A row of zeros has cosine 0 and gradient 0.
+        features: x, [B, d] or [B, T, d], not normalised. A zero row has cosine 0 and gradient 0.
         vertices: e, [K, d], taken as unit vectors.
         labels: y, [B] or [B, T], integers in 0..K−1.
         teacher: x_old, like the features, not normalised. Without it there is no second term.

@@ -1,4 +1,4 @@
-"""An optimizer's state follows a parameter as it grows: old entries are kept, new ones start afresh."""
+"""An optimizer's state as a parameter grows: old entries are kept, and new ones start afresh."""
 
 import torch
 from torch import Tensor
@@ -24,12 +24,11 @@ def pad_state(optimizer: torch.optim.Optimizer, param: Tensor) -> None:
             shape = param.shape[:1] + value.shape[1:]
         elif "col" in words:
             continue
-        if value.shape != shape and value.dim() == len(shape):
-            if all(map(int.__le__, value.shape, shape)):
-                like = param if shape == param.shape else param.new_empty(shape)
-                start = _start_of(optimizer, param, key)
-                state[key] = torch.full_like(like, start, dtype=value.dtype)
-                state[key][tuple(map(slice, value.shape))] = value
+        fits = value.dim() == len(shape) and all(map(int.__le__, value.shape, shape))
+        if fits and value.shape != shape:
+            like = param if shape == param.shape else param.new_empty(shape)
+            state[key] = torch.full_like(like, _start_of(optimizer, param, key), dtype=value.dtype)
+            state[key][tuple(map(slice, value.shape))] = value
     return None
 
 
@@ -44,7 +43,7 @@ def _start_of(optimizer: torch.optim.Optimizer, param: Tensor, key: str) -> floa
 
 
 def _restart(optimizer: torch.optim.LBFGS) -> None:
-    """Its history holds all parameters as flat vectors, and is dropped if their size has changed."""
+    """Its history is of flat vectors of all parameters, and is dropped if their size changed."""
     torch_private.forget_flat_size(optimizer)
     params = optimizer.param_groups[0]["params"]
     direction = optimizer.state.get(params[0], {}).get("d")

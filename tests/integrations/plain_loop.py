@@ -19,7 +19,7 @@ def plain_loop(model, tasks, loss_of, *, clip=CLIP, watch=None, **reading):
     """Refresh, EWC and clipping, on whole batches.
 
     Args:
-        tasks: for each, its steps as pairs (batch, replayed batch or None), then all of its batches.
+        tasks: for each, its steps as (batch, replayed batch or None), then all of its batches.
     """
     inner, generator = torch.optim.SGD(model.parameters(), 0.1), torch.Generator().manual_seed(0)
     optimizer = ck.optim.Refresh(inner, model, generator=generator, **REFRESH, **reading)

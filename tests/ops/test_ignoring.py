@@ -44,3 +44,19 @@ def test_other_labels_out_of_range_are_still_refused(name):
     for labels, ignored in (([-100, 3], -100), ([-100, 0], None), ([-1, 0], -100)):
         with pytest.raises(ValueError, match="label"):
             LOSSES[name](features, head, torch.tensor(labels), ignore_index=ignored)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("options", [{}, {"ignore_index": None}], ids=["default", "none"])
+def test_no_call_waits_for_the_device(name, options):
+    labels = torch.tensor([[0, 1, 2 if options else -100]])
+    operands = torch.randn(1, 3, 4), torch.randn(3, 2, 4), labels
+    wanted = LOSSES[name](*operands, **options)
+    with stand_in.gpu() as device:
+        features, head, labels = (part.to("cuda") for part in operands)
+        with device.counting() as counts:
+            found = LOSSES[name](features.requires_grad_(), head, labels, **options)
+            found.backward()
+        found = found.item()
+    assert counts.waits == []
+    assert found == pytest.approx(wanted.item(), rel=1e-5)
