@@ -22,9 +22,9 @@ TOKENS = 32
 REFRESH = {"lr": 0.003, "temperature": 1e-6}
 METHODS: dict[str, dict[str, Any]] = {
     "fine-tuning": {},
-    "EWC": {"ewc": 100},
+    "EWC": {"ewc": 300},
     "refresh": {"refresh": REFRESH},
-    "EWC and refresh": {"ewc": 100, "refresh": REFRESH},
+    "EWC and refresh": {"ewc": 300, "refresh": REFRESH},
 }
 
 
@@ -45,13 +45,19 @@ def task_of(ids: Tensor, train: int, test: int = 32) -> Task:
 
 def learn_in_turn(model: Any, tasks: list[Task], seed: int = 0, **method: Any) -> list[list[float]]:
     """After each task, the test loss per token of every task so far."""
-    continual = Continual(model, likelihood="next-token", max_batches=4, seed=seed, **method)
+    continual = Continual(model, likelihood="next-token", max_batches=8, seed=seed, **method)
     losses = []
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
-            folder, num_train_epochs=1, learning_rate=3e-4, save_strategy="no", seed=seed
+            folder,
+            num_train_epochs=1,
+            per_device_train_batch_size=4,
+            learning_rate=1e-4,
+            warmup_steps=8,
+            save_strategy="no",
+            disable_tqdm=True,
+            seed=seed,
         )
-        arguments.disable_tqdm = True
         for number, task in enumerate(tasks):
             trainer = ContinualTrainer(
                 model, arguments, train_dataset=task.train, continual=continual
