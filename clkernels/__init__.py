@@ -1,6 +1,6 @@
 """Fused kernels for continual learning, as torch custom ops."""
 
-from clkernels import analysis, curvature, nn, objective, optim
+from clkernels import analysis, curvature, integrations, nn, objective, optim
 from clkernels.nn.basis import extend_basis
 from clkernels.nn.geometry import etf_basis, etf_vertices, grow_etf_basis
 from clkernels.ops.ascent import fisher_ascent_
@@ -15,6 +15,7 @@ from clkernels.ops.dispatch import (
 from clkernels.ops.dots import multi_add_, multi_dot, multi_gram
 from clkernels.ops.etf import etf_classify, etf_logits, etf_loss
 from clkernels.ops.exporting import export_decompositions
+from clkernels.ops.gradient_squares import accumulate_gradient_squares_
 from clkernels.ops.kfac import kfac_ascent_, kronecker_factor
 from clkernels.ops.ova import ova_loss, ova_predict, ova_scores
 from clkernels.ops.penalty import quadratic_penalty, quadratic_penalty_
@@ -29,6 +30,7 @@ __all__ = [
     "BackendError",
     "FallbackWarning",
     "KernelCheck",
+    "accumulate_gradient_squares_",
     "accumulate_squares_",
     "analysis",
     "assemble_batch",
@@ -44,6 +46,7 @@ __all__ = [
     "extend_basis",
     "fisher_ascent_",
     "grow_etf_basis",
+    "integrations",
     "kfac_ascent_",
     "kronecker_factor",
     "multi_add_",
