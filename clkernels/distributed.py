@@ -45,8 +45,9 @@ def refuse_sharded(model: nn.Module) -> None:
         tensors and any(isinstance(param, tensors.DTensor) for param in model.parameters())
     ):
         raise ValueError(
-            "the model's parameters are sharded (FSDP or DTensor), and clkernels needs whole ones "
-            "on each rank: use DistributedDataParallel"
+            "the model's parameters are sharded (FSDP or DTensor), and this needs whole ones: use "
+            "DistributedDataParallel. Only Refresh and WeightPenalty with the diagonal Fisher work "
+            "on shards, if they are made after fully_shard"
         )
 
 

@@ -6,7 +6,7 @@ documented and every optimizer is built on it. Nothing here is public API of clk
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -113,3 +113,20 @@ def state_dict_hooks(optimizer: torch.optim.Optimizer, event: str) -> list[Calla
 def forget_flat_size(optimizer: torch.optim.LBFGS) -> None:
     """Makes L-BFGS count its parameters' elements again."""
     optimizer._numel_cache = None
+
+
+@contextlib.contextmanager
+def without_forward_hooks(model: nn.Module, package: str) -> Iterator[None]:
+    """Within the block, the model's forward passes skip the hooks that a package has defined."""
+    tables = [t for part in model.modules() for t in (part._forward_pre_hooks, part._forward_hooks)]
+    before = [dict(table) for table in tables]
+    for table, hooks in zip(tables, before, strict=True):
+        for key, hook in hooks.items():
+            if (getattr(hook, "__module__", None) or "").startswith(package):
+                del table[key]
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, before, strict=True):
+            table.clear()
+            table.update(hooks)

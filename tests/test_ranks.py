@@ -65,7 +65,7 @@ def on_each_rank(_folder):
 
     sharded = fully_shard(problem()[0], mesh=dist.init_device_mesh("cpu", (2,)))
     with pytest.raises(ValueError, match=r"sharded \(FSDP"):
-        ck.optim.Refresh(torch.optim.SGD(sharded.parameters()), sharded)
+        ck.optim.Refresh(torch.optim.SGD(sharded.parameters()), sharded, "kfac")
     with pytest.raises(ValueError, match=r"sharded \(FSDP"):
         ck.curvature.diagonal_fisher(sharded, [(inputs, labels)])
     return found

@@ -30,11 +30,13 @@ class RunningDiagonal:
     # An optimizer that an earlier version pickled has neither.
     likelihood = "categorical"
     forward: Forward | None = None
+    is_sharded = False
 
     def __init__(
         self, model: nn.Module, estimate: Estimate, decay: float, group: distributed.Group
     ) -> None:
-        distributed.refuse_sharded(model)
+        if not self.is_sharded:
+            distributed.refuse_sharded(model)
         self.model = model
         self._group = group
         self.params = ByName(model)

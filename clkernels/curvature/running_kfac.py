@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from clkernels import distributed
+from clkernels import distributed, sharding
 from clkernels.curvature import kfac
 from clkernels.curvature.batches import Batches
 from clkernels.curvature.block import Block
 from clkernels.curvature.kfac_collectors import Layer, matrix_shape
 from clkernels.curvature.names import current_names, renamed
 from clkernels.curvature.running import RunningDiagonal, Step, check_finite
+from clkernels.curvature.running_sharded import RunningSharded
 from clkernels.curvature.samples import Estimate
 from clkernels.ops.kfac import KroneckerFactor, kfac_ascent_
 from clkernels.ops.kfac_eigen import check_rank
@@ -30,6 +31,7 @@ def running_curvature(
     *,
     rank: int | None = None,
     bf16_products: bool = False,
+    takes_shards: bool = False,
 ) -> RunningDiagonal:
     """The curvature that `Refresh`, `NaturalGradient` and `WeightPenalty` sum over tasks."""
     if curvature not in CURVATURES:
@@ -41,7 +43,8 @@ def running_curvature(
         return RunningKFAC(model, estimate, decay, group, curvature == "ekfac", rank, bf16_products)
     if bf16_products:
         raise ValueError("bf16_products is an option of 'kfac' and 'ekfac', not of 'diagonal'")
-    return RunningDiagonal(model, estimate, decay, group)
+    kind = RunningSharded if takes_shards and sharding.is_sharded(model) else RunningDiagonal
+    return kind(model, estimate, decay, group)
 
 
 class RunningKFAC(RunningDiagonal):

@@ -1,18 +1,19 @@
 """Online EWC's penalty on a model's weights."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from clkernels import distributed
+from clkernels import distributed, sharding
 from clkernels.curvature.batches import Batches, Forward
 from clkernels.curvature.block import Block
 from clkernels.curvature.names import ByName, renamed
 from clkernels.curvature.running import fit
 from clkernels.curvature.running_kfac import RunningKFAC, running_curvature
+from clkernels.curvature.running_sharded import RunningSharded
 from clkernels.curvature.samples import Estimate
 from clkernels.ops.penalty import quadratic_penalty, quadratic_penalty_
 
@@ -23,7 +24,7 @@ class WeightPenalty:
     """weight·(θ − θ*)ᵀ F (θ − θ*), where θ* and F are from the last `update`. Before one it is 0.
 
     Args:
-        curvature: "diagonal", "kfac" or "ekfac".
+        curvature: "diagonal", "kfac" or "ekfac". With "diagonal" the model may be under FSDP2.
         fisher_kind: the `kind` of `diagonal_fisher`. The default is "weighted" where a sample has
             one class label, and "sampled" for sequences and the other likelihoods.
         fisher_decay: F ← decay·F + F_new.
@@ -55,6 +56,7 @@ class WeightPenalty:
             group,
             rank=rank,
             bf16_products=bf16_products,
+            takes_shards=True,
         )
         self._anchors: dict[str, Tensor] = {}
         self._params = ByName(model)
@@ -73,7 +75,7 @@ class WeightPenalty:
     def __call__(self, weight: float | Tensor = 1.0) -> Tensor:
         """The penalty, as a term of the loss."""
         operands = self._diagonal_operands()
-        total = quadratic_penalty(*operands, weight=weight) if operands[0] else self._zero()
+        total = self._total(quadratic_penalty, operands, weight)
         with self._in_full_precision():
             for moved, pull, _ in self._factored():
                 total = total + weight * (moved * pull).sum()
@@ -87,7 +89,7 @@ class WeightPenalty:
         """
         operands = self._diagonal_operands()
         grads = list(map(_grad_of, operands[0]))
-        total = quadratic_penalty_(grads, *operands, weight=weight) if grads else self._zero()
+        total = self._total(quadratic_penalty_, (grads, *operands), weight)
         with self._in_full_precision():
             for moved, pull, block in self._factored():
                 pull *= weight
@@ -100,6 +102,17 @@ class WeightPenalty:
                     _grad_of(param).add_(pull[:, -1], alpha=2)
         return total
 
+    def _total(
+        self, op: Callable[..., Tensor], operands: Sequence[list[Tensor]], weight: float | Tensor
+    ) -> Tensor:
+        """The op's value for the parameters with a diagonal Fisher, over all of their shards."""
+        if not operands[0]:
+            return self._zero()
+        if not isinstance(self._curvature, RunningSharded):
+            return op(*operands, weight=weight)
+        part = op(*map(sharding.local, operands), weight=weight)
+        return sharding.summed(part, self._curvature.mesh)
+
     def _blocks(self) -> list[Block]:
         curvature = self._curvature
         return list(curvature.fitted().values()) if isinstance(curvature, RunningKFAC) else []
@@ -111,6 +124,8 @@ class WeightPenalty:
         return anchor
 
     def _diagonal_operands(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        if self._curvature.is_sharded:
+            sharding.reshard(self.model)
         names = [name for name in self._curvature.fisher if self._params[name].requires_grad]
         params = [self._params[name] for name in names]
         return params, list(map(self._anchor, names)), list(map(self._curvature.fisher_of, params))
@@ -136,8 +151,11 @@ class WeightPenalty:
         return torch.autocast(next(self.model.parameters()).device.type, enabled=False)
 
     def state_dict(self) -> dict[str, Any]:
-        curvature = self._curvature.state_dict()
-        return {"format": _STATE_FORMAT, "curvature": curvature, "anchors": dict(self._anchors)}
+        curvature, anchors = self._curvature.state_dict(), dict(self._anchors)
+        if self._curvature.is_sharded:  # A sharded checkpoint is loaded into these tensors.
+            for name in (name for name in curvature["fisher"] if name not in self._anchors):
+                anchors[name] = self._params[name].detach().clone()
+        return {"format": _STATE_FORMAT, "curvature": curvature, "anchors": anchors}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["format"] > _STATE_FORMAT:
@@ -146,6 +164,8 @@ class WeightPenalty:
             )
         self._curvature.load_state_dict(state["curvature"])
         anchors = renamed(self.model, state["anchors"])
+        if isinstance(self._curvature, RunningSharded):
+            anchors = self._curvature.placed(anchors)
         self._anchors = {name: fit(name, old, self._params[name]) for name, old in anchors.items()}
 
 

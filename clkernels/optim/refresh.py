@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from clkernels import distributed, torch_private
+from clkernels import distributed, sharding, torch_private
 from clkernels.curvature.batches import Batches, Forward
 from clkernels.curvature.running import Step
 from clkernels.curvature.running_kfac import running_curvature
@@ -19,6 +19,7 @@ from clkernels.optim.closures import Closure, run_afresh
 from clkernels.optim.growth import pad_all_state, pad_state
 from clkernels.optim.overflow import OverflowWatch
 from clkernels.optim.settings import resolve
+from clkernels.optim.sharded_state import moved_into_state, taken_from_state
 from clkernels.optim.state import reserve_key, split_extra, with_extra
 
 
@@ -28,7 +29,7 @@ class Refresh(Optimizer):
     Args:
         optimizer: takes the descent. Its `param_groups` and `state` are shared, so a scheduler
             may be given either optimizer.
-        model: the network whose curvature is measured.
+        model: the network whose curvature is measured. With "diagonal" it may be under FSDP2.
         curvature: "diagonal", "kfac" or "ekfac".
         preset: "paper" or "official".
         likelihood, forward: as for `diagonal_fisher`.
@@ -75,6 +76,7 @@ class Refresh(Optimizer):
             group,
             rank=rank,
             bf16_products=bf16_products,
+            takes_shards=True,
         )
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._generator = generator
@@ -193,6 +195,8 @@ class Refresh(Optimizer):
         return any(torch_private.has_unscaled(scaler, part) for part in (self, self.optimizer))
 
     def _refuse_unscaled(self, scaler: torch.amp.GradScaler | None) -> None:
+        if scaler is not None and self._curvature.is_sharded:
+            raise ValueError("Refresh takes no GradScaler on a sharded model: use bf16")
         if scaler is not None and self._is_unscaled(scaler):
             raise RuntimeError(
                 "scaler.unscale_ was called before the step's last backward pass. To clip, call "
@@ -227,7 +231,7 @@ class Refresh(Optimizer):
         finally:
             with torch.no_grad():
                 if saved and self.settings.restore:
-                    torch._foreach_copy_(params, saved)
+                    torch._foreach_copy_(sharding.local(params), sharding.local(saved))
                 elif saved and watch:
                     for param, old in zip(params, saved, strict=True):
                         torch.where(torch.as_tensor(watch.finite), param, old, out=param)
@@ -268,13 +272,16 @@ class Refresh(Optimizer):
         """The inner optimizer's state dict, with one more key: "refresh"."""
         for hook in torch_private.state_dict_hooks(self, "state_dict_pre"):
             hook(self)
+        plain, curvature = self.optimizer.state_dict(), self._curvature.state_dict()
+        if self._curvature.is_sharded:
+            plain, curvature = moved_into_state(plain, curvature, self.optimizer, self.model)
         extra = {
             "steps": self._steps,
             "rng": self._rng.clone(),
             "generator": None if self._generator is None else self._generator.get_state(),
-            "curvature": self._curvature.state_dict(),
+            "curvature": curvature,
         }
-        state = with_extra(self.optimizer.state_dict(), "refresh", extra)
+        state = with_extra(plain, "refresh", extra)
         for hook in torch_private.state_dict_hooks(self, "state_dict_post"):
             state = hook(self, state) or state
         return state
@@ -286,7 +293,9 @@ class Refresh(Optimizer):
             state_dict = hook(self, state_dict) or state_dict
         plain, extra = split_extra(state_dict, "refresh")
         if extra is not None:
-            self._curvature.load_state_dict(extra["curvature"])
+            if "sharded" in (curvature := extra["curvature"]):
+                plain, curvature = taken_from_state(plain, curvature)
+            self._curvature.load_state_dict(curvature)
             self._steps, self._rng = extra["steps"], extra["rng"].clone()
             if self._generator is not None and extra["generator"] is not None:
                 self._generator.set_state(extra["generator"].cpu())
