@@ -161,7 +161,7 @@ def check_refusals(mesh):
     with pytest.raises(ValueError, match="Only Refresh and WeightPenalty with the diagonal"):
         ck.objective.WeightPenalty(model, "kfac")
     with pytest.raises(ValueError, match="Only Refresh and WeightPenalty"):
-        ck.optim.NaturalGradient(model)
+        ck.optim.NaturalGradient(model.parameters(), model)
     with pytest.raises(ValueError, match="takes no GradScaler"):
         optimizer.refresh_gradients(lambda: None, scaler=torch.amp.GradScaler("cpu"))
     flattening = {"options": state_dict.StateDictOptions(flatten_optimizer_state_dict=True)}

@@ -178,3 +178,15 @@ def test_end_allocating_to_pool():
     if torch.cuda.is_available():
         with pytest.raises(RuntimeError):
             torch_private.end_allocating_to_pool(torch.device("cuda:0"), (0, 12345))
+
+
+def test_without_forward_hooks():
+    layer, calls = torch.nn.Identity(), []
+    layer.register_forward_pre_hook(lambda *_: calls.append("before"))
+    layer.register_forward_hook(lambda *_: calls.append("after"))
+    with torch_private.without_forward_hooks(layer, __name__):
+        layer(0)
+    assert calls == []
+    with torch_private.without_forward_hooks(layer, "another.package"):
+        layer(0)
+    assert calls == ["before", "after"]

@@ -125,8 +125,7 @@ def test_data_sets_protocols_and_buffers_are_columns(tmp_path, add, template, mo
     assert b"| er | 10.00 | **30.00** |" in files["table.md"]
     assert rb"er & 10.00 & \textbf{30.00} &" in files["table.tex"]
 
-    build, drawn = figures.build, []  # Drawing is slow, so every page gets the same figures.
-    monkeypatch.setattr(figures, "build", lambda g: (drawn or drawn.append(build(g)) or drawn)[0])
+    monkeypatch.setattr(figures, "_saved", lambda _: (b"", b""))  # Drawing is slow.
     report = tmp_path / "report"
     assert main(["report", str(tmp_path), "--name", "er=<i>", "--table.columns", "lr"]) == 0
     html = (report / "index.html").read_text("utf-8")

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from cltrain.cli import main
 from cltrain.config import sweep
-from cltrain.report import choices, runs
+from cltrain.report import choices, figures, runs
 from cltrain.sweeping import stages, study
 from cltrain.sweeping.job import Ending
 
@@ -169,9 +169,10 @@ def test_a_bad_study_is_named_before_any_run(capsys, text, message):
 
 
 @pytest.mark.skipif(shutil.which("pdflatex") is None, reason="needs pdflatex")
-def test_one_short_file_and_two_commands_give_a_tuned_and_compiled_table():
+def test_one_short_file_and_two_commands_give_a_tuned_and_compiled_table(monkeypatch):
+    monkeypatch.setattr(figures, "_saved", lambda _: (b"", b""))  # Drawing is slow.
     assert len(EXAMPLE.read_text().splitlines()) <= 20
-    small = "--train-per-class 10 --test-per-class 5 --tasks 2 --class-seed 1"
+    small = "--train-per-class 10 --test-per-class 5 --tasks 2 --class-seed 1 --seed 0"
     assert main(["run", "--config", str(EXAMPLE), *small.split()]) == 0
     assert main(["report", "runs/tuned_table", "--pdf"]) == 0
     report = Path("runs/tuned_table/report")

@@ -58,6 +58,11 @@ class Reuse:
             )
         return None if outcome["status"] == "unfinished" else outcome
 
+    def check_data(self, config: Config) -> None:
+        """Reads the data, so that bad data stops a sweep at once and a download happens once."""
+        models.check_name(config.model)
+        self._summary(config, None)
+
     def _is_of_this_data(self, outcome: dict[str, Any], config: Config, folder: Path) -> bool:
         def matches(like: Form | None) -> bool:
             sums, names = self._summary(config, like)

@@ -88,6 +88,8 @@ class Sweep:
                     if ending is not None:
                         end(job, ending)
                 left, pending = [job for job, ending in found if ending is None], []
+                for job in left:
+                    self.reuse.check_data(planned[job.folder].settings.config)
                 with contextlib.closing(self.launcher(left)) as ended:
                     for job, ending in ended if left else ():
                         if ending.status == "busy":
