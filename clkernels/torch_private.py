@@ -6,7 +6,7 @@ documented and every optimizer is built on it. Nothing here is public API of clk
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -124,3 +124,46 @@ def has_hooks(module: nn.Module) -> bool:
         or every._global_backward_hooks
         or every._global_backward_pre_hooks
     )
+
+
+def saved_tensor_hooks() -> Any:
+    """The innermost pair of hooks on saved tensors, such as an activation checkpoint's, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def version_of(tensor: Tensor) -> int:
+    """A number that rises with each in-place change of the tensor."""
+    return tensor._version
+
+
+def has_unscaled(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the scaler has unscaled the optimizer's gradients since its last update."""
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    return state is not None and state["stage"].name != "READY"
+
+
+def state_dict_hooks(optimizer: torch.optim.Optimizer, event: str) -> list[Callable[..., Any]]:
+    """Those for "state_dict_pre", "state_dict_post", and the same two with "load_" in front."""
+    return list(getattr(optimizer, f"_optimizer_{event}_hooks").values())
+
+
+def forget_flat_size(optimizer: torch.optim.LBFGS) -> None:
+    """Makes L-BFGS count its parameters' elements again."""
+    optimizer._numel_cache = None
+
+
+@contextlib.contextmanager
+def without_forward_hooks(model: nn.Module, package: str) -> Iterator[None]:
+    """Within the block, the model's forward passes skip the hooks that a package has defined."""
+    tables = [t for part in model.modules() for t in (part._forward_pre_hooks, part._forward_hooks)]
+    before = [dict(table) for table in tables]
+    for table, hooks in zip(tables, before, strict=True):
+        for key, hook in hooks.items():
+            if (getattr(hook, "__module__", None) or "").startswith(package):
+                del table[key]
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, before, strict=True):
+            table.clear()
+            table.update(hooks)

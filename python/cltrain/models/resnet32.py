@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cltrain.models.resnet import Block, _convolution
+from cltrain.models.resnet import Block
+from cltrain.models.small import FusedSequential
 
 
 class _Subsample(nn.Module):
@@ -21,9 +22,10 @@ def resnet32(sample_shape: Sequence[int], classes: int) -> nn.Module:
     blocks = list(map(Block, widths, widths[1:]))
     for block in blocks[5::5]:
         block.add_module("shortcut", _Subsample())
-    stem = _convolution(sample_shape[0], 16, 3), nn.ReLU(inplace=True)
+    convolution = nn.Conv2d(sample_shape[0], 16, 3, padding=1, bias=False)
+    stem = FusedSequential(convolution, nn.BatchNorm2d(16), nn.ReLU(inplace=True))
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, classes)
-    model = nn.Sequential(*stem, *blocks, *head)
+    model = nn.Sequential(stem, *blocks, *head)
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d):
             nn.init.kaiming_normal_(layer.weight, mode="fan_out")
