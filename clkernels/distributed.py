@@ -21,13 +21,13 @@ def _wrappers(model: nn.Module) -> list[DistributedDataParallel]:
 
 def group_of(model: nn.Module, group: Group) -> Group:
     """The group that was given, or else that of a DistributedDataParallel model."""
-    return next((own.process_group for own in _wrappers(model)), None) if group is None else group
+    return next((ddp.process_group for ddp in _wrappers(model)), None) if group is None else group
 
 
 @contextlib.contextmanager
 def bypassing_ddp(model: nn.Module) -> Iterator[None]:
     """Its forward pass talks to the other ranks, and then expects every gradient in `.grad`."""
-    wrappers = [own for own in _wrappers(model) if "forward" not in vars(own)]
+    wrappers = [ddp for ddp in _wrappers(model) if "forward" not in vars(ddp)]
     for wrapper in wrappers:
         vars(wrapper)["forward"] = wrapper.module.__call__
     try:

@@ -34,11 +34,11 @@ def accuracy_metrics(
     return {
         "final_accuracy": _mean(rows[-1] if rows else []),
         "average_accuracy": _mean(map(fmean, rows)),
-        "backward_transfer": _mean(own[-1] - own[0] for own in histories),
+        "backward_transfer": _mean(history[-1] - history[0] for history in histories),
         "forward_transfer": _mean(gains),
-        "forgetting": _mean(max(own[:-1]) - own[-1] for own in histories),
-        "forgetting_from_peak": _mean(max(own) - own[-1] for own in histories),
-        "forgetting_from_first": _mean(own[0] - own[-1] for own in histories),
+        "forgetting": _mean(max(history[:-1]) - history[-1] for history in histories),
+        "forgetting_from_peak": _mean(max(history) - history[-1] for history in histories),
+        "forgetting_from_first": _mean(history[0] - history[-1] for history in histories),
         "forgetting_stepwise": _mean(drops),
     }
 

@@ -16,14 +16,14 @@ class Growing(nn.Module):
     @torch.no_grad()
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         for name, dim in self.growing.items():
-            own, stored = getattr(self, name), state_dict.get(prefix + name)
-            if own is None or not isinstance(stored, Tensor) or stored.dim() != own.dim():
+            current, stored = getattr(self, name), state_dict.get(prefix + name)
+            if current is None or not isinstance(stored, Tensor) or stored.dim() != current.dim():
                 continue
             # Any other difference is left for torch to report.
-            shape = (*own.shape[:dim], stored.shape[dim], *own.shape[dim + 1 :])
-            if shape == stored.shape and isinstance(own, nn.Parameter):
-                own.grad = None
-                own.set_(own.new_empty(shape))  # type: ignore[call-overload]
+            shape = (*current.shape[:dim], stored.shape[dim], *current.shape[dim + 1 :])
+            if shape == stored.shape and isinstance(current, nn.Parameter):
+                current.grad = None
+                current.set_(current.new_empty(shape))  # type: ignore[call-overload]
             elif shape == stored.shape:
-                setattr(self, name, own.new_empty(shape))
+                setattr(self, name, current.new_empty(shape))
         super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -57,11 +57,11 @@ class ProgressiveETF(Growing):
         features, labels = features.cpu().double(), labels.cpu()
         check_labels(labels, len(features), num_classes, features.device)
         sums = features.new_zeros(num_classes, self.in_features)
-        own = (
+        on_rank = (
             sums.index_add_(0, labels.long(), F.normalize(features)),
             labels.bincount(minlength=num_classes),
         )
-        sums, counts = (torch.stack(distributed.gathered(part, group)).sum(0) for part in own)
+        sums, counts = (torch.stack(distributed.gathered(part, group)).sum(0) for part in on_rank)
         if empty := (counts == 0).nonzero().flatten().tolist():
             raise ValueError(
                 f"classes {empty[:10]} have no samples, so no mean to fit: give each class at "

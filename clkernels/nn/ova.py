@@ -67,8 +67,8 @@ class OVAHead(Growing):
             raise ValueError(f"count must be at least 0, not {count}")
         if group is not None:
             features, labels = (
-                torch.cat(distributed.gathered(own.detach().cpu(), group))
-                for own in (features, labels)
+                torch.cat(distributed.gathered(on_rank.detach().cpu(), group))
+                for on_rank in (features, labels)
             )
         device = "cpu" if generator is None else generator.device
         rows = torch.randperm(len(labels), generator=generator, device=device).to(labels.device)

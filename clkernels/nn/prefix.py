@@ -122,13 +122,13 @@ class _Prefixing(TorchFunctionMode):
         self.calls += 1
         if not extra:
             return func(*args, **kwargs)
-        queries, *own = args[:3]
+        queries, *unprefixed = args[:3]
         keys, values = (
             torch.cat([*(_by_head(pair[side], tensor) for pair in extra), tensor], 2)
-            for side, tensor in enumerate(own)
+            for side, tensor in enumerate(unprefixed)
         )
         if (mask := kwargs.get("attn_mask")) is not None:
-            added = keys.shape[2] - own[0].shape[2]
+            added = keys.shape[2] - unprefixed[0].shape[2]
             kwargs = kwargs | {"attn_mask": F.pad(mask, (added, 0), value=mask.dtype == torch.bool)}
         return func(queries, keys, values, *args[3:], **kwargs)
 

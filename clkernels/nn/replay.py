@@ -155,7 +155,9 @@ class ReplayBuffer(nn.Module):
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         """The columns follow to another device, but keep their dtypes and layout."""
         super()._apply(fn, recurse)
-        self.columns = {name: own.to(self.state.device) for name, own in self.columns.items()}
+        self.columns = {
+            name: held_rows.to(self.state.device) for name, held_rows in self.columns.items()
+        }
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -175,10 +177,12 @@ class ReplayBuffer(nn.Module):
                 )
             device = self.state.device if self.columns or not self.state.is_cpu else state.device
             self.state = self.state.to(device)
-            self.columns = {name: own.to(device, copy=True) for name, own in stored.items()}
+            self.columns = {
+                name: held_rows.to(device, copy=True) for name, held_rows in stored.items()
+            }
             self._count = _Count(held)
-        own = {key: value for key, value in state_dict.items() if not key.startswith(start)}
-        super()._load_from_state_dict(own, prefix, *rest)
+        not_columns = {key: value for key, value in state_dict.items() if not key.startswith(start)}
+        super()._load_from_state_dict(not_columns, prefix, *rest)
 
 
 class _Count:

@@ -165,7 +165,8 @@ def _run(
     with torch.no_grad():
         groups, first, second = plan(layers)
         a_stacks, g_stacks = (
-            [_stacked(own, g, dtype) for g in groups] for own in (a_vectors, g_vectors)
+            [_stacked(eigenvectors, g, dtype) for g in groups]
+            for eigenvectors in (a_vectors, g_vectors)
         )
         products = list(zip(a_stacks, g_stacks, first.stacks, second.stacks, strict=True))
         torch._foreach_copy_(first.parts, grads + bias_grads)

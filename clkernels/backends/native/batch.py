@@ -16,10 +16,10 @@ def _arguments(
 ) -> tuple[Any, ...]:
     """`SourceArgument` and `AssemblyArgument` of csrc/common/batch.h."""
     sources = [
-        (own.data_ptr(), 0, own.shape[0], own.shape[0], *own.stride())
+        (store.data_ptr(), 0, store.shape[0], store.shape[0], *store.stride())
         if picks is None
-        else (own.data_ptr(), picks.data_ptr(), own.shape[0], picks.shape[0], *own.stride())
-        for own, picks in zip(images, rows, strict=True)
+        else (store.data_ptr(), picks.data_ptr(), store.shape[0], picks.shape[0], *store.stride())
+        for store, picks in zip(images, rows, strict=True)
     ]
     mean, std, padding, flip, rng = recipe
     addresses = address(mean), address(std), address(rng), out.data_ptr()

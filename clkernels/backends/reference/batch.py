@@ -19,7 +19,9 @@ def assemble_batch(
     images: list[Tensor], rows: list[Tensor | None], recipe: Recipe, out: Tensor
 ) -> None:
     pairs = list(zip(images, rows, strict=True))
-    batch = torch.cat([own if picks is None else _gathered(own, picks) for own, picks in pairs])
+    batch = torch.cat(
+        [store if picks is None else _gathered(store, picks) for store, picks in pairs]
+    )
     if recipe.rng is not None:
         batch = _cropped(batch, recipe.padding, recipe.flip, recipe.rng)
         recipe.rng[1:] += 1
@@ -31,10 +33,12 @@ def assemble_batch(
             values /= recipe.std.detach()[:, None, None]
     out.copy_(values)
     if not out.is_cpu:  # where nothing has checked the rows
-        parts = out.split([len(own if picks is None else picks) for own, picks in pairs])
-        for part, (own, picks) in zip(parts, pairs, strict=True):
+        parts = out.split([len(store if picks is None else picks) for store, picks in pairs])
+        for part, (store, picks) in zip(parts, pairs, strict=True):
             if picks is not None:
-                part.masked_fill_(((picks < 0) | (picks >= len(own))).view(-1, 1, 1, 1), torch.nan)
+                part.masked_fill_(
+                    ((picks < 0) | (picks >= len(store))).view(-1, 1, 1, 1), torch.nan
+                )
 
 
 def _gathered(images: Tensor, rows: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ def predict(
         _best_of_tasks(_margins(features, weight, temperature)[0], task_sizes)
     )
     parts = zip(logits.split(task_sizes, 1), log_scores.split(1, 1), strict=True)
-    return first_best(torch.cat([own + log_score for own, log_score in parts], 1))
+    return first_best(torch.cat([task_logits + log_score for task_logits, log_score in parts], 1))
 
 
 def loss(
@@ -57,14 +57,14 @@ def loss(
     With D = in − out, the gradient in x is `slopes` @ D − `along`·x.
     """
     margins, inverse, sharpness = _margins(features, weight, temperature)
-    own = labels[:, None] == torch.arange(len(weight), device=labels.device)
+    is_label = labels[:, None] == torch.arange(len(weight), device=labels.device)
     positive = positive.detach().reshape(()).to(margins.dtype)
-    valid = own.any(1, keepdim=True) & (positive >= 0) & (positive <= 1)
+    valid = is_label.any(1, keepdim=True) & (positive >= 0) & (positive <= 1)
     # Products, because `where` would wait while it moves a scalar from the host to the device.
-    shares = torch.where(valid, own * positive + ~own * (1 - positive), torch.nan)
-    wrong = torch.where(own, -margins, margins)
+    shares = torch.where(valid, is_label * positive + ~is_label * (1 - positive), torch.nan)
+    wrong = torch.where(is_label, -margins, margins)
     losses = -(shares * F.logsigmoid(-wrong)).sum(1)
-    slopes = torch.where(own, -shares, shares) * wrong.sigmoid()
+    slopes = torch.where(is_label, -shares, shares) * wrong.sigmoid()
     if scale is not None:
         losses, slopes = scale * losses.sum(), scale * slopes
     along = (slopes * margins).sum(1, keepdim=True) * inverse * inverse

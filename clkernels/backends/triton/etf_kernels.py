@@ -112,15 +112,15 @@ def scores_kernel(
     # Neighbouring programs share their features, which then come from the cache.
     tiles = tl.cdiv(classes, CLASSES)
     tile = tl.program_id(0) % tiles
-    rows, own = indices(tl.program_id(0) // tiles, ROWS), indices(tile, CLASSES)
+    rows, class_ids = indices(tl.program_id(0) // tiles, ROWS), indices(tile, CLASSES)
     products = tl.zeros([ROWS, CLASSES], tl.float32)
     for start in range(0, WIDTH, DEPTH):
         columns = start + tl.arange(0, DEPTH)
         x = load_tile(features, rows, columns, feature_strides, count, WIDTH)
-        e = load_tile(vertices, own, columns, vertex_strides, classes, WIDTH)
+        e = load_tile(vertices, class_ids, columns, vertex_strides, classes, WIDTH)
         products = tl.dot(x, tl.trans(e), products, input_precision=PRECISION)
 
-    inside = (rows[:, None] < count) & (own[None, :] < classes)
+    inside = (rows[:, None] < count) & (class_ids[None, :] < classes)
     if COSINES:
         # A loop of its own: given a second reader of the product's operand, Triton 3.6 on sm_90
         # refills its shared memory while the asynchronous product may still be reading it.
@@ -131,10 +131,10 @@ def scores_kernel(
             )
             squares += part * part
         cosines = products * inverse_norm(tl.sum(squares, 1))[:, None]
-        tl.store(scores + rows[:, None] * classes + own[None, :], cosines, mask=inside)
+        tl.store(scores + rows[:, None] * classes + class_ids[None, :], cosines, mask=inside)
     else:
         if MASKED:
-            inside &= load_tile(mask, rows, own, mask_strides, count, classes) != 0
+            inside &= load_tile(mask, rows, class_ids, mask_strides, count, classes) != 0
         # As in `argmax`, NaN wins. Only what is not allowed may be minus infinity.
         products = tl.where(products != products, float("inf"), tl.maximum(products, -LARGEST))
         products = tl.where(inside, products, -float("inf"))

@@ -58,9 +58,9 @@ def route_kernel(
     winners = tl.zeros([TASKS, CLASSES], tl.int64)
     first = 0
     while first < tasks:
-        own = first + tl.arange(0, TASKS)
-        starts = tl.load(boundaries + own, mask=own < tasks, other=0)[:, None]
-        stops = tl.load(boundaries + own + 1, mask=own < tasks, other=0)[:, None]
+        task_ids = first + tl.arange(0, TASKS)
+        starts = tl.load(boundaries + task_ids, mask=task_ids < tasks, other=0)[:, None]
+        stops = tl.load(boundaries + task_ids + 1, mask=task_ids < tasks, other=0)[:, None]
         largest = tl.full([TASKS, CLASSES], -float("inf"), tl.float32)
         nans = tl.zeros([TASKS, CLASSES], tl.float32)  # a maximum would drop them
         offset = 0
@@ -70,7 +70,7 @@ def route_kernel(
             largest = tl.where(values > largest, values, largest)
             nans += tl.where(values != values, values, 0.0)
             offset += CLASSES
-        margins = scale * tl.where(own < tasks, tl.max(largest, 1), 0.0) + tl.sum(nans, 1)
+        margins = scale * tl.where(task_ids < tasks, tl.max(largest, 1), 0.0) + tl.sum(nans, 1)
         if PREDICTS:
             log_scores = -_softplus(-margins)[:, None]
             offset = 0
@@ -83,7 +83,7 @@ def route_kernel(
                 best, winners = tl.where(better, sums, best), tl.where(better, columns, winners)
                 offset += CLASSES
         else:
-            tl.store(out + row * tasks + own, _sigmoid(margins), mask=own < tasks)
+            tl.store(out + row * tasks + task_ids, _sigmoid(margins), mask=task_ids < tasks)
         first += TASKS
     if PREDICTS:
         tl.store(out + row, tl.min(tl.where(best == tl.max(best), winners, classes)))
@@ -125,11 +125,11 @@ def loss_kernel(
     start = 0
     while start < classes:
         columns = start + tl.arange(0, CLASSES)
-        inside, own = columns < classes, columns == label
+        inside, is_label = columns < classes, columns == label
         z = to_margin * tl.load(products + columns, mask=inside, other=0.0)
-        weight = tl.where(inside, scale * tl.where(own, share, 1 - share), 0.0)
-        wrong = tl.where(own, -z, z)
-        slope = tl.where(own, -weight, weight) * _sigmoid(wrong)
+        weight = tl.where(inside, scale * tl.where(is_label, share, 1 - share), 0.0)
+        wrong = tl.where(is_label, -z, z)
+        slope = tl.where(is_label, -weight, weight) * _sigmoid(wrong)
         loss += weight * _softplus(wrong)
         along += slope * z
         tl.store(products + columns, slope * to_margin, mask=inside)

@@ -46,20 +46,25 @@ def cosines_kernel(
     """A tile of queries × the keys of all layers. A key that is not frozen comes from `fresh`."""
     count = layers * components
     tiles = tl.cdiv(count, KEYS)
-    rows, own = indices(tl.program_id(0) // tiles, ROWS), indices(tl.program_id(0) % tiles, KEYS)
-    old = (own < count) & (own % components < frozen)
-    new = (own < count) & (own % components >= frozen)
-    among_fresh = own - (own // components + 1) * frozen
+    rows, key_ids = (
+        indices(tl.program_id(0) // tiles, ROWS),
+        indices(tl.program_id(0) % tiles, KEYS),
+    )
+    old = (key_ids < count) & (key_ids % components < frozen)
+    new = (key_ids < count) & (key_ids % components >= frozen)
+    among_fresh = key_ids - (key_ids // components + 1) * frozen
 
     # No load feeds both a product and other arithmetic in one loop: see `etf_kernels`.
     dots = tl.zeros([ROWS, KEYS], tl.float32)
     key_squares = tl.zeros([KEYS, DEPTH], tl.float32)
     for start in range(0, WIDTH, DEPTH):
         columns = start + tl.arange(0, DEPTH)
-        key = _rows(keys, own, old, columns, WIDTH) + _rows(fresh, among_fresh, new, columns, WIDTH)
+        key = _rows(keys, key_ids, old, columns, WIDTH) + _rows(
+            fresh, among_fresh, new, columns, WIDTH
+        )
         key_squares += key * key
         if ATTENDS:
-            key *= _rows(attention, own, own < count, columns, WIDTH)
+            key *= _rows(attention, key_ids, key_ids < count, columns, WIDTH)
         query = load_tile(queries, rows, columns, query_strides, batch, WIDTH)
         dots = tl.dot(query, tl.trans(key), dots, input_precision=PRECISION)
 
@@ -68,15 +73,15 @@ def cosines_kernel(
         columns = start + tl.arange(0, DEPTH)
         part = load_tile(queries, rows, columns, query_strides, batch, WIDTH)
         if ATTENDS:
-            weights = _rows(attention, own, own < count, columns, WIDTH)
+            weights = _rows(attention, key_ids, key_ids < count, columns, WIDTH)
             squares = tl.dot(
                 part * part, tl.trans(weights * weights), squares, input_precision=PRECISION
             )
         else:
             squares += part * part
 
-    places = rows[:, None] * count + own[None, :]
-    inside = (rows[:, None] < batch) & (own[None, :] < count)
+    places = rows[:, None] * count + key_ids[None, :]
+    inside = (rows[:, None] < batch) & (key_ids[None, :] < count)
     if ATTENDS:
         inverse = inverse_norm(squares)
         tl.store(inverses + places, inverse, mask=inside)
