@@ -38,7 +38,7 @@ def step_errors(images: Tensor, labels: Tensor) -> None:
     model.fc = head
     factors = ck.curvature.kfac_factors(model, [(part, None) for part in inputs[:512].split(32)])
     names = [name for name, layer in factors.layers.items() if layer.bias is None]
-    weights = [model.get_submodule(name).weight for name in names]
+    weights: list[Tensor] = [model.get_parameter(factors.layers[name].weight) for name in names]
     gradients = [
         torch.autograd.grad(F.cross_entropy(model(batch), targets), weights)
         for batch, targets in zip(

@@ -139,8 +139,8 @@ def _gradients(share: Share, like: Tensor) -> Tensor:
         return table.mT if use.transposed else table
     if "shared" in use.options:
         shared, param = use.options["shared"], use.options["params"][share.role]
-        rows = _summed(delta, 1).reshape(count, *shared.shape).to(shared.dtype)
-        grads = [torch.autograd.grad(shared, param, row, retain_graph=True)[0] for row in rows]
+        deltas = _summed(delta, 1).reshape(count, *shared.shape).to(shared.dtype)
+        grads = [torch.autograd.grad(shared, param, own, retain_graph=True)[0] for own in deltas]
         return torch.stack([grad.to_dense() for grad in grads]).to(like.dtype)
     if share.role == "weight" and use.kind != "broadcast":
         delta = _normalized(use, share.inputs.to(like.dtype)).mul_(delta)

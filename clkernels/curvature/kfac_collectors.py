@@ -61,7 +61,7 @@ class _Factoring:
             )
 
     def calls_of(self, layers: Collection[Layer], plan: Plan) -> dict[Use, Layer]:
-        calls = {}
+        calls: dict[Use, Layer] = {}
         for layer in layers:
             names = [name for name in layer if name is not None]
             call = plan.uses.get(layer.weight, [])[:1]

@@ -188,13 +188,13 @@ class RunningKFAC(RunningDiagonal):
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        state = super().state_dict() | {"blocks": {}, "fallbacks": dict(self.fallbacks)}
+        state = super().state_dict()
+        state.update(blocks={}, fallbacks=dict(self.fallbacks))
         for name, block in self.blocks.items():
             # Plain tuples, which load without running pickled code.
             stored = tuple(block.layer), block.tasks, block.a, block.g, tuple(block.factor)
-            state.setdefault("low_rank_blocks" if block.is_low_rank else "blocks", {})[name] = (
-                stored
-            )
+            key = "low_rank_blocks" if block.is_low_rank else "blocks"
+            state.setdefault(key, {})[name] = stored
             if block.transposed:
                 state.setdefault("transposed", []).append(name)
         return state

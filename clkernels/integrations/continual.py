@@ -88,9 +88,9 @@ class Continual:
         self.tracker = ForgettingTracker(model, every=track_every, **reading) if track else None
         self.penalty: WeightPenalty | None = None
         self.refresh: Refresh | None = None
-        shared = reading | {"curvature": curvature, "rank": rank}
-        self._ewc_options = shared | {"fisher_kind": fisher_kind, "fisher_decay": fisher_decay}
-        self._refresh_options = None
+        shared: dict[str, Any] = reading | {"curvature": curvature, "rank": rank}
+        self._ewc_options = dict(shared, fisher_kind=fisher_kind, fisher_decay=fisher_decay)
+        self._refresh_options: dict[str, Any] | None = None
         if refresh is not False:
             self._refresh_options = shared | ({} if refresh is True else dict(refresh))
         self._memory, self._track = BatchMemory(replay), track

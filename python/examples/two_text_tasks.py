@@ -29,8 +29,10 @@ METHODS: dict[str, dict[str, Any]] = {
 
 
 class Task(NamedTuple):
-    train: list[dict[str, Tensor]]
-    test: list[dict[str, Tensor]]
+    """Two data sets of samples with `input_ids` and `labels`."""
+
+    train: Any
+    test: Any
 
 
 def task_of(ids: Tensor, train: int, test: int = 32) -> Task:
