@@ -60,7 +60,6 @@ class Reuse:
 
     def check_data(self, config: Config) -> None:
         """Reads the data, so that bad data stops a sweep at once and a download happens once."""
-        models.check_name(config.model)
         self._summary(config, None)
 
     def _is_of_this_data(self, outcome: dict[str, Any], config: Config, folder: Path) -> bool:
@@ -85,6 +84,7 @@ class Reuse:
         form = like and (like.example.shape, like.example.dtype, repr(like.stored()))
         key = config.dataset, config.data_dir, config.model, config.image_size, form
         if key not in self._data:
+            models.check_name(config.model)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", Notice)  # The runs give these themselves.
                 dataset = sources.load(config, None, like, models.needs(config, None))
