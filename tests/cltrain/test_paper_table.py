@@ -127,7 +127,7 @@ def test_data_sets_protocols_and_buffers_are_columns(tmp_path, add, template, mo
 
     monkeypatch.setattr(figures, "_saved", lambda _: (b"", b""))  # Drawing is slow.
     report = tmp_path / "report"
-    assert main(["report", str(tmp_path), "--name", "er=<i>", "--table.columns", "lr"]) == 0
+    assert main(["report", str(tmp_path), "--name", "er=<i>", "--table.columns", "dataset,lr"]) == 0
     html = (report / "index.html").read_text("utf-8")
     assert "&lt;i&gt;" in html
     assert "<i>" not in html

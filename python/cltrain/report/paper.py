@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from cltrain.config.options import Config
 from cltrain.config.table import Layout
 from cltrain.output import results
 from cltrain.output.display import accuracy_titles
@@ -118,7 +119,9 @@ def _varying(settings: Sequence[Mapping[str, Any]], keys: Iterable[str]) -> list
 
 def _columns(comparisons: Sequence[Comparison], layout: Layout) -> list[_Column]:
     settings = [[_options(group) for group in part.groups] for part in comparisons]
-    asked = layout.columns_among({key for part in settings for s in part for key in s})
+    # An option such as `dataset` is in no setting, and may be named although it adds nothing.
+    known = {key for part in settings for s in part for key in s} | vars(Config()).keys()
+    asked = layout.columns_among(known)
     if not layout.columns:
         families = (
             [s for s in part if s["method"] == method]
