@@ -89,7 +89,8 @@ class Continual:
         self.penalty: WeightPenalty | None = None
         self.refresh: Refresh | None = None
         shared: dict[str, Any] = reading | {"curvature": curvature, "rank": rank}
-        self._ewc_options = dict(shared, fisher_kind=fisher_kind, fisher_decay=fisher_decay)
+        fisher: dict[str, Any] = {"fisher_kind": fisher_kind, "fisher_decay": fisher_decay}
+        self._ewc_options: dict[str, Any] = shared | fisher
         self._refresh_options: dict[str, Any] | None = None
         if refresh is not False:
             self._refresh_options = shared | ({} if refresh is True else dict(refresh))
