@@ -1,4 +1,4 @@
-"""Whole runs of ER and DER++: clkernels, a plain loop and Avalanche, by default in separate processes.
+"""Whole runs of ER and DER++: clkernels, a plain loop and Avalanche, in separate processes.
 
 The contenders take turns, with another seed in each round. All keep their freed memory, as a run of
 clkernels does.
