@@ -1,6 +1,6 @@
 """Times a sweep of 12 small runs one by one and with `--jobs 2`, and compares their weights.
 
-    python bench/runs/jobs.py [flags of clkernels run]
+python bench/runs/jobs.py [flags of clkernels run]
 """
 
 import os

@@ -129,7 +129,7 @@ def _columns(comparisons: Sequence[Comparison], layout: Layout) -> list[_Column]
             for method in {s["method"] for s in part}
         )
         asked = sorted({key for family in families for key in _varying(family, _BUFFERS)})
-    columns = []
+    columns: list[_Column] = []
     for part, options in zip(comparisons, settings, strict=True):
         keys = dict.fromkeys([*_varying(options, _OF_PROTOCOL), *asked])
         found: dict[str, list[Group]] = {}
