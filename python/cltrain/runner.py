@@ -125,7 +125,7 @@ def execute(
             lock = stack.enter_context(FolderLock(request.out))
             request = dataclasses.replace(request, lock=lock)
             # A checkpoint is read under the lock. A new folder is made once the input is good.
-            if storage.checkpoint_in(request.out) and _is_first_rank():
+            if storage.checkpoint_in(lock.folder) and _is_first_rank():
                 lock.take()
         return _execute(request, progress, on_start, watching)
 
