@@ -98,7 +98,12 @@ class OVAHead(Growing):
     def loss_on(self, features: Tensor, labels: Tensor) -> Tensor:
         """`ova_loss` over just these features."""
         return ova_loss(
-            features, self._weight(), labels, temperature=self.temperature, positive=self.positive
+            features,
+            self._weight(),
+            labels,
+            temperature=self.temperature,
+            positive=self.positive,
+            ignore_index=None,
         )
 
     def predict(self, features: Tensor, logits: Tensor) -> Tensor:

@@ -17,7 +17,8 @@ class ReplayBuffer(nn.Module):
     """A reservoir: each sample that was added is held with the same probability.
 
     A sample is a row of each column. The columns' names, shapes, dtypes and device are those of
-    the first `add`. Neither adding nor drawing waits for the device.
+    the first `add`, but a column called `logits` may grow wider, which pads it with zeros.
+    Neither adding nor drawing waits for the device.
 
     Args:
         capacity: the most samples to hold. Memory is taken as they arrive.
@@ -48,6 +49,8 @@ class ReplayBuffer(nn.Module):
         if given.keys() != self.columns.keys() or not isinstance(inputs, Tensor):
             self._check(given)
             self._start(given)
+        if "logits" in more:
+            self._widen_logits(given)
         count, capturing = self._count, _is_capturing(inputs)
         if capturing:
             self._check_room_to_capture()
@@ -130,6 +133,17 @@ class ReplayBuffer(nn.Module):
         for name, old in self.columns.items():
             grown[name][:room] = old
         self.columns = grown
+
+    def _widen_logits(self, given: dict[str, Tensor]) -> None:
+        """A head that has grown gives wider logits. The stored ones are padded with zeros."""
+        old, new = self.columns["logits"], given["logits"]
+        is_matrix = isinstance(new, Tensor) and old.dim() == new.dim() == 2
+        if is_matrix and new.shape[1] > old.shape[1]:
+            self._check(given | {"logits": new[:, : old.shape[1]]})
+            if self._count.captured or _is_capturing(new):
+                raise RuntimeError("the logits cannot grow once an add has been captured")
+            with torch.inference_mode(False):
+                self.columns["logits"] = nn.functional.pad(old, (0, new.shape[1] - old.shape[1]))
 
     def _start(self, given: dict[str, Tensor]) -> None:
         with torch.inference_mode(False):

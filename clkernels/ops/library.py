@@ -95,6 +95,7 @@ def plain_gradients(
 
 def as_scalar(name: str, value: float | Tensor) -> Tensor:
     if isinstance(value, Tensor):
+        _refuse_tangents(name, [value])
         return value
     if torch.compiler.is_compiling():
         # Unlike `torch.tensor`, a product keeps the value out of the compiled graph.
@@ -122,4 +123,16 @@ def as_list(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     for index, tensor in enumerate(listed):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name}[{index}] must be a tensor, not {type(tensor).__name__}")
+    _refuse_tangents(name, listed)
     return listed
+
+
+def _refuse_tangents(name: str, tensors: list[Tensor]) -> None:
+    """An op without a forward derivative would drop a tangent, which reads as a derivative of 0."""
+    if torch_private.in_forward_mode() and any(
+        torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+    ):
+        raise NotImplementedError(
+            f"{name} has a tangent, but this op has no forward-mode derivative, as torch.func.jvp "
+            "needs: use reverse mode, or its formula in plain torch"
+        )

@@ -60,10 +60,25 @@ def test_bad_input_leaves_the_buffer_as_it_was():
     for columns, message in (
         ({"labels": rows}, "the buffer holds inputs, logits, labels, not inputs, labels"),
         ({"labels": rows[:3]}, "labels has 3 rows"),
-        ({"labels": rows, "logits": torch.ones(4, 2)}, r"holds logits as torch.float32 \(1,\)"),
+        (
+            {"labels": rows, "logits": torch.ones(4, 2).double()},
+            r"holds logits as torch.float32 \(1,\)",
+        ),
     ):
         with pytest.raises(ValueError, match=message):
             buffer.add(rows, **columns)
     with pytest.raises(ValueError, match="another capacity than 12"):
         ck.nn.ReplayBuffer(12).load_state_dict(before)
     torch.testing.assert_close(buffer.state_dict(), before)
+
+
+@pytest.mark.parametrize("capacity", [4, 20])
+def test_logits_widen_with_the_head(capacity):
+    buffer = ck.nn.ReplayBuffer(capacity)
+    for width in (2, 3):
+        rows = torch.full((6,), width)
+        buffer.add(rows, logits=torch.ones(6, width))
+    held = buffer.sample(20)
+    assert torch.equal(held["logits"], (torch.arange(3) < held["inputs"][:, None]).float())
+    with pytest.raises(ValueError, match=r"holds logits as torch.float32 \(3,\)"):
+        buffer.add(rows, logits=torch.ones(6, 2))

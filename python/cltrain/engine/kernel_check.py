@@ -12,7 +12,12 @@ from cltrain.strategy.component import is_built_in
 
 # Those of batches, of the replay memory, and of every kind of curvature.
 _BASIC = "assemble_batch", "reservoir_update_", "reservoir_draw"
-_OF_CURVATURE = "accumulate_squares_", "fisher_ascent_", "kfac_ascent_"
+_OF_CURVATURE = (
+    "accumulate_squares_",
+    "accumulate_gradient_squares_",
+    "fisher_ascent_",
+    "kfac_ascent_",
+)
 _OF_BATCH_NORM = "segment_batch_norm", "segment_batch_norm_backward"
 _WITHOUT_BATCH_NORM = "mlp", "alexnet"
 

@@ -80,10 +80,12 @@ class NCT(HerdingStrategy):
     def original_loss(self, batch: Batch, outputs: Outputs) -> Tensor:
         """The two terms, with the original's options of the distillation."""
         options, arguments = self.options, (outputs.features, self.targets, batch.labels)
-        loss = ck.etf_loss(*arguments, align=options.align)
+        loss = ck.etf_loss(*arguments, align=options.align, ignore_index=None)
         if batch.teacher is None:
             return loss
-        each = ck.etf_loss(*arguments, batch.teacher.features, align=0, reduction="none")
+        each = ck.etf_loss(
+            *arguments, batch.teacher.features, align=0, reduction="none", ignore_index=None
+        )
         counted = batch.labels < (
             self.past_classes if options.distill_old_only else self.seen_classes
         )

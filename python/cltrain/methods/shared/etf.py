@@ -38,6 +38,7 @@ def etf_term(targets: Callable[[], Tensor], options: ETFOptions) -> LossTerm:
             teacher,
             align=options.align,
             distill=options.distill,
+            ignore_index=None,  # No label is ever left out, and looking for one costs launches.
         )
 
     return LossTerm(loss, all_samples)
