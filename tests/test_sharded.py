@@ -117,7 +117,8 @@ def state_of(model, optimizer, penalty):
 def stored_bytes(optimizer, penalty):
     leaves = torch.utils._pytree.tree_leaves([optimizer.state_dict(), penalty.state_dict()])
     tensors = sharding.local(leaf for leaf in leaves if torch.is_tensor(leaf))
-    return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+    storages = (tensor.untyped_storage() for tensor in tensors)  # Some are listed twice.
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def resumed(mesh, rank, folder):

@@ -140,6 +140,7 @@ def _is_config(config: Any, _: dict[str, Any]) -> bool:
     parts = [part for key, part in config.items() if key.endswith("_options")]
     parts += config.get("add_options", {}).values()
     named = isinstance(config["method"], str) and type(config["seed"]) is int
+    named = named and isinstance(config.get("scenario", ""), str)
     return named and all(isinstance(part, dict) for part in parts)
 
 
