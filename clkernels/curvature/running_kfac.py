@@ -114,7 +114,9 @@ class RunningKFAC(RunningDiagonal):
         self.add_diagonal(new.diagonal)
         factored = {name for block in blocks.values() for name in block.layer}
         self.fisher = {name: part for name, part in self.fisher.items() if name not in factored}
-        self.fallbacks = {name: why for name, why in new.fallbacks.items() if name not in factored}
+        first_reasons = {name: self.fallbacks[name] for name in self.fallbacks.keys() & measured}
+        reasons = new.fallbacks | first_reasons
+        self.fallbacks = {name: reasons[name] for name in new.fallbacks if name not in factored}
         sums = [(float(f.sum()), f.numel()) for f in self.fisher.values()]
         sums += [(block.trace(), math.prod(block.shape)) for block in blocks.values()]
         self.note(sum(s for s, _ in sums) / max(1, sum(n for _, n in sums)), samples)
