@@ -9,7 +9,7 @@ from torch.utils import data
 
 import cltrain
 from cltrain.config.options import Config
-from cltrain.data import sources, stages
+from cltrain.data import continuing, sources, stages
 from cltrain.data.dataset import Dataset
 from cltrain.errors import Notice
 from tests.cltrain.experiments import of_classes, save_image
@@ -131,7 +131,9 @@ def test_samples_keep_their_side_however_the_data_grows_and_is_shuffled(added, s
         order = random.permutation(len(labels))
         dataset = Dataset.from_arrays((order[:, None] + 0.5, np.array(labels)[order]))
         if stored:
-            stored = stages.extended(stored, known, dataset, config, tasks_given=True)
+            stored = continuing.extended(
+                stored, known, dataset, config, tasks_given=True, refusal=None
+            )
         else:
             stored = [stages.first(dataset, config, tasks_given=True)]
         stored, tasks = stages.load(stored, dataset, config, cpu)
@@ -139,18 +141,23 @@ def test_samples_keep_their_side_however_the_data_grows_and_is_shuffled(added, s
         assert scored <= numbers(tasks, "test")
         trained, scored = numbers(tasks, "train"), numbers(tasks, "test")
         assert (len(trained | scored), trained & scored) == (len(labels), set())
-        known = [task.names for task in tasks]
+        known = list(dict.fromkeys(name for task in tasks for name in task.names))
         assert numbers(stages.load(stored, dataset, config, cpu)[1], "test") == scored
 
 
 def test_a_given_test_part_loses_what_the_run_has_trained_on(arrays, tmp_path):
-    cltrain.run(dataset=of_classes(arrays, [0, 1]), out=tmp_path / "a", **QUICK)
+    first = of_classes(arrays, [0, 1])
+    cltrain.run(dataset=first, out=tmp_path / "a", heads="per-task", **QUICK)
+    cltrain.run(dataset=first, out=tmp_path / "shared", **QUICK)
     # Two former training images are now among the test images.
     moved = {
         f"{v}_test": np.concatenate([arrays[f"{v}_test"], arrays[f"{v}_train"][:2]]) for v in "xy"
     }
     with pytest.warns(Notice, match="2 test samples are not scored"):
         cltrain.run(dataset=arrays | moved, continue_from=tmp_path / "a")
+    with pytest.warns(Notice, match="no new training samples"):
+        results = cltrain.run(dataset=arrays | moved, continue_from=tmp_path / "shared")
+    assert sum(results["test_samples"]) == len(arrays["y_test"])
     swapped = arrays["x_test"], arrays["y_test"], arrays["x_train"], arrays["y_train"]
     with pytest.raises(cltrain.InputError, match="trained on every test sample of task 1"):
         cltrain.run(dataset=swapped, continue_from=tmp_path / "a")

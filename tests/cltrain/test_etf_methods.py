@@ -15,6 +15,8 @@ from tests.cltrain.experiments import experiment, trained
 from tests.helpers import flat, relative_error
 
 QUICK = {"tasks": 3, "epochs": 5, "batch_size": 8, "buffer_size": 60, "device": "cpu"}
+# The default weights suit thousands of steps, and these runs take fifty a task.
+GENTLE = {"align": 5, "distill": 5}
 
 
 def ending_in(*layers):
@@ -42,10 +44,11 @@ def in_second_task(arrays, **options):
 @pytest.mark.parametrize(
     "options",
     [
-        *({"method": method} for method in ("pronc", "nct", "icarl", "ncm")),
+        *({"method": method} for method in ("pronc", "icarl", "ncm")),
+        {"method": "nct", "method_options": GENTLE},
         *({"method": method, "add": "pronc"} for method in ("er", "derpp", "icarl")),
         {"method": "derpp", "add": "pronc", "refresh": "diagonal"},
-        {"method": "pronc", "method_options": {"etf": "fixed", "features": "before-relu"}},
+        {"method": "pronc", "method_options": GENTLE | {"etf": "fixed", "features": "before-relu"}},
     ],
     ids=str,
 )

@@ -25,7 +25,7 @@ class Counting(nn.Module):
         self.head, self.samples = nn.Linear(32, classes), 0
 
     def forward(self, inputs):
-        self.samples += len(inputs) * (len(inputs) > 2)  # The engine probes with two samples.
+        self.samples += len(inputs) * (len(inputs) not in (2, 4))  # The engine's probes.
         return self.head(self.body(inputs))
 
 

@@ -164,7 +164,7 @@ def test_the_prompt_methods_default_to_adam_under_a_flag():
     [
         (
             {"model": "convnet", "weights": "pretrained"},
-            "vision transformer, and Sequential is none",
+            "vision transformer, and .*Sequential is none",
         ),
         ({"weight_decay": 1e-4}, "would shrink the classifier"),
         ({"model": "test_resnet"}, "ResNet is none"),

@@ -3,7 +3,7 @@
 import platform
 
 import torch
-from rich.table import Table
+from rich.table import Column, Table
 
 import clkernels as ck
 from cltrain.engine import devices
@@ -15,7 +15,7 @@ def main() -> int:
     console = display.console()
     python = platform.python_version()
     console.print(f"clkernels {ck.__version__}, torch {torch.__version__}, Python {python}")
-    table = Table("op", "device", "backend", "why", box=display.BOX)
+    table = Table(Column("op", no_wrap=True), "device", "backend", "why", box=display.BOX)
     for device in devices.available():
         if device.type == "cuda":
             console.print(f"{device}: {torch.cuda.get_device_name(device)}")

@@ -108,7 +108,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         for data, options in _VIT_DATA.items()
         for name in ("l2p", "dualprompt", "coda", "koppa")
     },
-    **{f"{data}-ranpac": options | _method("ranpac", 0) for data, options in _RANPAC.items()},
+    **{
+        f"{data}-ranpac": options | {"lr": 0.01} | _method("ranpac", 0)
+        for data, options in _RANPAC.items()
+    },
     **{
         f"{data}-ranpac-adapted": _RANPAC[data] | _ADAPTING | _method("ranpac", 0, adapter=adapter)
         for data, adapter in (("cifar100", "adaptformer"), ("imagenet-r", "ssf"))
@@ -118,12 +121,17 @@ PRESETS: dict[str, dict[str, Any]] = {
     | _SGD
     | {"milestones": (18,)}
     | _method("slca", 0),
-    "cifar100-inflora": _VIT_DATA["cifar100"] | _IN21K | _method("inflora", 0),
+    "cifar100-inflora": _VIT_DATA["cifar100"]
+    | _IN21K
+    | {"optimizer": "adam", "lr": 5e-4}
+    | _method("inflora", 0),
     "cifar100-icarl-2000": _PYCIL | {"milestones": (80, 120)} | _method("icarl", 2000),
     "cifar100-wa-2000": _PYCIL | _method("wa", 2000),
     "cifar100-bic-2000": _PYCIL | _method("bic", 2000),
     "mnist-si": _mnist(0.1, 10) | _method("si", 0, strength=1, damping=0.9),
-    "mnist-gdumb-500": {"dataset": "mnist", "tasks": 5, "momentum": 0.9} | _method("gdumb", 500),
+    "mnist-gdumb-500": _SPLIT_MNIST
+    | {"epochs": 128, "batch_size": 16, "lr": 0.05, "momentum": 0.9}
+    | _method("gdumb", 500),
     "cifar100-stability": _STABILITY | _method("finetune", 500),
     "mini-imagenet-stability": _STABILITY
     | {"dataset": "mini-imagenet", "model": "resnet18", "tasks": 20, "image_size": 84}
