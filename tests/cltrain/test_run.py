@@ -95,7 +95,7 @@ def test_float_tensors_reach_the_users_model_as_they_are():
 
 
 def test_a_diverging_run_keeps_the_tasks_that_finished(arrays, tmp_path):
-    inputs = {key: arrays[key] / 255 for key in ("x_train", "x_test")}
+    inputs = {key: arrays[key].reshape(-1, 64) / 255 for key in ("x_train", "x_test")}
     inputs["x_train"][arrays["y_train"] >= 2] *= 1e30
     with pytest.raises(cltrain.DivergedError, match=r"step \d of task 2.*lower --lr") as caught:
         cltrain.run(dataset=arrays | inputs, out=tmp_path, **QUICK)
