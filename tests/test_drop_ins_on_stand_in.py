@@ -120,6 +120,13 @@ def potentials(loop):
     return step
 
 
+def streaming_lda(loop):
+    lda, features = ck.nn.StreamingLDA(3, 0.1).to(loop.device), loop.inputs.mean((2, 3))
+    lda.update(features, loop.labels)
+    reloaded(lda)
+    return lambda: [lda(features), ck.objective.supervised_contrastive(features, loop.labels)]
+
+
 def replay_buffer(loop):
     buffer = ck.nn.ReplayBuffer(12, generator=loop.generator)
     images = (40 * loop.inputs + 128).clamp(0, 255).byte()

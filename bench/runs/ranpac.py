@@ -19,7 +19,8 @@ def main() -> None:
     parser.add_argument("--dataset", required=True, help="MNIST as an npz file")
     parser.add_argument("--width", type=int, default=10_000)
     arguments = parser.parse_args()
-    archive, data = np.load(arguments.dataset), {}
+    archive = np.load(arguments.dataset)
+    data: dict[str, np.ndarray] = {}
     # All ten digits make one task, since any method tells two of them apart.
     for part, count in (("train", arguments.width * 6 // 5), ("test", 10_000)):
         rows = np.random.default_rng(0).permutation(len(archive[f"y_{part}"]))[:count]
