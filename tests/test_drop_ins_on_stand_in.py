@@ -194,6 +194,7 @@ def tracker(loop):
 CURVATURES = "diagonal", "kfac", "ekfac", "low rank"
 USES = [(use, kind) for use in (refresh, natural_gradient, weight_penalty) for kind in CURVATURES]
 USES += [(use,) for use in (schedules, potentials, replay_buffer, progressive_etf, koppa, tracker)]
+USES += [(streaming_lda,)]
 
 
 def test_every_public_class_is_used_here():
