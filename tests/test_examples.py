@@ -71,7 +71,15 @@ def test_the_readmes_commands_run(tmp_path, monkeypatch, capsys):
     names = ["ant", "bee", "cat", "dog", "eel", "fox"]
     path, label, _ = as_folders(tmp_path / "photos", patterns(), names)[-1]
     (tmp_path / "new.png").write_bytes((tmp_path / "photos" / path).read_bytes())
-    lines = [shlex.split(line, comments=True) for line in "".join(readme_blocks("sh")).splitlines()]
+    later = {
+        key: rows[:24] // 2 if key[0] == "x" else rows[:24] for key, rows in patterns().items()
+    }
+    as_folders(tmp_path / "next-week", later, [*names[1:], "gnu"])
+    (tmp_path / "papers").symlink_to(ROOT / "papers")
+    # The tests download nothing, and need neither ONNX nor LaTeX here.
+    text = "".join(readme_blocks("sh")).replace("facebook/dinov2-small", "convnet")
+    text = text.replace(".onnx", ".pt2").replace(" --pdf", "")
+    lines = [shlex.split(line, comments=True) for line in text.splitlines()]
     commands = [words[1:] for words in lines if words[:1] == ["clkernels"]]
     assert [main(words) for words in commands] == [0] * len(commands)
     assert f"new.png\t{label}" in capsys.readouterr().out
