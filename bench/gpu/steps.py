@@ -151,8 +151,11 @@ def _pytest(*arguments: str) -> Row:
         report = Path(folder, "report.xml")
         options = ["-q", "--tb=short", "--continue-on-collection-errors", f"--junitxml={report}"]
         done = subprocess.run([sys.executable, "-m", "pytest", *options, *arguments], check=False)
-        suite = next(ElementTree.parse(report).iter("testsuite")).attrib
-    tests, *others = (int(suite[key]) for key in ("tests", "failures", "errors", "skipped"))
+        suite = next(ElementTree.parse(report).iter("testsuite"))
+    # The files that test an optional package are skipped as a whole, and hold no kernel's test.
+    files = sum(skip.get("message") == "collection skipped" for skip in suite.iter("skipped"))
+    tests, *others = (int(suite.attrib[key]) for key in ("tests", "failures", "errors", "skipped"))
+    tests, others[2] = tests - files, others[2] - files
     counts = "{} passed, {} failed, {} errors, {} skipped".format(tests - sum(others), *others)
     return checked("pytest", counts, not done.returncode and tests > 0 and not any(others))
 
