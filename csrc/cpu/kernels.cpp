@@ -11,6 +11,7 @@
 #include "ova.h"
 #include "penalty.h"
 #include "product.h"
+#include "projection.h"
 #include "prompts.h"
 #include "squares.h"
 
@@ -26,6 +27,8 @@ const CpuKernels kernels = {
     normalize_backward_rows,
     product_rows,
     difference_panels,
+    basis_panels,
+    project_rows,
     ova_scores_rows,
     ova_loss_rows,
     prompt_keys_rows,

@@ -42,6 +42,8 @@ struct RowUpdate {
 
 constexpr int kPanel = 16;
 
+CLK_INLINE int64_t whole_panels(int64_t columns) { return (columns + kPanel - 1) / kPanel * kPanel; }
+
 // out = left × a matrix that is laid out as [columns / kPanel, depth, kPanel].
 struct PanelProduct {
   const float *left, *panels;
@@ -53,6 +55,14 @@ struct DifferencePanels {
   const float* weight;
   int64_t classes, depth;
   float* panels;
+};
+
+// All are fp32, and all but the keys are dense.
+struct Projection {
+  const float *keys, *basis;
+  int64_t key_stride, rank, width;
+  float *transposed, *upright;  // the panels of the basis's transpose, and of the basis itself
+  float* out;
 };
 
 // `products` is features × (in − out), [rows, classes], and may have spare columns.
@@ -190,6 +200,8 @@ struct CpuKernels {
   RowKernel<RowUpdate> divide_by_norm, normalize_backward;
   RowKernel<PanelProduct> product;
   RowKernel<DifferencePanels> difference_panels;
+  RowKernel<Projection> basis_panels;
+  void (*project)(const Projection&, int64_t begin, int64_t end, float* room);
   RowKernel<OvaScores> ova_scores;
   RowKernel<OvaLoss> ova_loss;
   RowKernel<PromptKeys> prompt_keys;

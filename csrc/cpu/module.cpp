@@ -30,6 +30,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("normalize_backward", clk::update_rows<&clk::CpuKernels::normalize_backward>,
              without_gil);
   module.def("difference_panels", clk::difference_panels, without_gil);
+  module.def("project_keys", clk::project_keys, without_gil);
   module.def("ova_scores", clk::ova_scores, without_gil);
   module.def("ova_loss", clk::ova_loss, without_gil);
   module.def("prompt_keys", clk::prompt_keys, without_gil);

@@ -76,22 +76,31 @@ CLK_INLINE void transpose(Float (&square)[kLanes]) {
   }
 }
 
-// Lays out the differences of [classes, 2, depth] dense weights. The panels are [begin, end).
-static void difference_panels(const DifferencePanels& task, int64_t begin, int64_t end) {
-  const int64_t depth = task.depth;
+// Lays out the transpose of a matrix [rows, depth], which `load(row, k)` reads a vector at a time.
+// The panels are [begin, end), and past the matrix's end they repeat its last row.
+template <class Load>
+CLK_INLINE void transposed_panels(float* panels, int64_t rows, int64_t depth, int64_t begin,
+                                  int64_t end, Load load) {
   for (int64_t column = begin * kPanel; column < end * kPanel; column += kLanes) {
-    float* out = task.panels + column / kPanel * depth * kPanel + column % kPanel;
+    float* out = panels + column / kPanel * depth * kPanel + column % kPanel;
     for_each_vector(depth, [&](int64_t k, auto... count) {
       Float square[kLanes];
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const float* inside = task.weight + 2 * lesser(column + lane, task.classes - 1) * depth + k;
-        square[lane] = floats(inside, count...) - floats(inside + depth, count...);
-      }
+      for (int lane = 0; lane < kLanes; ++lane)
+        square[lane] = load(lesser(column + lane, rows - 1), k, count...);
       transpose(square);
       for (int row = 0; row < lesser<int64_t>(kLanes, depth - k); ++row)
         store(out + (k + row) * kPanel, square[row]);
     });
   }
+}
+
+// Lays out the differences of [classes, 2, depth] dense weights.
+static void difference_panels(const DifferencePanels& task, int64_t begin, int64_t end) {
+  const auto difference = [&](int64_t row, int64_t k, auto... count) {
+    const float* inside = task.weight + 2 * row * task.depth + k;
+    return floats(inside, count...) - floats(inside + task.depth, count...);
+  };
+  transposed_panels(task.panels, task.classes, task.depth, begin, end, difference);
 }
 
 }  // namespace clk::CLK_ISA

@@ -1,6 +1,7 @@
 // Host side: the ops that work a row at a time.
 #pragma once
 
+#include <memory>
 #include <numeric>
 
 #include "threads.h"
@@ -51,6 +52,34 @@ void update_rows(MatrixArgument features, int64_t rows, int64_t width, uintptr_t
   for_each_row(active->*Kernel, task, rows, width + columns, threads);
 }
 
+// The rows that a fused product takes at a time. They are whole tiles of every instruction set.
+constexpr int64_t kHeight = 48;
+
+struct alignas(64) Panel {
+  float values[kPanel];
+};
+
+inline void project_keys(MatrixArgument keys, int64_t rows, int64_t width, uintptr_t basis,
+                         int64_t rank, uintptr_t out, int threads) {
+  const int64_t panels = divide_up(rank, kPanel), columns = divide_up(width, kPanel);
+  const std::unique_ptr<Panel[]> laid_out(new Panel[panels * width + columns * rank]);
+  const Projection task = {at(std::get<0>(keys)), at(basis), std::get<2>(keys), rank, width,
+                           laid_out[0].values, laid_out[panels * width].values, at(out)};
+  // Each thread takes an equal run of rows, in whole tiles.
+  const int64_t share = divide_up(rows, threads * kHeight / 2) * kHeight / 2;
+  const bool is_large = rows * rank * width > 16 * kChunkSize;
+#pragma omp parallel num_threads(threads) if (is_large)
+  {
+#pragma omp for schedule(static)
+    for (int64_t panel = 0; panel < panels; ++panel) active->basis_panels(task, panel, panel + 1);
+    const std::unique_ptr<Panel[]> room(new Panel[kHeight * (panels + columns)]);
+#pragma omp for schedule(static) nowait
+    for (int64_t first = 0; first < rows; first += share)
+      for (int64_t top = first, end = lesser(first + share, rows); top < end; top += kHeight)
+        active->project(task, top, lesser(top + kHeight, end), room[0].values);
+  }
+}
+
 inline void difference_panels(uintptr_t weight, int64_t classes, int64_t depth, uintptr_t panels,
                               int threads) {
   for_each_row(active->difference_panels, {at(weight), classes, depth, at(panels)},
@@ -66,12 +95,8 @@ inline void ova_scores(MatrixArgument features, int64_t rows, int64_t width, uin
                           task_sizes.data(), int64_t(task_sizes.size()), at(scores), matrix(logits),
                           at<int64_t>(winners)};
   if (!panels) return for_each_row(active->ova_scores, task, rows, width + classes, threads);
-  constexpr int64_t kHeight = 48;  // whole tiles of every instruction set
 #pragma omp parallel num_threads(threads)
   {
-    struct alignas(64) Panel {
-      float values[kPanel];
-    };
     std::vector<Panel> room(kHeight * classes / kPanel + 1);  // reused, so it stays in the cache
 #pragma omp for schedule(dynamic, 2)
     for (int64_t top = 0; top < rows; top += kHeight) {

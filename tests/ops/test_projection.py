@@ -34,6 +34,25 @@ def test_many_tiles_under_autocast(row_device):
     assert_same_with_gradients(found, exact - exact @ rows.T @ rows, (keys, basis), (exact, rows))
 
 
+@pytest.mark.not_interpreted
+@pytest.mark.parametrize(
+    ("count", "rank", "width"), [(97, 16, 64), (49, 17, 65), (145, 63, 200), (3, 260, 800)]
+)
+@pytest.mark.parametrize("threads", [1, 3])
+def test_edges_of_tiles_and_of_threads(row_device, count, rank, width, threads):
+    """The last basis is too large for the CPU's fused kernel."""
+    keys = torch.randn(count, width + 3).to(row_device)[:, :width]
+    basis = torch.linalg.qr(torch.randn(width, rank)).Q.T.to(row_device)
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        found = ck.project_keys(keys, basis)
+    finally:
+        torch.set_num_threads(before)
+    exact, rows = keys.double(), basis.double()
+    torch.testing.assert_close(found.double(), exact - exact @ rows.T @ rows, atol=2e-5, rtol=0)
+
+
 def test_gradcheck():
     inputs = wide(torch.randn(2, 3, 5)), wide(torch.randn(2, 5))
     assert torch.autograd.gradcheck(ck.project_keys, inputs)

@@ -1,14 +1,24 @@
-"""Two products, of which the second also subtracts. Their `out=` form is never autocast."""
+"""One fused kernel where the basis fits in the cache, and otherwise two of torch's products."""
 
 import torch
 from torch import Tensor
+
+from clkernels.backends.native import modules
+from clkernels.backends.native.table import address, matrix, with_dense_rows
+
+_LARGEST_FUSED_BASIS = 200_000
 
 
 def project_keys(keys: Tensor, basis: Tensor) -> Tensor:
     flat = keys.dim() == 2  # a view costs more than it seems, with the caches cold
     rows, basis = (keys if flat else keys.reshape(-1, keys.shape[-1])).float(), basis.float()
-    shares = rows.new_empty(rows.shape[0], basis.shape[0])
-    projected = rows.new_empty(keys.shape)
-    out = projected if flat else projected.view(rows.shape)
-    torch.addmm(rows, torch.mm(rows, basis.T, out=shares), basis, alpha=-1, out=out)
+    projected, module = rows.new_empty(keys.shape), modules.load("cpu")
+    if basis.numel() <= _LARGEST_FUSED_BASIS and not module.is_portable():
+        rows, basis, threads = with_dense_rows(rows), basis.contiguous(), torch.get_num_threads()
+        module.project_keys(
+            matrix(rows), *rows.shape, address(basis), len(basis), address(projected), threads
+        )
+    else:  # The `out=` form of a product is never autocast.
+        shares = torch.mm(rows, basis.T, out=rows.new_empty(len(rows), len(basis)))
+        torch.addmm(rows, shares, basis, alpha=-1, out=projected.view(rows.shape))
     return projected if keys.dtype is torch.float32 else projected.to(keys.dtype)
