@@ -60,6 +60,19 @@ def test_a_list_that_would_lose_something_is_refused(tmp_path, text, message):
         entries(tmp_path, text)
 
 
+@pytest.mark.parametrize("odd", ["NaN", "n/a", "#DIV/0!", "about 1"])
+def test_a_task_that_looks_like_a_slip_is_named(tmp_path, odd):
+    with pytest.warns(Notice, match=f"line 3 of .* has the task {odd}, which becomes a task"):
+        entries(tmp_path, f"path,label,task\na.png,x,1\nb.png,y,{odd}\nc d.png,z,2")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("tasks", [("1", "2", "3"), ("door", "gate", "yard"), ("1", "", "2")])
+def test_ordinary_tasks_get_no_notice(tmp_path, tasks):
+    text = "path,label,task\na.png,x,{}\nb.png,x,{}\nc d.png,z,{}".format(*tasks)
+    assert len(entries(tmp_path, text)) == 3
+
+
 @pytest.mark.parametrize(
     ("cells", "labels"),
     [

@@ -83,6 +83,7 @@ def read(file: Path, images: Path | None = None, revision: int = Form.revision) 
         tasks = _tasks(rows, entries) if any(row.cells.get("task") for row in rows) else {}
     except (InputError, csv.Error) as error:
         raise InputError(f"{file}: {error}") from None
+    _note_odd_tasks(file, rows, entries)
     if "split" not in rows[0].cells:
         folders = {name for row in rows for name in re.split(r"[/\\]", row.cells["path"])[:-1]}
         found = {part: name for name in sorted(folders) if (part := parts.part_in(name))}
@@ -254,6 +255,21 @@ def _check_spellings(rows: list[Row], entries: list[Entry]) -> None:
             raise InputError(
                 f"line {line} has the label {spelling} and line {row.line} has {label}: spell them "
                 "alike, or apart by more than their case and spaces"
+            )
+
+
+def _note_odd_tasks(file: Path, rows: list[Row], entries: list[Entry]) -> None:
+    """Names a task that looks like a missing value, or is the only word among numbers."""
+    first = {entry.task: row for row, entry in zip(rows[::-1], entries[::-1], strict=True)}
+    first.pop("", None)
+    words = [task for task in first if not re.fullmatch(r"-?[\d.,]+", task)]
+    for task in words:
+        row = first[task]
+        is_placeholder = task in _MISSING or _SPOILED.fullmatch(row.cells["task"])
+        if is_placeholder or (len(words) == 1 and len(first) > 2):
+            notify(
+                f"line {row.line} of {file} has the task {row.cells['task']}, which becomes a task "
+                "of its own. If it is a slip or marks a missing task, correct or empty its cells"
             )
 
 
