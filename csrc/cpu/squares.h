@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../common/squares.h"
-#include "simd.h"
+#include "elements.h"
 
 namespace clk::CLK_ISA {
 
@@ -31,11 +31,13 @@ static void accumulate_squares_chunk(const Entry<kSquaresOperands>& entry, const
   for (int64_t first = 0; first < rows; first += kRowsAtOnce) {
     const int64_t height = lesser(kRowsAtOnce, rows - first);
     float* total = reinterpret_cast<float*>(entry.at(kTotal, chunk.begin));
-    const char* values = entry.at(kValues, first * entry.size + chunk.begin);
+    char* values = entry.at(kValues, first * entry.size + chunk.begin);
     const auto column_sums = [&](auto... count) {
       Float sums = {};
       for (int64_t row = 0; row < height; ++row) {
-        const Float x = load_floats(values + row * row_bytes, dtype, count...);
+        const Span<false> span(values + row * row_bytes, dtype);
+        span.prefetch(0);
+        const Float x = span(0, count...);
         sums += x * x;
       }
       return sums;
