@@ -62,12 +62,15 @@ struct alignas(64) Panel {
 inline void project_keys(MatrixArgument keys, int64_t rows, int64_t width, uintptr_t basis,
                          int64_t rank, uintptr_t out, int threads) {
   const int64_t panels = divide_up(rank, kPanel), columns = divide_up(width, kPanel);
-  const std::unique_ptr<Panel[]> laid_out(new Panel[panels * width + columns * rank]);
+  // It is kept between calls, since new pages would cost more than the products of a few keys.
+  thread_local std::vector<Panel> laid_out;
+  if (const size_t needed = panels * width + columns * rank; laid_out.size() < needed) laid_out.resize(needed);
   const Projection task = {at(std::get<0>(keys)), at(basis), std::get<2>(keys), rank, width,
                            laid_out[0].values, laid_out[panels * width].values, at(out)};
   // Each thread takes an equal run of rows, in whole tiles.
   const int64_t share = divide_up(rows, threads * kHeight / 2) * kHeight / 2;
-  const bool is_large = rows * rank * width > 16 * kChunkSize;
+  // A thread must fetch the panels that the others laid out, which a few rows do not repay.
+  const bool is_large = rows > 2 * kHeight && rows * rank * width > 16 * kChunkSize;
 #pragma omp parallel num_threads(threads) if (is_large)
   {
 #pragma omp for schedule(static)
