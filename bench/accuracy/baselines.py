@@ -1,5 +1,7 @@
 """The newer baselines and the papers' rivals. A `tune` part scores on validation data only."""
 
+from torch import nn
+
 from bench.accuracy import koppa, pronc
 from bench.accuracy.split_mnist import command_line
 from bench.accuracy.study import Options, Study, print_head, print_row, scores
@@ -11,6 +13,10 @@ ETF_CANDIDATES = [
     for name in ("pronc", "nct")
     for align, distill in ((5, 5), (18, 170), (18, 500), (60, 600))
 ]
+GDUMB = [
+    {"preset": "mnist-gdumb-500"} | model
+    for model in ({}, {"model": "bench.accuracy.baselines:mlp_with_batch_norm"})
+]
 SHORT: Options = {"train_per_class": 500, "epochs": 2}
 SHORT_MNIST = [
     SHORT | {"method": name}
@@ -18,6 +24,11 @@ SHORT_MNIST = [
 ] + [
     SHORT | {"method": "pass"},
     *(SHORT | {"method": name, "augment": True, "batch_size": 64} for name in ("prd", "co2l")),
+]
+PRD_CANDIDATES = [
+    SHORT | {"method": "prd", "augment": True, "batch_size": 64, "epochs": epochs, "lr": lr}
+    for epochs in (2, 10)
+    for lr in (0.003, 0.01, 0.1)
 ]
 CIFAR_CANDIDATES = [
     *(pronc.method("erace", lr) for lr in (0.03, 0.1)),
@@ -38,10 +49,21 @@ class Uncorrected(DistilsWithExemplars):
     """The training of BiC and WA without their corrections, which is what both improve on."""
 
 
+def mlp_with_batch_norm(classes: int) -> nn.Module:
+    """The MLP of GDumb's authors has BatchNorm, which the benchmark's lacks."""
+    hidden = [
+        nn.Sequential(nn.Linear(width, 100, bias=False), nn.BatchNorm1d(100), nn.ReLU())
+        for width in (784, 100)
+    ]
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(100, classes))
+
+
 PARTS = {
     "tune-mnist": ETF_CANDIDATES,
+    "tune-prd": PRD_CANDIDATES,
     "tune-cifar100": CIFAR_CANDIDATES,
     "test-mnist": SHORT_MNIST,
+    "test-gdumb": GDUMB,
     "test-cifar100": CIFAR,
 }
 

@@ -57,8 +57,9 @@ def step_errors(images: Tensor, labels: Tensor, with_bf16: bool) -> None:
             rows.append(nn.utils.parameters_to_vector(sums))
         return torch.stack(rows)
 
-    full, low = (
-        [ck.kronecker_factor(*factors[name], rank=rank) for name in names] for rank in (None, RANK)
+    full, low, wider = (
+        [ck.kronecker_factor(*factors[name], rank=rank) for name in names]
+        for rank in (None, RANK, 4 * RANK)
     )
     print_head("Damping ÷ mean", "Factors", "MB", "Step error on three batches, %")
     for relative in (1, 10, 100):
@@ -67,6 +68,7 @@ def step_errors(images: Tensor, labels: Tensor, with_bf16: bool) -> None:
             ("full, bf16 products", full, True),
             (f"rank {RANK}", low, False),
             (f"rank {RANK}, bf16 products", low, True),
+            (f"rank {4 * RANK}", wider, False),
         ):
             if bf16 and not with_bf16:
                 continue
