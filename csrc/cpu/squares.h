@@ -22,11 +22,11 @@ static double sum_of_squares(const char* data, Dtype dtype, int64_t count) {
   return sum;
 }
 
-static void accumulate_squares_chunk(const Entry<kSquaresOperands>& entry, const Chunk& chunk,
-                                     int64_t rows) {
+template <bool AllFloat32>
+static void squares_span(const Entry<kSquaresOperands>& entry, const Chunk& chunk, int64_t rows) {
   // Each row read at once is one more stream for the hardware prefetcher to follow.
   constexpr int64_t kRowsAtOnce = 8;
-  const Dtype dtype = entry.dtype[kValues];
+  const Dtype dtype = AllFloat32 ? Dtype::kFloat32 : entry.dtype[kValues];
   const int64_t row_bytes = entry.size * width_of(dtype);
   for (int64_t first = 0; first < rows; first += kRowsAtOnce) {
     const int64_t height = lesser(kRowsAtOnce, rows - first);
@@ -35,7 +35,7 @@ static void accumulate_squares_chunk(const Entry<kSquaresOperands>& entry, const
     const auto column_sums = [&](auto... count) {
       Float sums = {};
       for (int64_t row = 0; row < height; ++row) {
-        const Span<false> span(values + row * row_bytes, dtype);
+        const Span<AllFloat32> span(values + row * row_bytes, dtype);
         span.prefetch(0);
         const Float x = span(0, count...);
         sums += x * x;
@@ -49,6 +49,11 @@ static void accumulate_squares_chunk(const Entry<kSquaresOperands>& entry, const
     const Float sums = column_sums(left);
     for (int lane = 0; lane < left; ++lane) total[lane] += sums[lane];
   }
+}
+
+static void accumulate_squares_chunk(const Entry<kSquaresOperands>& entry, const Chunk& chunk,
+                                     int64_t rows) {
+  (entry.all_float32() ? squares_span<true> : squares_span<false>)(entry, chunk, rows);
 }
 
 }  // namespace clk::CLK_ISA

@@ -45,7 +45,10 @@ constexpr int32_t kChunkSize = 32768;
 template <int Operands, class Work>
 void for_each_chunk(const Lists& lists, int32_t chunk_size, [[maybe_unused]] int threads, Work work) {
   for_each_table<Operands>(lists, chunk_size, [&](const Table<Operands>& table) {
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (table.chunks() > 1)
+    // A thread takes neighbouring chunks, which it reads as one stream. Chunks differ in size, so
+    // there are several such runs for each thread to even out.
+    [[maybe_unused]] const int32_t run = int32_t(table.chunks() / (8 * int64_t(threads)) + 1);
+#pragma omp parallel for schedule(dynamic, run) num_threads(threads) if (table.chunks() > 1)
     for (int32_t index = 0; index < table.chunks(); ++index) {
       const Chunk chunk = table.chunk(index);
       work(table.entries[chunk.entry], chunk);
