@@ -24,6 +24,7 @@ SHORT_MNIST = [
 ] + [
     SHORT | {"method": "pass"},
     *(SHORT | {"method": name, "augment": True, "batch_size": 64} for name in ("prd", "co2l")),
+    SHORT | {"method": "prd", "augment": True, "batch_size": 64, "epochs": 10, "lr": 0.1},
 ]
 PRD_CANDIDATES = [
     SHORT | {"method": "prd", "augment": True, "batch_size": 64, "epochs": epochs, "lr": lr}
@@ -36,12 +37,19 @@ CIFAR_CANDIDATES = [
 ]
 UNCORRECTED = "bench.accuracy.baselines:Uncorrected"
 CIFAR = [pronc.method(name, 0.1) for name in ("erace", UNCORRECTED, "bic", "wa")]
+BRIEF: Options = {"epochs": 2, "batch_size": 16}
+PRETRAINED_CANDIDATES = [
+    *(BRIEF | {"method": "slca", "method.backbone_factor": factor} for factor in (1e-3, 1e-4)),
+    *(BRIEF | {"method": "inflora", "lr": lr} for lr in (1e-4, 2e-3, 1e-2)),
+]
 PRETRAINED: dict[str, Options] = {
     "Streaming LDA": {"method": "slda"},
     "FeCAM": {"method": "fecam"},
-    "SLCA": {"method": "slca", "epochs": 2, "batch_size": 16},
-    "InfLoRA": {"method": "inflora", "epochs": 2, "batch_size": 16},
-    "HiDe-Prompt": {"method": "hide", "epochs": 2, "batch_size": 16},
+    "SLCA": BRIEF | {"method": "slca"},
+    "SLCA, tuned": BRIEF | {"method": "slca", "method.backbone_factor": 1e-3},
+    "InfLoRA": BRIEF | {"method": "inflora"},
+    "InfLoRA, tuned": BRIEF | {"method": "inflora", "lr": 2e-3},
+    "HiDe-Prompt": BRIEF | {"method": "hide"},
 }
 
 
@@ -68,13 +76,18 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    study = Study(__doc__, [*PARTS, "pretrained"])
+    study = Study(__doc__, [*PARTS, "tune-pretrained", "pretrained"])
     print_head("Options", "Class-IL", "Task-IL")
     for options in PARTS.get(study.part, []):
         is_test = study.part.startswith("test")
         held_out = {} if is_test else {"validation": 0.1}
         runs = study.run(options | held_out, range(3) if is_test else [100])
         print_row(f"`{command_line(options)}`", *scores(runs))
+    for options in PRETRAINED_CANDIDATES if study.part == "tune-pretrained" else ():
+        (run,) = study.measure(
+            koppa.train_and_score, options | koppa.VALIDATION | {"routers": {}}, [100]
+        )
+        print_row(f"`{command_line(options)}`", *scores([run[""]]))
     for name, options in PRETRAINED.items() if study.part == "pretrained" else ():
         runs = study.measure(koppa.train_and_score, options | koppa.TEST | {"routers": {}}, [0, 1])
         print_row(name, *scores([run[""] for run in runs]))

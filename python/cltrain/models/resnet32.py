@@ -24,9 +24,12 @@ def resnet32(sample_shape: Sequence[int], classes: int) -> nn.Module:
         block.add_module("shortcut", _Subsample())
     convolution = nn.Conv2d(sample_shape[0], 16, 3, padding=1, bias=False)
     stem = FusedSequential(convolution, nn.BatchNorm2d(16), nn.ReLU(inplace=True))
-    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, classes)
-    model = nn.Sequential(stem, *blocks, *head)
+    head = nn.Linear(64, classes)
+    model = nn.Sequential(stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d):
             nn.init.kaiming_normal_(layer.weight, mode="fan_out")
+    # As in PyCIL, the head's rows start at a norm of about 1. Weight aligning compares those norms.
+    nn.init.kaiming_uniform_(head.weight, nonlinearity="linear")
+    nn.init.zeros_(head.bias)
     return model
