@@ -128,6 +128,25 @@ def test_bic_holds_out_as_many_of_each_class_and_finds_a_known_bias(arrays):
     assert fitted_correction(logits, labels, 2).tolist() == pytest.approx([0.5, -1], abs=0.06)
 
 
+def test_bic_bounds_its_scale_and_fits_the_shift_to_the_bound():
+    logits = 2 * torch.randn(2_000, 4, dtype=torch.float64)
+    labels = logits.softmax(1).multinomial(1)[:, 0]
+    logits[:, 2:] = logits[:, 2:] / 30 + 1
+    scale, shift = fitted_correction(logits, labels, 2).tolist()
+    assert scale == pytest.approx(2)
+    logits[:, 2:] = logits[:, 2:] * scale + shift
+    # At the best shift, the new classes get as much probability as they have samples.
+    share = logits.softmax(1)[:, 2:].sum(1).mean().item()
+    assert share == pytest.approx((labels >= 2).double().mean().item(), abs=0.01)
+
+
+@pytest.mark.parametrize("seed", [0, 3, 5])
+def test_bic_goes_on_learning_after_held_out_samples_that_are_separable(arrays, seed):
+    options = {"tasks": 3, "epochs": 3, "batch_size": 8, "lr": 0.05, "device": "cpu"}
+    outcome = cltrain.run(dataset=arrays, method="bic", seed=seed, **options)
+    assert outcome["summary"]["class_il"] > 90
+
+
 def test_fecam_scores_by_each_classs_shrunk_correlations(arrays):
     run = experiment(arrays, method="fecam")
     learn(run, 3)

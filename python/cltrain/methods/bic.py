@@ -1,5 +1,6 @@
 """Bias correction (Wu et al., 2019)."""
 
+import math
 from typing import Any
 
 import torch
@@ -15,13 +16,15 @@ from cltrain.strategy.context import StrategyContext
 
 # A few held-out samples may be separable. This pull toward no correction keeps the fit finite.
 _RIDGE = 1e-3
+# Later tasks train through α, so a large one multiplies their steps and can make them diverge.
+_MAX_SCALE = 2.0
 
 
 class BiC(DistilsWithExemplars):
     """Bias correction.
 
     After each task, the new classes' logits z become α·z + β. The two numbers are fitted to
-    held-out samples, equally many of each class.
+    held-out samples, equally many of each class, and α is at most 2.
     """
 
     name = "bic"
@@ -75,17 +78,27 @@ class BiC(DistilsWithExemplars):
 
 @torch.enable_grad()
 def fitted_correction(logits: Tensor, labels: Tensor, old_classes: int) -> Tensor:
-    """The α > 0 and β for the later classes' logits that give the least cross-entropy."""
-    free = logits.new_zeros(2, requires_grad=True)
-    optimizer = torch.optim.LBFGS([free], max_iter=50, line_search_fn="strong_wolfe")
+    """The α and β for the later classes' logits that give the least cross-entropy.
 
-    def loss() -> Tensor:
-        optimizer.zero_grad()
-        new = logits[:, old_classes:] * free[0].exp() + free[1]
-        value = F.cross_entropy(torch.cat([logits[:, :old_classes], new], 1), labels)
-        value = value + _RIDGE * free.square().sum()
-        value.backward()
-        return value
+    α is positive and at most 2.
+    """
+    log_scale, shift = (logits.new_zeros((), requires_grad=True) for _ in range(2))
 
-    optimizer.step(loss)
-    return torch.stack([free[0].exp(), free[1]]).detach()
+    def fit(*free: Tensor) -> None:
+        optimizer = torch.optim.LBFGS(free, max_iter=50, line_search_fn="strong_wolfe")
+
+        def loss() -> Tensor:
+            optimizer.zero_grad()
+            new = logits[:, old_classes:] * log_scale.exp() + shift
+            value = F.cross_entropy(torch.cat([logits[:, :old_classes], new], 1), labels)
+            value = value + _RIDGE * (log_scale.square() + shift.square())
+            value.backward()
+            return value
+
+        optimizer.step(loss)
+
+    fit(log_scale, shift)
+    if log_scale > math.log(_MAX_SCALE):
+        log_scale = logits.new_tensor(math.log(_MAX_SCALE))
+        fit(shift)
+    return torch.stack([log_scale.exp(), shift]).detach()
