@@ -94,7 +94,8 @@ def batch_kernel(
     strides, written = source + _STRIDES, places < SIZE
     pixels = tl.load(source + _DATA).to(tl.pointer_type(tl.uint8)) + image * tl.load(strides)
     pixels += channel * tl.load(strides + 1) + y * tl.load(strides + 2) + x * tl.load(strides + 3)
-    inside = written & exists & (y >= 0) & (y < HEIGHT) & (x >= 0) & (x < WIDTH)
+    # A missing image has no rows. Triton 3.9's interpreter cannot broadcast `exists` into a mask.
+    inside = written & (y >= 0) & (y < tl.where(exists, HEIGHT, 0)) & (x >= 0) & (x < WIDTH)
     # Exact divisions, so that every backend makes the same number of a byte.
     values = tl.div_rn(tl.load(pixels, mask=inside, other=0).to(tl.float32), 255.0)
     if CENTRES:

@@ -99,6 +99,7 @@ def forward(
         TRACKS=running is not None,
         AVERAGES=momentum is None,
         PARTS=_MOST_PARTS,
+        maxnreg=128,  # left to itself, ptxas stops at 96 on sm_90 and spills
         **constants,
     )
     return statistics
