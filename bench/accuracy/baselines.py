@@ -18,16 +18,17 @@ GDUMB = [
     for model in ({}, {"model": "bench.accuracy.baselines:mlp_with_batch_norm"})
 ]
 SHORT: Options = {"train_per_class": 500, "epochs": 2}
+CONTRASTIVE = SHORT | {"augment": True, "batch_size": 64}
 SHORT_MNIST = [
     SHORT | {"method": name}
     for name in ("finetune", "er", "erace", "mas", "bic", "wa", "csrel", "slda", "fecam", "slca")
 ] + [
     SHORT | {"method": "pass"},
-    *(SHORT | {"method": name, "augment": True, "batch_size": 64} for name in ("prd", "co2l")),
-    SHORT | {"method": "prd", "augment": True, "batch_size": 64, "epochs": 10, "lr": 0.1},
+    *(CONTRASTIVE | {"method": name} for name in ("prd", "co2l")),
+    CONTRASTIVE | {"method": "prd", "epochs": 10, "lr": 0.1},
 ]
 PRD_CANDIDATES = [
-    SHORT | {"method": "prd", "augment": True, "batch_size": 64, "epochs": epochs, "lr": lr}
+    CONTRASTIVE | {"method": "prd", "epochs": epochs, "lr": lr}
     for epochs in (2, 10)
     for lr in (0.003, 0.01, 0.1)
 ]
@@ -66,6 +67,12 @@ def mlp_with_batch_norm(classes: int) -> nn.Module:
     return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(100, classes))
 
 
+def pretrained_scores(study: Study, options: Options, seeds: list[int]) -> list[str]:
+    """Class-IL and Task-IL in the prompt methods' setting, with no router added."""
+    runs = study.measure(koppa.train_and_score, options | {"routers": {}}, seeds)
+    return scores([run[""] for run in runs])
+
+
 PARTS = {
     "tune-mnist": ETF_CANDIDATES,
     "tune-prd": PRD_CANDIDATES,
@@ -84,10 +91,7 @@ if __name__ == "__main__":
         runs = study.run(options | held_out, range(3) if is_test else [100])
         print_row(f"`{command_line(options)}`", *scores(runs))
     for options in PRETRAINED_CANDIDATES if study.part == "tune-pretrained" else ():
-        (run,) = study.measure(
-            koppa.train_and_score, options | koppa.VALIDATION | {"routers": {}}, [100]
-        )
-        print_row(f"`{command_line(options)}`", *scores([run[""]]))
+        row = pretrained_scores(study, options | koppa.VALIDATION, [100])
+        print_row(f"`{command_line(options)}`", *row)
     for name, options in PRETRAINED.items() if study.part == "pretrained" else ():
-        runs = study.measure(koppa.train_and_score, options | koppa.TEST | {"routers": {}}, [0, 1])
-        print_row(name, *scores([run[""] for run in runs]))
+        print_row(name, *pretrained_scores(study, options | koppa.TEST, [0, 1]))

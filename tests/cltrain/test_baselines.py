@@ -140,13 +140,6 @@ def test_bic_bounds_its_scale_and_fits_the_shift_to_the_bound():
     assert share == pytest.approx((labels >= 2).double().mean().item(), abs=0.01)
 
 
-@pytest.mark.parametrize("seed", [0, 3, 5])
-def test_bic_goes_on_learning_after_held_out_samples_that_are_separable(arrays, seed):
-    options = {"tasks": 3, "epochs": 3, "batch_size": 8, "lr": 0.05, "device": "cpu"}
-    outcome = cltrain.run(dataset=arrays, method="bic", seed=seed, **options)
-    assert outcome["summary"]["class_il"] > 90
-
-
 def test_fecam_scores_by_each_classs_shrunk_correlations(arrays):
     run = experiment(arrays, method="fecam")
     learn(run, 3)

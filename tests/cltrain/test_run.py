@@ -31,6 +31,12 @@ def test_replay_remembers_what_fine_tuning_forgets(arrays):
         assert summary(method)["class_il"] > 90, method
 
 
+@pytest.mark.parametrize("seed", [0, 3, 5])
+def test_bic_goes_on_learning_after_held_out_samples_that_are_separable(arrays, seed):
+    outcome = cltrain.run(dataset=arrays, method="bic", seed=seed, **QUICK)
+    assert outcome["summary"]["class_il"] > 90
+
+
 @pytest.mark.parametrize(("preset", "curvature"), [("paper", "kfac"), ("official", "diagonal")])
 @pytest.mark.parametrize("method", METHODS)
 def test_refresh_wraps_every_method_on_the_native_kernels(arrays, method, preset, curvature):
