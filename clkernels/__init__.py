@@ -5,6 +5,7 @@ from clkernels.nn.basis import extend_basis
 from clkernels.nn.geometry import etf_basis, etf_vertices, grow_etf_basis
 from clkernels.ops.ascent import fisher_ascent_
 from clkernels.ops.batch import assemble_batch
+from clkernels.ops.convolution import conv3x3
 from clkernels.ops.dispatch import (
     BackendError,
     FallbackWarning,
@@ -17,6 +18,7 @@ from clkernels.ops.etf import etf_classify, etf_logits, etf_loss
 from clkernels.ops.exporting import export_decompositions
 from clkernels.ops.gradient_squares import accumulate_gradient_squares_
 from clkernels.ops.kfac import kfac_ascent_, kronecker_factor
+from clkernels.ops.linear import linear
 from clkernels.ops.ova import ova_loss, ova_predict, ova_scores
 from clkernels.ops.penalty import quadratic_penalty, quadratic_penalty_
 from clkernels.ops.projection import project_keys
@@ -35,6 +37,7 @@ __all__ = [
     "analysis",
     "assemble_batch",
     "check_kernels",
+    "conv3x3",
     "curvature",
     "etf_basis",
     "etf_classify",
@@ -49,6 +52,7 @@ __all__ = [
     "integrations",
     "kfac_ascent_",
     "kronecker_factor",
+    "linear",
     "multi_add_",
     "multi_dot",
     "multi_gram",

@@ -44,6 +44,39 @@ def ops_are_intercepted() -> bool:
     )
 
 
+def calls_are_watched() -> bool:
+    """Whether a mode, a tracer, forward mode or `torch.func` would see a call of torch.
+
+    The mode behind `torch.set_default_device` does not count, since it changes only factories.
+    """
+    if torch._C._is_torch_function_mode_enabled() and any(
+        type(mode).__name__ != "DeviceContext"
+        for mode in torch.overrides._get_current_function_mode_stack()
+    ):
+        return True
+    return bool(
+        dispatch_modes() or in_func_transform() or in_forward_mode() or torch._C._is_tracing()
+    )
+
+
+def call_override(module: nn.Module) -> Any:
+    """What runs in place of a call of the module, as after `module.compile()`, or None."""
+    return module._compiled_call_impl
+
+
+def override_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
+    """Sets or removes that. Copies and pickles of the module leave it out."""
+    if call is None:
+        vars(module).pop("_compiled_call_impl", None)
+    else:
+        vars(module)["_compiled_call_impl"] = call
+
+
+def call_as_usual(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Runs the module's hooks and its `forward`, whatever overrides its call."""
+    return module._call_impl(*args, **kwargs)
+
+
 def key_after_autograd(keys: Any) -> str:
     """The name of the dispatch key that follows autograd in an op's key set, such as "CPU"."""
     return (keys & torch._C._after_autograd_keyset).highestPriorityTypeId().name

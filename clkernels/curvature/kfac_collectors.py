@@ -15,6 +15,7 @@ from clkernels.curvature.fisher_pass import Plan, SampleGradients
 from clkernels.curvature.moments import SecondMoments
 from clkernels.curvature.taps import Use
 from clkernels.ops.gradient_squares import accumulate_gradient_squares_
+from clkernels.ops.linear import linear
 
 # Patches at a time. A product needs a depth of some thousands to run at full speed.
 _PATCH_ELEMENTS = 1 << 23
@@ -199,11 +200,11 @@ class MomentCollector(_Factoring):
     def receive(self, use: Use, inputs: Tensor, delta: Tensor) -> None:
         name = self._calls[use].name
         (a_vectors, g_vectors), total, done = self.bases[name], self.totals[name], 0
-        rotated = _by_position(use, delta.to(total.dtype)) @ g_vectors
+        rotated = linear(_by_position(use, delta.to(total.dtype)), g_vectors.T)
         for part in _seen_by(use, inputs.to(total.dtype)):
             width = part.shape[2]
             bias = a_vectors[width] if len(a_vectors) > width else None
-            seen = F.linear(part, a_vectors[:width].T, bias)
+            seen = linear(part, a_vectors[:width].T, bias)
             accumulate_gradient_squares_(total, seen, rotated[done : done + len(part)])
             done += len(part)
 

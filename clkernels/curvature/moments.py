@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from clkernels.ops.linear import product
+
 # The matrix is symmetric, so only its blocks on and above the diagonal are computed.
 _BLOCK = 192
 # Small batches wait for each other: a product is bound by memory unless it is about this deep.
@@ -38,7 +40,7 @@ class SecondMoments:
         for start in range(0, width, block):
             left = rows[:, start : start + block]
             part = self.total[start : start + left.shape[1], start:width]
-            part.addmm_(left.T, rows[:, start:], alpha=self.share)
+            product(left.T, rows[:, start:], part, part, self.share)
         if len(self.total) > width:
             self.total[:width, width].add_(rows.sum(0), alpha=self.share)
             self.total[width, width] += self.share * len(rows)

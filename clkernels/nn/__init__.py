@@ -1,7 +1,9 @@
 """Modules to drop into a network."""
 
+from clkernels.nn.acceleration import accelerate, is_accelerated
 from clkernels.nn.batch_norm import batch_norm_act, batch_segments
 from clkernels.nn.etf import ProgressiveETF
+from clkernels.nn.folding import conv_norm_act
 from clkernels.nn.growth import grow_linear
 from clkernels.nn.lda import StreamingLDA
 from clkernels.nn.ova import OVAHead
@@ -16,7 +18,10 @@ __all__ = [
     "PromptPool",
     "ReplayBuffer",
     "StreamingLDA",
+    "accelerate",
     "batch_norm_act",
     "batch_segments",
+    "conv_norm_act",
     "grow_linear",
+    "is_accelerated",
 ]

@@ -124,13 +124,18 @@ def _uses_batch_statistics(norm: BatchNorm) -> bool:
     return norm.training or norm.running_mean is None
 
 
+def runs_torchs_forward(norm: BatchNorm) -> bool:
+    """Whether neither the layer's class nor the layer itself has a `forward` of its own."""
+    state = vars(norm)
+    replaced = state[_REPLACED] if _SIZES in state else state.get("forward")
+    return replaced is None and type(norm).forward is BatchNorm.forward
+
+
 def _can_fuse(norm: BatchNorm, inputs: Tensor) -> bool:
     """Whether the op computes what the layer's `forward` would, and can be differentiated here."""
-    replaced = getattr(norm, _REPLACED) if hasattr(norm, _SIZES) else vars(norm).get("forward")
     return (
         _uses_batch_statistics(norm)
-        and type(norm).forward is BatchNorm.forward
-        and replaced is None
+        and runs_torchs_forward(norm)
         and type(inputs) is Tensor
         and inputs.numel() > 0
         and not torch_private.in_forward_mode()

@@ -6,7 +6,8 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+
+from clkernels.nn.acceleration import Accelerating
 
 Prefix = tuple[Tensor, Tensor]
 """Keys and values, each [B, length, heads × head width]."""
@@ -50,7 +51,7 @@ class PrefixViT(nn.Module):
             hook = self.vit.blocks[-1].register_forward_pre_hook(attention.keep_first_token)
             with hook, attention:
                 tokens = self.vit.forward_features(images)
-        elif pairs:
+        elif pairs or not torch.compiler.is_compiling():
             with attention:
                 tokens = self.vit.forward_features(images)
         else:
@@ -87,8 +88,8 @@ class PrefixViT(nn.Module):
         )
 
 
-class _Prefixing(TorchFunctionMode):
-    """Puts each block's prefix before the keys and values of its attention."""
+class _Prefixing(Accelerating):
+    """Puts each block's prefix before the keys and values of its attention, and accelerates."""
 
     def __init__(self, prefixes: Mapping[int, Prefix]) -> None:
         super().__init__()
@@ -116,12 +117,12 @@ class _Prefixing(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is not F.scaled_dot_product_attention:
-            return func(*args, **kwargs)
+            return super().__torch_function__(func, types, args, kwargs)
         extra = [self.prefixes[self.calls]] if self.calls in self.prefixes else []
         extra += self.dropped
         self.calls += 1
         if not extra:
-            return func(*args, **kwargs)
+            return super().__torch_function__(func, types, args, kwargs)
         queries, *unprefixed = args[:3]
         keys, values = (
             torch.cat([*(_by_head(pair[side], tensor) for pair in extra), tensor], 2)
@@ -130,7 +131,7 @@ class _Prefixing(TorchFunctionMode):
         if (mask := kwargs.get("attn_mask")) is not None:
             added = keys.shape[2] - unprefixed[0].shape[2]
             kwargs = kwargs | {"attn_mask": F.pad(mask, (added, 0), value=mask.dtype == torch.bool)}
-        return func(queries, keys, values, *args[3:], **kwargs)
+        return super().__torch_function__(func, types, (queries, keys, values, *args[3:]), kwargs)
 
 
 def _by_head(prefix: Tensor, like: Tensor) -> Tensor:

@@ -174,6 +174,17 @@ def check_floats(device: torch.device, **tensors: Tensor | None) -> set[torch.dt
     return {tensor.dtype for tensor in given.values()}
 
 
+def check_one_dtype(**tensors: Tensor | None) -> None:
+    """Floating-point tensors of the first one's dtype and device."""
+    first, leading = next(iter(tensors.items()))
+    assert leading is not None
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            check_tensor(name, tensor, leading.device)
+            if tensor.dtype is not leading.dtype:
+                raise TypeError(f"{name} is {tensor.dtype}, but {first} is {leading.dtype}")
+
+
 def check_dimensions(name: str, tensor: Tensor, **sizes: int | None) -> None:
     """The keywords name the dimensions in their order. None allows any size."""
     wanted = sizes.values()

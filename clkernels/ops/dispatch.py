@@ -44,6 +44,8 @@ class Kernels:
 
     op: str
     by_backend: Mapping[str, Callable[..., Any]]
+    dtypes: Collection[torch.dtype] = frozenset(DTYPE_CODES)
+    """Those that its fused kernels take."""
     _defaults: dict[tuple[object, ...], str] = field(default_factory=dict, init=False, repr=False)
     _retired: dict[tuple[str, str, int], str] = field(default_factory=dict, init=False, repr=False)
 
@@ -65,11 +67,22 @@ class Kernels:
 
         It returns None if the op itself must be called.
         """
-        if not shortcuts.may_take(tensor) or (_forced or self._default(_CPU, ())) != "cpu":
+        if not shortcuts.may_take(tensor) or not self.serves_cpu():
             return None
         if (result := function(*arguments)) is not None:
             self._record("cpu")
         return result
+
+    def serves_cpu(self) -> bool:
+        """Whether the C++ kernel is built, and `use_backend` has named no other."""
+        return (_forced or self._default(_CPU, ())) == "cpu"
+
+    def is_forced_for(self, tensor: torch.Tensor) -> bool:
+        """Whether `use_backend` has named one of this op's backends, for a call on the CPU.
+
+        Under autocast the op is torch's own function, whose precision the caller has asked for.
+        """
+        return _forced in self.by_backend and tensor.is_cpu and not torch.is_autocast_enabled("cpu")
 
     def is_fused(self, device: torch.device, dtype: torch.dtype) -> bool:
         """Whether a call would get a fused kernel, or a backend that `use_backend` has named."""
@@ -117,7 +130,7 @@ class Kernels:
         return retired or _missing(backend, device)
 
     def _fastest(self, device: torch.device, dtypes: Collection[torch.dtype]) -> str:
-        if not all(map(DTYPE_CODES.__contains__, dtypes)):
+        if not all(map(self.dtypes.__contains__, dtypes)):
             return "reference"
         obstacles = []
         for backend in self._fused_for(device):
@@ -140,7 +153,7 @@ class Kernels:
         if DEVICE_TYPES[backend] != device.type:
             return f"the tensors are on {device}"
         for dtype in dtypes:
-            if dtype not in DTYPE_CODES:
+            if dtype not in self.dtypes:
                 return f"the fused kernels do not take {dtype}"
         return None
 

@@ -13,6 +13,7 @@ from clkernels.backends.reference.gradient_squares import Geometry
 from clkernels.ops import checks, layout
 from clkernels.ops.dispatch import family
 from clkernels.ops.library import define
+from clkernels.ops.linear import product
 
 _NAME = "accumulate_gradient_squares_"
 _KERNELS = family(reference, native, [_NAME])[_NAME]
@@ -90,7 +91,7 @@ def _run(
         else:
             # With one token a sample, the square of a product is the product of the squares.
             x, g = (t.flatten(1).to(total.dtype).square() for t in (inputs, grad_output))
-            staged.addmm_(g.T, x)
+            product(g.T, x, staged, staged)
     layout.write_back([total], [staged])
 
 

@@ -13,6 +13,7 @@ from clkernels.ops.kfac_eigen import check_rank, eigenpairs, is_truncated
 from clkernels.ops.kfac_low_rank import layer_step, noise_count
 from clkernels.ops.kfac_workspace import Layout, noise_space, plan
 from clkernels.ops.library import as_list, as_scalar, define
+from clkernels.ops.linear import product
 
 _KERNELS = Kernels("kfac_ascent_", ascent.BACKENDS)
 Tensors = list[Tensor]
@@ -171,13 +172,13 @@ def _run(
         products = list(zip(a_stacks, g_stacks, first.stacks, second.stacks, strict=True))
         torch._foreach_copy_(first.parts, grads + bias_grads)
         for a, g, rotated, half in products:
-            torch.matmul(torch.matmul(g.mT, rotated, out=half), a, out=rotated)
+            _multiply(_multiply(g.mT, rotated, half), a, rotated)
         second.flat.zero_()
         operands = [second.matrices, first.matrices, layout.contiguous(scales), []]
         state = rng.clone()
         kernel(operands, [lr, damping, temperature], state, False)
         for a, g, half, update in products:
-            torch.matmul(torch.matmul(g, update, out=half), a.mT, out=update)
+            _multiply(_multiply(g, update, half), a.mT, update)
         _add(kernel, params + biases, second.parts, rng)
         rng.copy_(state)
 
@@ -223,6 +224,10 @@ def _layer_by_layer(
         parts = [step[:, :width].view(param.shape), *step[:, width:].T]
         _add(kernel, targets, parts, states[layer])
     rng[1] += 1
+
+
+def _multiply(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
+    return product(left, right, out) if out.dim() == 2 else torch.bmm(left, right, out=out)
 
 
 def _stacked(vectors: Tensors, layers: list[int], dtype: torch.dtype) -> Tensor:

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from clkernels.ops import checks
+from clkernels.ops.linear import product
 
 # The Krylov space has at least this many blocks and dimensions. A block is a little wider than the
 # rank, since the last vectors of a block converge slowly.
@@ -46,19 +47,19 @@ def _largest(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
         return torch.randn(size, width, generator=generator, device="cpu").to(matrix)
 
     basis, projected = matrix.new_empty(size, dimensions), matrix.new_zeros(dimensions, dimensions)
-    block = matrix @ random_block()
+    block = product(matrix, random_block())
     for start in range(0, dimensions, width):
         # A factor of low rank runs out of new directions. The small random part supplies some.
         block = F.normalize(block, dim=0, eps=1e-300) + 1e-11 * random_block()
         earlier = basis[:, :start]
         for _ in range(2 if start else 1):
-            block = torch.linalg.qr(block - earlier @ (earlier.T @ block)).Q
+            block = torch.linalg.qr(block - product(earlier, product(earlier.T, block))).Q
         stop = start + width
         basis[:, start:stop] = block
-        block = matrix @ block
-        projected[start:stop, :stop] = block.T @ basis[:, :stop]
+        block = product(matrix, block)
+        projected[start:stop, :stop] = product(block.T, basis[:, :stop])
     values, vectors = torch.linalg.eigh(projected)  # reads the lower triangle only
-    return values[-rank:], basis @ vectors[:, -rank:]
+    return values[-rank:], product(basis, vectors[:, -rank:])
 
 
 def is_truncated(vectors: Tensor) -> bool:

@@ -9,6 +9,7 @@ Each factor thus costs two thin products, with or without noise.
 import torch
 from torch import Tensor
 
+from clkernels.ops import linear
 from clkernels.ops.kfac_eigen import is_truncated
 
 
@@ -41,7 +42,7 @@ def layer_step(
         return noise[used - like.numel() : used].view(like.shape)
 
     def product(left: Tensor, right: Tensor) -> Tensor:
-        return left.to(product_dtype) @ right.to(product_dtype)
+        return linear.product(left.to(product_dtype), right.to(product_dtype))
 
     def correction(coordinates: Tensor, top: Tensor) -> Tensor:
         ratio = top / rest
@@ -49,7 +50,7 @@ def layer_step(
 
     def add_product_(total: Tensor, left: Tensor, right: Tensor, sign: int = 1) -> Tensor:
         if product_dtype is dtype:
-            return total.addmm_(left, right, alpha=sign)
+            return linear.product(left, right, total, total, sign)
         return total.add_(product(left, right), alpha=sign)
 
     grad = grad if thin_g else product(g.T, grad)
@@ -57,8 +58,8 @@ def layer_step(
     step = draw(grad).mul_(rest.sqrt()).addcmul_(grad, lr * rest)
     if thin_a and thin_g:
         rounded = step.to(product_dtype)
-        by_a, by_g = rounded @ a, g.T @ rounded
-        corner = correction(g.T @ by_a, inverse[:-1, :-1])
+        by_a, by_g = product(rounded, a), product(g.T, rounded)
+        corner = correction(product(g.T, by_a), inverse[:-1, :-1])
         by_a, by_g = correction(by_a, inverse[-1:, :-1]), correction(by_g, inverse[:-1, -1:])
         # The corrections of the two sides both reach into the corner, and are taken out of it.
         add_product_(add_product_(corner, by_g, a, -1), g.T, by_a, -1)

@@ -13,6 +13,7 @@ from clkernels.ops import checks
 from clkernels.ops.dispatch import family
 from clkernels.ops.ignoring import over_tokens
 from clkernels.ops.library import as_scalar, define, define_gradient, plain_gradients, savable
+from clkernels.ops.linear import linear
 
 _KERNELS = family(reference, native, ["scores", "loss", "predict"], "ova_")
 
@@ -198,10 +199,10 @@ class _LossGradient(torch.autograd.Function):
         by_features = by_weight = None
         with torch.autocast(features.device.type, enabled=False):
             if ctx.needs_input_grad[1]:
-                pulled = slopes @ reference.differences(weight, slopes.dtype)
+                pulled = linear(slopes, reference.differences(weight, slopes.dtype).T)
                 by_features = pulled.addcmul_(along * grad, features, value=-1)
             if ctx.needs_input_grad[2]:
-                inside = slopes.T @ features
+                inside = linear(slopes.T, features.T)
                 by_weight = torch.stack([inside, -inside], 1)
         return None, by_features, by_weight, *[None] * 4
 

@@ -30,6 +30,9 @@ CLK_INLINE T lesser(T a, T b) {
   return b < a ? b : a;
 }
 
+CLK_INLINE int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
+CLK_INLINE int64_t round_up(int64_t count, int64_t size) { return divide_up(count, size) * size; }
+
 struct OneLane {
   using Float = float;
   using Word = uint32_t;

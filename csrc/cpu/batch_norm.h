@@ -20,7 +20,7 @@ CLK_INLINE void for_each_band(const NormPiece& piece, ColumnWork column_work) {
     for (int64_t top = begin; top < end; top += kBand * period) {
       const int64_t bottom = lesser(top + kBand * period, end);
       for (int64_t column = 0; column < lesser(period, end - top); column += kLanes)
-        column_work(column, [&](auto work) __attribute__((always_inline)) {
+        column_work(column, [&](auto work) CLK_LAMBDA {
           int64_t index = top + column;
           for (; index + kLanes <= bottom; index += period) work(index);
           if (index < bottom) work(index, bottom - index);
@@ -94,9 +94,9 @@ CLK_INLINE Float through_relu(Float grad, Float output) { return output <= 0.0f 
 template <bool AllFloat32>
 static void sum_inputs(const NormTensors tensors, const NormPiece piece, double* sums) {
   const Stream<AllFloat32> inputs(tensors.inputs, tensors.dtype, piece);
-  for_each_band(piece, [&](int64_t column, auto each) __attribute__((always_inline)) {
+  for_each_band(piece, [&](int64_t column, auto each) CLK_LAMBDA {
     LaneSums lanes;
-    each([&](int64_t index, auto... count) __attribute__((always_inline)) {
+    each([&](int64_t index, auto... count) CLK_LAMBDA {
       const Float x = inputs.read(index, count...);
       lanes.add(x, x);
     });
@@ -109,9 +109,9 @@ static void write_outputs(const NormTensors tensors, const NormPiece piece) {
   const auto stream = [&](char* data) { return Stream<AllFloat32>(data, tensors.dtype, piece); };
   const auto inputs = stream(tensors.inputs), residual = stream(tensors.residual),
              result = stream(tensors.result);
-  for_each_band(piece, [&](int64_t column, auto each) __attribute__((always_inline)) {
+  for_each_band(piece, [&](int64_t column, auto each) CLK_LAMBDA {
     const NormColumn channel(piece, column);
-    each([&](int64_t index, auto... count) __attribute__((always_inline)) {
+    each([&](int64_t index, auto... count) CLK_LAMBDA {
       Float y = channel.normalized(inputs.read(index, count...));
       if (tensors.residual) y += residual.read(index, count...);
       if (tensors.relu) y = y < 0.0f ? Float{} : y;  // NaN stays, as in torch
@@ -126,10 +126,10 @@ static void sum_grads(const NormTensors tensors, const NormPiece piece, double* 
   const auto stream = [&](char* data) { return Stream<AllFloat32>(data, tensors.dtype, piece); };
   const auto inputs = stream(tensors.inputs), grads = stream(tensors.grad),
              output = stream(tensors.output), masked = stream(tensors.masked);
-  for_each_band(piece, [&](int64_t column, auto each) __attribute__((always_inline)) {
+  for_each_band(piece, [&](int64_t column, auto each) CLK_LAMBDA {
     const NormColumn channel(piece, column);
     LaneSums lanes;
-    each([&](int64_t index, auto... count) __attribute__((always_inline)) {
+    each([&](int64_t index, auto... count) CLK_LAMBDA {
       const Float x = inputs.read(index, count...);
       Float grad = grads.read(index, count...);
       if (tensors.output) {
@@ -150,9 +150,9 @@ static void write_input_grads(const NormTensors tensors, const NormPiece piece) 
   const auto inputs = stream(tensors.inputs), result = stream(tensors.result),
              grads = stream(tensors.masked ? tensors.masked : tensors.grad);
   const bool masks = tensors.relu && !tensors.masked;
-  for_each_band(piece, [&](int64_t column, auto each) __attribute__((always_inline)) {
+  for_each_band(piece, [&](int64_t column, auto each) CLK_LAMBDA {
     const NormColumn channel(piece, column);
-    each([&](int64_t index, auto... count) __attribute__((always_inline)) {
+    each([&](int64_t index, auto... count) CLK_LAMBDA {
       const Float x = inputs.read(index, count...);
       Float grad = grads.read(index, count...);
       if (masks) grad = through_relu(grad, channel.normalized(x));

@@ -2,7 +2,7 @@
 // summed over positions in registers and squared there, so the gradient never reaches memory.
 #pragma once
 
-#include "product.h"
+#include "rows.h"
 
 namespace clk::CLK_ISA {
 

@@ -2,16 +2,18 @@
 #include "kernels.h"
 
 #include "ascent.h"
+#include "attention.h"
 #include "batch.h"
 #include "batch_norm.h"
+#include "convolution.h"
 #include "dots.h"
 #include "etf.h"
+#include "gelu.h"
 #include "gradient_squares.h"
 #include "mixing.h"
 #include "ova.h"
 #include "penalty.h"
 #include "product.h"
-#include "projection.h"
 #include "prompts.h"
 #include "squares.h"
 
@@ -25,10 +27,12 @@ const CpuKernels kernels = {
     best_allowed_rows,
     divide_by_norm_rows,
     normalize_backward_rows,
-    product_rows,
-    difference_panels,
-    basis_panels,
-    project_rows,
+    multiply<float>,
+    multiply<double>,
+    transpose_rows<false, float>,
+    {kept_size, keep_filters, convolve, sum_filter_gradients},
+    attend,
+    gelu_elements,
     ova_scores_rows,
     ova_loss_rows,
     prompt_keys_rows,

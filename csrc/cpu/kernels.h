@@ -40,32 +40,104 @@ struct RowUpdate {
   int64_t columns;
 };
 
-constexpr int kPanel = 16;
+// One of the two strides is 1.
+template <class T>
+struct Strided {
+  T* data;
+  int64_t row_stride, column_stride;
 
-CLK_INLINE int64_t whole_panels(int64_t columns) { return (columns + kPanel - 1) / kPanel * kPanel; }
+  CLK_INLINE T* at(int64_t row, int64_t column) const { return data + row * row_stride + column * column_stride; }
+  CLK_INLINE Strided transposed() const { return {data, column_stride, row_stride}; }
+};
 
-// out = left × a matrix that is laid out as [columns / kPanel, depth, kPanel].
-struct PanelProduct {
-  const float *left, *panels;
-  int64_t left_stride, depth, columns;
+// out = scale × left × right + addend, where the last may be null, `out` itself, or one row.
+template <class T>
+struct Product {
+  Strided<const T> left, right;
+  T* out;
+  int64_t rows, depth, columns, out_stride;
+  const T* addend = nullptr;
+  int64_t addend_stride = 0;
+  T scale = 1;
+
+  CLK_INLINE Product part(int64_t top, int64_t height, int64_t first, int64_t width) const {
+    Product own = *this;
+    own.left.data = left.at(top, 0), own.right.data = right.at(0, first);
+    own.out += top * out_stride + first, own.rows = height, own.columns = width;
+    if (addend) own.addend += top * addend_stride + first;
+    return own;
+  }
+};
+
+// Memory that the calling thread keeps from call to call. kShared is for what other threads read too.
+enum class Room { kOperands, kResults, kShared, kCount };
+void* thread_room(Room, int64_t bytes);
+
+// Of dense fp32 images [samples, height, width, channels].
+struct ImageShape {
+  int64_t samples, height, width;
+};
+
+// 3 × 3 filters, whose nine taps are evenly spaced. The input's gradient is the convolution with
+// inputs and outputs exchanged, and with the taps running backwards.
+struct Filters {
+  const float* data;
+  int64_t inputs, outputs, input_stride, output_stride, tap_stride;
+};
+
+// The output becomes relu(output × scale + bias + residual). Each pointer may be null.
+struct Epilogue {
+  const float *scale, *bias, *residual;
+  bool relu;
+};
+
+// The most tiles of 4 × 4 pixels that are transformed at a time.
+constexpr int64_t kBlockTiles = 96;
+
+struct Convolution {
+  const float* images;
+  float* output;
+  ImageShape shape;
+  Filters filters;
+  Epilogue epilogue;
+  float* kept;  // all transformed filters, or null if each block transforms them as it goes
+};
+
+struct FilterGradient {
+  const float *images, *grads;
+  ImageShape shape;
+  int64_t inputs, outputs;
+  int64_t block;  // the most tiles at a time
+};
+
+struct ConvolutionKernels {
+  int64_t (*kept_size)(const Convolution&);
+  void (*keep_filters)(const Convolution&, int64_t share, int64_t shares);
+  void (*convolve)(const Convolution&, int64_t begin, int64_t end, int64_t share, int64_t shares);
+  void (*sum_filter_gradients)(const FilterGradient&, int64_t begin, int64_t end, int64_t share,
+                               int64_t shares, float* sums);
+};
+
+// Fp32 values [samples, heads, tokens, width], whose last stride is 1.
+struct Heads {
+  float* data;
+  int64_t sample_stride, head_stride, token_stride;
+};
+
+// In the forward pass the three gradients are null. In the backward pass `output` is its gradient.
+struct Attention {
+  Heads query, key, value, output, query_grad, key_grad, value_grad;
+  int64_t queries, keys, width;
+  float scale;
+};
+
+// `out` is the GELU of the inputs, or their gradient if `grads` is given.
+struct Gelu {
+  const float *inputs, *grads;
   float* out;
 };
 
-struct DifferencePanels {
-  const float* weight;
-  int64_t classes, depth;
-  float* panels;
-};
-
-// All are fp32, and all but the keys are dense.
-struct Projection {
-  const float *keys, *basis;
-  int64_t key_stride, rank, width;
-  float *transposed, *upright;  // the panels of the basis's transpose, and of the basis itself
-  float* out;
-};
-
-// `products` is features × (in − out), [rows, classes], and may have spare columns.
+// `products` is features × (in − out), [rows, classes].
 // It ends in a spare vector's worth of room.
 struct OvaRows {
   Matrix features;
@@ -198,10 +270,13 @@ struct CpuKernels {
   RowKernel<EtfLoss> etf_loss;
   RowKernel<BestAllowed> best_allowed;
   RowKernel<RowUpdate> divide_by_norm, normalize_backward;
-  RowKernel<PanelProduct> product;
-  RowKernel<DifferencePanels> difference_panels;
-  RowKernel<Projection> basis_panels;
-  void (*project)(const Projection&, int64_t begin, int64_t end, float* room);
+  void (*multiply_floats)(const Product<float>&);
+  void (*multiply_doubles)(const Product<double>&);
+  void (*transpose)(const float* from, int64_t from_stride, int64_t rows, int64_t columns, float* to,
+                    int64_t to_stride);
+  ConvolutionKernels convolution;
+  void (*attend)(const Attention&, int64_t sample, int64_t head);
+  RowKernel<Gelu> gelu;
   RowKernel<OvaScores> ova_scores;
   RowKernel<OvaLoss> ova_loss;
   RowKernel<PromptKeys> prompt_keys;

@@ -4,11 +4,13 @@
 
 #include "batch_norm_op.h"
 #include "batch_ops.h"
+#include "convolution_op.h"
 #include "gradient_squares_op.h"
 #include "list_ops.h"
 #include "row_ops.h"
 #include "shortcuts.h"
 #include "survey.h"
+#include "transformer_ops.h"
 
 PYBIND11_MODULE(_cpu, module) {
   const pybind11::call_guard<pybind11::gil_scoped_release> without_gil;
@@ -29,8 +31,12 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("divide_by_norm", clk::update_rows<&clk::CpuKernels::divide_by_norm>, without_gil);
   module.def("normalize_backward", clk::update_rows<&clk::CpuKernels::normalize_backward>,
              without_gil);
-  module.def("difference_panels", clk::difference_panels, without_gil);
-  module.def("project_keys", clk::project_keys, without_gil);
+  module.def("product", clk::product, without_gil);
+  module.def("transpose", clk::transpose, without_gil);
+  module.def("convolve", clk::convolve, without_gil);
+  module.def("filter_gradient", clk::filter_gradient, without_gil);
+  module.def("attention", clk::attention, without_gil);
+  module.def("gelu", clk::gelu, without_gil);
   module.def("ova_scores", clk::ova_scores, without_gil);
   module.def("ova_loss", clk::ova_loss, without_gil);
   module.def("prompt_keys", clk::prompt_keys, without_gil);
@@ -50,7 +56,7 @@ PYBIND11_MODULE(_cpu, module) {
       .def("draw", clk::shortcuts::draw)
       .def("add", clk::shortcuts::add);
   module.def("instruction_sets", clk::instruction_sets);
-  module.def("is_portable", [] { return clk::active == &clk::portable::kernels; });
+  module.def("outruns_blas", clk::outruns_blas);
   module.def("use_instruction_set", clk::use_instruction_set);
 #ifdef _OPENMP
   module.attr("threaded") = true;

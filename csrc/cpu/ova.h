@@ -36,7 +36,6 @@ CLK_INLINE void route(const OvaScores& task, int64_t row) {
     for (const int64_t stop = column + task.task_sizes[index]; column < stop; ++column)
       sums[column] = logits[column] + log_score;
   }
-  for (; column < task.classes; ++column) sums[column] = -INFINITY;
 }
 
 static void ova_scores_rows(const OvaScores& task, int64_t begin, int64_t end) {

@@ -1,7 +1,6 @@
 // Host side: the ops that work a row at a time.
 #pragma once
 
-#include <memory>
 #include <numeric>
 
 #include "threads.h"
@@ -52,68 +51,13 @@ void update_rows(MatrixArgument features, int64_t rows, int64_t width, uintptr_t
   for_each_row(active->*Kernel, task, rows, width + columns, threads);
 }
 
-// The rows that a fused product takes at a time. They are whole tiles of every instruction set.
-constexpr int64_t kHeight = 48;
-
-struct alignas(64) Panel {
-  float values[kPanel];
-};
-
-inline void project_keys(MatrixArgument keys, int64_t rows, int64_t width, uintptr_t basis,
-                         int64_t rank, uintptr_t out, int threads) {
-  const int64_t panels = divide_up(rank, kPanel), columns = divide_up(width, kPanel);
-  // It is kept between calls, since new pages would cost more than the products of a few keys.
-  thread_local std::vector<Panel> laid_out;
-  if (const size_t needed = panels * width + columns * rank; laid_out.size() < needed) laid_out.resize(needed);
-  const Projection task = {at(std::get<0>(keys)), at(basis), std::get<2>(keys), rank, width,
-                           laid_out[0].values, laid_out[panels * width].values, at(out)};
-  // Each thread takes an equal run of rows, in whole tiles.
-  const int64_t share = divide_up(rows, threads * kHeight / 2) * kHeight / 2;
-  // A thread must fetch the panels that the others laid out, which a few rows do not repay.
-  const bool is_large = rows > 2 * kHeight && rows * rank * width > 16 * kChunkSize;
-#pragma omp parallel num_threads(threads) if (is_large)
-  {
-#pragma omp for schedule(static)
-    for (int64_t panel = 0; panel < panels; ++panel) active->basis_panels(task, panel, panel + 1);
-    const std::unique_ptr<Panel[]> room(new Panel[kHeight * (panels + columns)]);
-#pragma omp for schedule(static) nowait
-    for (int64_t first = 0; first < rows; first += share)
-      for (int64_t top = first, end = lesser(first + share, rows); top < end; top += kHeight)
-        active->project(task, top, lesser(top + kHeight, end), room[0].values);
-  }
-}
-
-inline void difference_panels(uintptr_t weight, int64_t classes, int64_t depth, uintptr_t panels,
-                              int threads) {
-  for_each_row(active->difference_panels, {at(weight), classes, depth, at(panels)},
-               (classes + kPanel - 1) / kPanel, kPanel * depth, threads);
-}
-
-// With `panels` in place of `products`, these are made a few rows at a time, just before they are read.
 inline void ova_scores(MatrixArgument features, int64_t rows, int64_t width, uintptr_t products,
                        int64_t classes, float temperature, const std::vector<int64_t>& task_sizes,
-                       uintptr_t scores, MatrixArgument logits, uintptr_t winners,
-                       uintptr_t panels, int threads) {
+                       uintptr_t scores, MatrixArgument logits, uintptr_t winners, int threads) {
   const OvaScores task = {{matrix(features), width, at(products), classes, temperature},
                           task_sizes.data(), int64_t(task_sizes.size()), at(scores), matrix(logits),
                           at<int64_t>(winners)};
-  if (!panels) return for_each_row(active->ova_scores, task, rows, width + classes, threads);
-#pragma omp parallel num_threads(threads)
-  {
-    std::vector<Panel> room(kHeight * classes / kPanel + 1);  // reused, so it stays in the cache
-#pragma omp for schedule(dynamic, 2)
-    for (int64_t top = 0; top < rows; top += kHeight) {
-      OvaScores own = task;
-      own.features.data += top * task.features.row_stride * sizeof(float);
-      own.products = reinterpret_cast<float*>(room.data());
-      own.scores += top * task.tasks;
-      if (winners) own.logits.data += top * task.logits.row_stride * sizeof(float), own.winners += top;
-      const PanelProduct product = {reinterpret_cast<const float*>(own.features.data), at(panels),
-                                    own.features.row_stride, width, classes, own.products};
-      active->product(product, 0, lesser(kHeight, rows - top));
-      active->ova_scores(own, 0, lesser(kHeight, rows - top));
-    }
-  }
+  for_each_row(active->ova_scores, task, rows, width + classes, threads);
 }
 
 inline void ova_loss(MatrixArgument features, int64_t rows, int64_t width, uintptr_t products,

@@ -23,15 +23,11 @@ struct Row {
 };
 
 // Calls work(column) for each whole vector, and work(column, count) for the rest.
-template <class Work>
+template <class T = float, class Work>
 CLK_INLINE void for_each_vector(int64_t width, Work work) {
   int64_t column = 0;
-  for (; column + kLanes <= width; column += kLanes) work(column);
+  for (; column + kLanesOf<T> <= width; column += kLanesOf<T>) work(column);
   if (column < width) work(column, width - column);
-}
-
-CLK_INLINE void store(float* address, Float values, int64_t count) {
-  memcpy(address, &values, size_t(count) * sizeof(float));
 }
 
 // A row of zeros has cosine 0 and gradient 0.

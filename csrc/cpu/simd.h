@@ -11,6 +11,9 @@
 #include <immintrin.h>
 #endif
 
+// Marks a lambda that must be inlined, so that its vectors stay in registers.
+#define CLK_LAMBDA __attribute__((always_inline))
+
 namespace clk::CLK_ISA {
 
 #if defined(__AVX512F__)
@@ -26,6 +29,16 @@ typedef uint32_t Word __attribute__((vector_size(4 * kLanes)));
 typedef int32_t SignedWord __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t HalfWord __attribute__((vector_size(2 * kLanes)));
 using EachLane = std::make_integer_sequence<uint32_t, kLanes>;
+
+// A register of floats or of doubles.
+template <class T>
+struct Register {
+  typedef T Vector __attribute__((vector_size(4 * kLanes)));
+};
+template <class T>
+using VectorOf = typename Register<T>::Vector;
+template <class T>
+constexpr int kLanesOf = 4 * kLanes / sizeof(T);
 
 struct Simd {
   using Float = CLK_ISA::Float;
@@ -89,9 +102,9 @@ CLK_INLINE Word lane_numbers(std::integer_sequence<uint32_t, Lane...>) {
 template <uint32_t First, class Vector, uint32_t... Lane>
 CLK_INLINE Vector zip(Vector a, Vector b, std::integer_sequence<uint32_t, Lane...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
+  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * sizeof...(Lane))...);
 #else
-  return __builtin_shuffle(a, b, Word{(First + Lane / 2 + Lane % 2 * kLanes)...});
+  return __builtin_shuffle(a, b, decltype(a < b){(First + Lane / 2 + Lane % 2 * sizeof...(Lane))...});
 #endif
 }
 
@@ -120,6 +133,42 @@ CLK_INLINE void store(void* address, Vector vector) {
   memcpy(address, &vector, sizeof(Vector));
 }
 
+// The first `count` elements of a vector; the other lanes are zero. Nothing past them is touched.
+template <class T>
+CLK_INLINE VectorOf<T> load_first(const T* address, int64_t count) {
+  [[maybe_unused]] const uint32_t words = uint32_t(count * sizeof(T) / 4);
+#if defined(__AVX512F__)
+  return VectorOf<T>(_mm512_maskz_loadu_ps(__mmask16((1u << words) - 1), address));
+#elif defined(__AVX2__)
+  const __m256i mask = __m256i(lane_numbers(EachLane{}) < words);
+  return VectorOf<T>(_mm256_maskload_ps(reinterpret_cast<const float*>(address), mask));
+#else
+  VectorOf<T> values = {};
+  for (int lane = 0; lane < kLanesOf<T>; ++lane) values[lane] = lane < count ? address[lane] : T(0);
+  return values;
+#endif
+}
+
+template <class T, class... Count>
+CLK_INLINE VectorOf<T> load_vector(const T* address, Count... count) {
+  if constexpr (sizeof...(count)) return load_first(address, count...);
+  else return load<VectorOf<T>>(address);
+}
+
+template <class T>
+CLK_INLINE void store(T* address, VectorOf<T> values, int64_t count) {
+  [[maybe_unused]] const uint32_t words = uint32_t(count * sizeof(T) / 4);
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(address, __mmask16((1u << words) - 1), __m512(values));
+#elif defined(__AVX2__)
+  const __m256i mask = __m256i(lane_numbers(EachLane{}) < words);
+  _mm256_maskstore_ps(reinterpret_cast<float*>(address), mask, __m256(values));
+#else
+  for (int lane = 0; lane < kLanesOf<T>; ++lane)
+    if (lane < count) address[lane] = values[lane];
+#endif
+}
+
 CLK_INLINE Float load_floats(const void* address, Dtype dtype) {
   if (dtype == Dtype::kFloat32) return load<Float>(address);
   return widen<Simd>(__builtin_convertvector(load<HalfWord>(address), Word), dtype);
@@ -127,9 +176,26 @@ CLK_INLINE Float load_floats(const void* address, Dtype dtype) {
 
 // Fewer elements than a vector holds; the other lanes are zero.
 CLK_INLINE Float load_floats(const void* address, Dtype dtype, int64_t count) {
+  if (dtype == Dtype::kFloat32) return load_first(static_cast<const float*>(address), count);
   char padded[sizeof(Float)] = {};
   memcpy(padded, address, size_t(count) * width_of(dtype));
   return load_floats(padded, dtype);
+}
+
+template <class Vector, int Side>
+CLK_INLINE void transpose(Vector (&square)[Side]) {
+  constexpr std::make_integer_sequence<uint32_t, Side> each_lane;
+  CLK_UNROLL
+  for (int pass = 1; pass < Side; pass *= 2) {
+    Vector zipped[Side];
+    CLK_UNROLL
+    for (int row = 0; row < Side / 2; ++row) {
+      zipped[2 * row] = zip<0>(square[row], square[row + Side / 2], each_lane);
+      zipped[2 * row + 1] = zip<Side / 2>(square[row], square[row + Side / 2], each_lane);
+    }
+    CLK_UNROLL
+    for (int row = 0; row < Side; ++row) square[row] = zipped[row];
+  }
 }
 
 CLK_INLINE float sum_lanes(Float x) {

@@ -37,7 +37,15 @@ inline void use_instruction_set(const std::string& name) {
   throw std::invalid_argument("this processor cannot run " + name);
 }
 
-inline int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
+// MKL, which torch multiplies with, does not use AVX-512 on AMD's processors. On all others it is at
+// the peak already.
+inline bool outruns_blas() {
+#ifdef CLK_X86
+  return supported().front().first == "avx512" && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
 
 // Long enough for the prefetcher to pay off, short enough to share a small model among threads.
 constexpr int32_t kChunkSize = 32768;

@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import clkernels as ck
-from clkernels.backends.native import ova as native
 from clkernels.ops import checks
 from tests.helpers import (
     DTYPES,
@@ -58,11 +57,8 @@ def check_predictions(features, weight, logits, sizes, temperature=0.05):
     assert found.tolist() == totals.argmax(1).tolist()
 
 
-@given(**CASES, fewest_own_rows=st.sampled_from([0, 256]))
-def test_scores_and_predictions_match_float64(
-    row_device, monkeypatch, rows, sizes, width, dtypes, layouts, fewest_own_rows
-):
-    monkeypatch.setattr(native, "_FEWEST_OWN_ROWS", fewest_own_rows)
+@given(**CASES)
+def test_scores_and_predictions_match_float64(row_device, rows, sizes, width, dtypes, layouts):
     *inputs, _ = problem(row_device, rows, sizes, width, dtypes, layouts)
     found, exact = ck.ova_scores(*inputs, sizes, temperature=0.1), [*map(wide, inputs)]
     assert found.dtype == torch.float32

@@ -37,11 +37,10 @@ def test_many_tiles_under_autocast(row_device):
 @pytest.mark.not_interpreted
 @pytest.mark.parametrize(
     ("count", "rank", "width"),
-    [(97, 16, 64), (49, 17, 65), (145, 63, 200), (8, 5, 19), (7, 5, 19), (9, 260, 800)],
+    [(97, 16, 64), (49, 17, 65), (145, 63, 200), (8, 5, 19), (7, 5, 19), (29, 260, 800)],
 )
 @pytest.mark.parametrize("threads", [1, 3])
 def test_edges_of_tiles_and_of_threads(row_device, count, rank, width, threads):
-    """The last two have too few keys and too large a basis for the CPU's fused kernel."""
     keys = torch.randn(count, width + 3).to(row_device)[:, :width]
     basis = torch.linalg.qr(torch.randn(width, rank)).Q.T.to(row_device)
     before = torch.get_num_threads()

@@ -1,9 +1,10 @@
-"""`torch.mm` between fused row kernels. Its `out=` form is never autocast."""
+"""Matrix products between fused row kernels."""
 
 import torch
 from torch import Tensor
 
 from clkernels.backends.native import modules
+from clkernels.backends.native.product import product
 from clkernels.backends.native.table import matrix, with_dense_rows
 
 # The most scores held at a time: 32 MB, and enough rows for the product to run at full speed.
@@ -53,7 +54,7 @@ def classify(features: Tensor, vertices: Tensor, mask: Tensor | None) -> Tensor:
     for top in range(0, rows, height):
         block = features[top : top + height].float()
         modules.load("cpu").best_allowed(
-            torch.mm(block, columns, out=workspace[: len(block)]).data_ptr(),
+            product(block, columns, workspace[: len(block)]).data_ptr(),
             len(block),
             classes,
             *((0, 0) if mask is None else (mask[top].data_ptr(), mask.stride(0))),
@@ -73,7 +74,7 @@ def logits_backward(grad: Tensor, features: Tensor, vertices: Tensor) -> Tensor:
 
 
 def _product_then(kernel: str, left: Tensor, right: Tensor, features: Tensor) -> Tensor:
-    out = torch.mm(left.float(), right.float(), out=features.new_empty(len(left), right.shape[1]))
+    out = product(left.float(), right.float())
     getattr(modules.load("cpu"), kernel)(
         matrix(features), *features.shape, out.data_ptr(), out.shape[1], torch.get_num_threads()
     )

@@ -1,4 +1,4 @@
-"""One product, then one fused pass. The `out=` form of `torch.mm` is never autocast."""
+"""One product, then one fused pass."""
 
 from typing import Any
 
@@ -6,38 +6,28 @@ import torch
 from torch import Tensor
 
 from clkernels.backends.native import modules
+from clkernels.backends.native.product import product
 from clkernels.backends.native.table import address, matrix, with_dense_rows
 from clkernels.backends.reference.ova import differences
 
-_PANEL = 16  # `kPanel` of csrc/cpu/kernels.h, and the most that a kernel reads past the end
-# The kernel's own product needs rows to repay laying the weights out, and those in its cache.
-_FEWEST_OWN_ROWS, _MOST_OWN_WEIGHTS = 256, 200_000
+_SPARE = 16  # the most that a kernel reads past the end of the products
 
 
 def _products(features: Tensor, weight: Tensor) -> Tensor:
     rows, classes = features.shape[0], weight.shape[0]
-    room = features.new_empty(rows * classes + _PANEL).resize_(rows, classes)
-    return torch.mm(features, differences(weight).T, out=room)
+    room = features.new_empty(rows * classes + _SPARE).resize_(rows, classes)
+    return product(features, differences(weight).T, room)
 
 
-def _panels(features: Tensor, weight: Tensor) -> Tensor | None:
-    """None where BLAS is the quicker, as it always is without wide vectors."""
-    small = len(weight) * weight.shape[2] <= _MOST_OWN_WEIGHTS
-    if not small or len(features) < _FEWEST_OWN_ROWS or modules.load("cpu").is_portable():
-        return None
-    weight, (classes, _, width) = weight.float().contiguous(), weight.shape
-    panels = features.new_empty(-(-classes // _PANEL), width, _PANEL)
-    modules.load("cpu").difference_panels(
-        address(weight), classes, width, address(panels), torch.get_num_threads()
-    )
-    return panels
-
-
-def _rows(
-    features: Tensor, products: Tensor | None, columns: int, temperature: Tensor
-) -> tuple[Any, ...]:
+def _rows(features: Tensor, products: Tensor, temperature: Tensor) -> tuple[Any, ...]:
     """`OvaRows` of csrc/cpu/kernels.h, with the number of rows."""
-    return matrix(features), *features.shape, address(products), columns, float(temperature)
+    return (
+        matrix(features),
+        *features.shape,
+        address(products),
+        products.shape[1],
+        float(temperature),
+    )
 
 
 def _route(
@@ -49,17 +39,14 @@ def _route(
     winners: Tensor | None = None,
 ) -> Tensor:
     features = with_dense_rows(features.float())
-    panels = _panels(features, weight)
-    products = _products(features, weight) if panels is None else None
-    columns = len(weight) if panels is None else _PANEL * len(panels)
+    products = _products(features, weight)
     scores = features.new_empty(len(features), len(task_sizes))
     modules.load("cpu").ova_scores(
-        *_rows(features, products, columns, temperature),
+        *_rows(features, products, temperature),
         task_sizes,
         address(scores),
         matrix(logits),
         address(winners),
-        address(panels),
         torch.get_num_threads(),
     )
     return scores
@@ -88,7 +75,7 @@ def loss(
     slopes, along = _products(features, weight), features.new_empty(len(features), 1)
     losses = features.new_empty((len(features),) if scale is None else ())
     modules.load("cpu").ova_loss(
-        *_rows(features, slopes, len(weight), temperature),
+        *_rows(features, slopes, temperature),
         address(labels),
         float(positive),
         1.0 if scale is None else scale,

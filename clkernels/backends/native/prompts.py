@@ -1,10 +1,11 @@
-"""`torch.mm` between fused row kernels. Its `out=` form is never autocast."""
+"""Matrix products between fused row kernels."""
 
 import torch
 from torch import Tensor
 
 from clkernels.backends import mixing
 from clkernels.backends.native import modules
+from clkernels.backends.native.product import product
 from clkernels.backends.native.projection import project_keys
 from clkernels.backends.native.table import address, matrix
 from clkernels.backends.reference.prompts import Pool, Saved
@@ -42,7 +43,7 @@ def prompt_mix(pool: Pool) -> tuple[Tensor, Saved]:
 
 def _against(queries: Tensor, keys: Tensor) -> Tensor:
     dots = queries.new_empty(len(queries), *keys.shape[:2])
-    torch.mm(queries, keys.flatten(0, 1).T, out=dots.flatten(1))
+    product(queries, keys.flatten(0, 1).T, dots.flatten(1))
     return dots
 
 
@@ -77,7 +78,7 @@ def prompt_mix_backward(by_cosines: Tensor, pool: Pool, saved: Saved) -> tuple[T
 
     def over_batch(weights: Tensor, values: Tensor) -> Tensor:
         sums = fresh.new_empty(fresh.shape)
-        torch.mm(weights.flatten(1).T, values, out=sums.flatten(0, 1))
+        product(weights.flatten(1).T, values, sums.flatten(0, 1))
         return sums
 
     if pool.attention is None:

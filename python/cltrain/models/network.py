@@ -80,7 +80,7 @@ class Network:
     def __init__(
         self, model: nn.Module, example: Tensor, dtype: torch.dtype = torch.float32
     ) -> None:
-        self.model = model
+        self.model = ck.nn.accelerate(model)
         self.example = example
         self.dtype = dtype
         """The precision of the passes within a step."""
@@ -279,7 +279,7 @@ class Network:
         """A copy in eval mode, whose parameters get no gradient."""
         self._width()  # an activation that the model keeps can be copied only without its graph
         twin = copy.deepcopy(self)
-        twin.model.requires_grad_(False)
+        ck.nn.accelerate(twin.model.requires_grad_(False))
         return twin
 
     def _width(self) -> int:

@@ -40,8 +40,8 @@ class Block(nn.Module):
 
     def _fused(self, inputs: Tensor) -> Tensor:
         convolution, norm = self.second
-        hidden = convolution(self.first(inputs))
-        return ck.nn.batch_norm_act(norm, hidden, self.relu, self.shortcut(inputs))
+        hidden = self.first(inputs)
+        return ck.nn.conv_norm_act(convolution, norm, hidden, self.relu, self.shortcut(inputs))
 
 
 def resnet18(channels: int, classes: int, width: int) -> nn.Module:

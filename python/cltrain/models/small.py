@@ -11,7 +11,7 @@ from cltrain.errors import InputError
 
 
 class FusedSequential(nn.Sequential):
-    """An `nn.Sequential` that runs each `nn.BatchNorm2d` and a ReLU after it as one op."""
+    """An `nn.Sequential` that fuses a convolution with the BatchNorm and the ReLU after it."""
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
@@ -25,9 +25,10 @@ class FusedSequential(nn.Sequential):
         layers = list(self)
         while layers:
             layer = layers.pop(0)
-            if isinstance(layer, nn.BatchNorm2d):
+            if layers and isinstance(layers[0], nn.BatchNorm2d):
+                norm = layers.pop(0)
                 relu = layers.pop(0) if layers and isinstance(layers[0], nn.ReLU) else None
-                inputs = ck.nn.batch_norm_act(layer, inputs, relu)
+                inputs = ck.nn.conv_norm_act(layer, norm, inputs, relu)
             else:
                 inputs = layer(inputs)
         return inputs

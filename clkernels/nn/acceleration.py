@@ -1,0 +1,171 @@
+"""Sending a model's convolutions, products, attention and GELU to the CPU kernels.
+
+A layer keeps its class, its `forward` and its hooks. It is only called within a mode, which sees
+the torch functions that the layer calls and replaces those for which a kernel is faster.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from clkernels import torch_private
+from clkernels.ops import convolution, linear, transformer
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# A smaller layer would lose more in each small call than it could win in a large one.
+_LEAST_WEIGHTS = 1 << 15
+# Older versions of torch lack it, and there `nn.MultiheadAttention` stays as it is.
+_LOOK_INSIDE = getattr(torch.overrides, "redispatch_function", None)
+
+
+def accelerate(model: Model, enabled: bool = True) -> Model:
+    """Makes the model faster on the CPU in fp32, in place, and returns it.
+
+    Its 3 × 3 convolutions, linear layers, attention and GELU go to our kernels wherever those are
+    faster. The results are equal to rounding. Nothing is kept between calls, so weights may be
+    changed in any way. Copies and pickles are plain models, and `torch.compile`, export and the
+    Fisher see plain layers.
+
+    Args:
+        model: any module. Call this again after adding layers, or moving it from a GPU to the CPU.
+        enabled: False puts the model back as it was.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    enabled = enabled and all(param.is_cpu for param in model.parameters())
+    for module in model.modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            continue
+        call = torch_private.call_override(module)
+        if call is None and enabled and _may_gain(module):
+            torch_private.override_call(module, _AcceleratedCall(module))
+        elif isinstance(call, _AcceleratedCall) and not enabled:
+            torch_private.override_call(module, None)
+    return model
+
+
+def is_accelerated(model: nn.Module) -> bool:
+    """Whether `accelerate` has taken on any layer of the model."""
+    calls = map(torch_private.call_override, model.modules())
+    return any(isinstance(call, _AcceleratedCall) for call in calls)
+
+
+def _may_gain(module: nn.Module) -> bool:
+    """A wrong guess costs time only. Other packages' layers are known by their names."""
+    name = type(module).__name__
+    if isinstance(module, nn.Conv2d):
+        return module.kernel_size == (3, 3) and module.stride == (1, 1) and module.groups == 1
+    if isinstance(module, nn.Linear):
+        return module.in_features * module.out_features >= _LEAST_WEIGHTS
+    return name == "Conv1D" or name.endswith("Attention") or "GELU" in name
+
+
+class _AcceleratedCall:
+    def __init__(self, module: nn.Module) -> None:
+        self.module = weakref.ref(module)  # A cycle would keep a deleted model's memory.
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self.module()
+        first = args[0] if args else None
+        if torch.compiler.is_compiling() or (type(first) is Tensor and first.is_nested):
+            return torch_private.call_as_usual(module, *args, **kwargs)
+        with Accelerating():
+            return torch_private.call_as_usual(module, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Becomes None in a layer that copies its attributes itself, as a parametrized one does."""
+        return type(None), ()
+
+
+class Accelerating(TorchFunctionMode):
+    """Within it, kernels replace torch's functions where they are faster.
+
+    Under any other mode it passes each call on, so of nested ones the outermost does the replacing.
+    """
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if (
+            func is F.multi_head_attention_forward
+            and _LOOK_INSIDE
+            and not torch_private.calls_are_watched()
+        ):
+            with self:  # torch's attention layer is one function, which calls those below.
+                return _LOOK_INSIDE(func, types, args, kwargs)
+        if (replacement := _REPLACEMENTS.get(func)) is None or torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        result = replacement(*args, **kwargs)
+        return func(*args, **kwargs) if result is None else result
+
+
+# Each of these has the signature of torch's function, and returns None to leave the call to that.
+
+
+def _conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor | None:
+    if keeps_size(stride, padding, dilation, groups) and convolution.is_faster(input, weight, bias):
+        return convolution.OP(input, weight, bias)
+    return None
+
+
+def keeps_size(stride: Any, padding: Any, dilation: Any, groups: int) -> bool:
+    """Whether these are the options of `conv3x3`."""
+    ones = 1, (1, 1), [1, 1]
+    return groups == 1 and stride in ones and dilation in ones and padding in (*ones, "same")
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    return linear.OP(input, weight, bias) if linear.is_faster(input, weight, bias) else None
+
+
+def _addmm(*args: Any, **options: Any) -> Tensor | None:
+    """The `Conv1D` of transformers is a linear layer that calls addmm(bias, input, weight)."""
+    if options or len(args) != 3 or args[1].dim() != 2 or args[2].dim() != 2:
+        return None
+    return _linear(args[1], args[2].T, args[0])
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    is_plain = attn_mask is None and not dropout_p and not is_causal
+    if is_plain and transformer.attention_is_faster(query, key, value):
+        return transformer.attention(query, key, value, scale)
+    return None
+
+
+def _gelu(input: Tensor, **options: Any) -> Tensor | None:
+    is_exact = options in ({}, {"approximate": "none"})
+    return transformer.gelu(input) if is_exact and transformer.gelu_is_faster(input) else None
+
+
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    F.conv2d: _conv2d,
+    F.linear: _linear,
+    torch.addmm: _addmm,
+    F.scaled_dot_product_attention: _attention,
+    F.gelu: _gelu,
+}

@@ -1,0 +1,64 @@
+"""A convolution with the BatchNorm after it, which in eval mode is folded into its last pass."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from clkernels import torch_private
+from clkernels.nn import acceleration
+from clkernels.nn.batch_norm import batch_norm_act, runs_torchs_forward
+from clkernels.ops import convolution, replacing
+
+
+def conv_norm_act(
+    conv: Any,
+    norm: Any,
+    inputs: Tensor,
+    activation: Callable[[Tensor], Tensor] | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """activation(norm(conv(inputs)) + residual), in as few passes as possible.
+
+    It is `batch_norm_act` on the convolution's output. Where an accelerated 3 × 3 convolution meets
+    a BatchNorm in eval mode and no gradient is recorded, as in scoring, all is one kernel.
+
+    Args:
+        conv: a convolutional layer.
+        norm: a normalisation layer.
+        inputs: the convolution's input.
+        activation: a module or a function, or None for none.
+        residual: is added before the activation.
+    """
+    if not _can_fold(conv, norm, inputs, residual):
+        return batch_norm_act(norm, conv(inputs), activation, residual)
+    scale = norm.weight / (norm.running_var + norm.eps).sqrt_()
+    mean = norm.running_mean if conv.bias is None else norm.running_mean - conv.bias
+    relu = type(activation) is nn.ReLU and not torch_private.has_hooks(activation)
+    after = convolution.Epilogue(norm.bias.addcmul(mean, scale, value=-1), scale, residual, relu)
+    outputs = convolution.with_epilogue(inputs, conv.weight, after)
+    return outputs if relu or activation is None else activation(outputs)
+
+
+def _can_fold(conv: nn.Module, norm: nn.Module, inputs: Tensor, residual: Tensor | None) -> bool:
+    if norm.training or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    if type(conv) is not nn.Conv2d or type(norm) is not nn.BatchNorm2d:
+        return False
+    vectors = norm.weight, norm.bias, norm.running_mean, norm.running_var
+    return (
+        acceleration.is_accelerated(conv)
+        and "forward" not in vars(conv)
+        and runs_torchs_forward(norm)
+        and not (torch_private.has_hooks(conv) or torch_private.has_hooks(norm))
+        and conv.padding_mode == "zeros"
+        and acceleration.keeps_size(conv.stride, conv.padding, conv.dilation, conv.groups)
+        and convolution.is_faster(inputs, conv.weight, conv.bias)
+        and all(vector is not None and vector.shape == conv.weight.shape[:1] for vector in vectors)
+        and replacing.are_plain(*vectors, residual)
+        and (
+            residual is None
+            or residual.shape == (inputs.shape[0], conv.weight.shape[0], *inputs.shape[2:])
+        )
+    )
