@@ -1,7 +1,6 @@
 """The steps of `bench/gpu.sh`. Each yields rows of the table. On the CPU they are rehearsals."""
 
 import collections
-import functools
 import importlib.metadata
 import json
 import os
@@ -10,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
@@ -20,10 +19,28 @@ import torch
 import clkernels as ck
 import cltrain
 from bench import sweep_tiles, timing, workloads
+from bench.gpu import benchmarks
 from bench.gpu.table import Row, Table, checked
 from bench.runs import compare, protocol
+from bench.runs.cases import CASES
+from clkernels.ops import dispatch
 
 Rows = Iterator[Row]
+
+# All batches are full, and there are two tasks, so that a run has few captures among its steps.
+_CONVOLUTIONAL: dict[str, Any] = {"classes": 100, "tasks": 2, "test_per_class": 20}
+_PROMPTED: dict[str, Any] = _CONVOLUTIONAL | {"test_per_class": 2, "weights": "random"}
+GPU_CASES = {
+    "derpp": CASES["derpp"]._replace(**_CONVOLUTIONAL, train_per_class=192, epochs=2),
+    "er": CASES["er"]._replace(**_CONVOLUTIONAL, train_per_class=100),
+    "icarl": CASES["icarl"]._replace(
+        **_CONVOLUTIONAL, train_per_class=192, epochs=4, buffer_size=3200
+    ),
+    **{
+        name: CASES[name]._replace(**_PROMPTED, train_per_class=16, epochs=2, batch_size=32)
+        for name in ("koppa", "coda")
+    },
+}
 
 
 class Machine(NamedTuple):
@@ -66,28 +83,56 @@ def _seconds_to_check(device: torch.device) -> float:
     return time.perf_counter() - start
 
 
+def runs(machine: Machine, *names: str, further: Sequence[str] = ()) -> Rows:
+    """Whole runs beside the plain eager loop, each after a warm-up in its own process."""
+    setting = compare.Setting(machine.dataset, str(machine.device), rounds=2)
+    for name in names:
+        case = GPU_CASES[name]
+        if machine.is_gpu:
+            found = compare.compare(case, setting, further)
+        else:
+            model = "test_vit" if case.has_prompts else "slim-resnet18"
+            case = case._replace(model=model, classes=2, train_per_class=2, test_per_class=1)
+            case = case._replace(epochs=1, image_size=32)
+            found = compare.compare(case, setting._replace(rounds=1), apart=False)
+        plain = found[1]
+        for own in found:
+            speedup = plain.train_seconds / own.train_seconds
+            result = f"{own.train_seconds:.2f} s of training, {speedup:.2f}× the plain loop's speed"
+            result += f"; {own.run_seconds:.2f} s with scoring; {own.peak_mib} MiB"
+            if own.class_il is not None:
+                result += f"; Class-IL {own.class_il:.1f}"
+            row = Row(f"{case.method} on {case.model}: {own.code}", result)
+            yield _aimed(row, "3×", speedup >= 3) if name == "derpp" and own is found[0] else row
+
+
+def more_runs(machine: Machine) -> Rows:
+    yield from runs(machine, "coda", "er", "icarl")
+    yield from runs(machine, "derpp", further=["ours-bf16", "ours-eager"])
+
+
 def job(machine: Machine) -> Rows:
-    """DER++ with refresh learning on ResNet-18, and DER++ beside the plain eager loop."""
+    """DER++ with refresh learning on ResNet-18, with the CUDA module and without it."""
     for backend in machine.backends:
         outcome = protocol.in_new_process(_main_job, machine, backend)
-        served, eager = set(outcome["backends"].values()), outcome["environment"]["eager"]
-        faults = [*outcome["kernel_failures"], *filter(None, [eager])]
-        faults += [f"ops ran on {', '.join(served)}"] * (served != {backend})
-        pace = f"{1e3 * outcome['train_seconds'] / outcome['steps']:.2f} ms a step"
+        faults = [*outcome["kernel_failures"], *filter(None, [outcome["environment"]["eager"]])]
+        faults += _fallbacks(outcome["backends"], backend)
+        pace = f"{1e3 * outcome['train_seconds'] / outcome['steps']:.2f} ms a step, with compiling"
         if machine.dataset != "made-up":
             pace += f", Class-IL {outcome['summary']['class_il']:.1f} after one epoch, one seed"
         what = f"`cifar100-derpp-500` with refresh, on the {backend} kernels"
-        yield checked(what, "; ".join(faults) or pace, not faults)
-    data = {"dataset": machine.dataset, "model": "resnet18", "device": str(machine.device)}
-    if not machine.is_gpu:
-        data |= {"dataset": "fashion-sample", "model": "mlp"}
-    others = ["clkernels `--precision bf16`", "clkernels `--graph false`"] * machine.is_gpu
-    seconds = {}
-    for name in (compare.PLAIN, "clkernels", *others):
-        seconds[name] = protocol.in_new_process(compare.measure, name, data, "derpp", 0)[0].seconds
-        ratio, what = seconds[compare.PLAIN] / seconds[name], f"DER++ on {data['model']}: {name}"
-        row = Row(what, f"{seconds[name]:.1f} s, {ratio:.2f}× the plain eager loop's speed")
-        yield _aimed(row, "3×", ratio >= 3) if name == "clkernels" else row
+        yield checked(what, "; ".join([pace, *faults]), not faults)
+
+
+def _fallbacks(served: dict[str, str], backend: str) -> Iterator[str]:
+    """Each op must run on this backend if it has a kernel there, and else on the next it has."""
+    order = [backend, "triton"] if backend == "cuda" else [backend]
+    for op, used in served.items():
+        best = next((name for name in order if name in dispatch.registered()[op].by_backend), used)
+        if used != best:
+            yield f"{op} ran on {used}, not on {best}"
+    if backend not in served.values():
+        yield f"no op ran on {backend}"
 
 
 def _aimed(row: Row, target: str, met: bool) -> Row:
@@ -145,7 +190,7 @@ def bandwidth(machine: Machine) -> Rows:
             yield _aimed(row, "80%", rate >= 0.8 * peak) if op == "fisher_ascent_" else row
 
 
-def _pytest(*arguments: str) -> Row:
+def _pytest(*arguments: str, files_may_skip: bool = False) -> Row:
     """A test that is skipped fails the step, since its kernel has then not run."""
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
@@ -153,7 +198,8 @@ def _pytest(*arguments: str) -> Row:
         done = subprocess.run([sys.executable, "-m", "pytest", *options, *arguments], check=False)
         suite = next(ElementTree.parse(report).iter("testsuite"))
     # The files that test an optional package are skipped as a whole, and hold no kernel's test.
-    files = sum(skip.get("message") == "collection skipped" for skip in suite.iter("skipped"))
+    skips = [skip.get("message") for skip in suite.iter("skipped")]
+    files = skips.count("collection skipped") if files_may_skip else 0
     tests, *others = (int(suite.attrib[key]) for key in ("tests", "failures", "errors", "skipped"))
     tests, others[2] = tests - files, others[2] - files
     counts = "{} passed, {} failed, {} errors, {} skipped".format(tests - sum(others), *others)
@@ -164,16 +210,23 @@ def tests(machine: Machine, *paths: str, rehearsal: str) -> Rows:
     # Most of the time goes to compiling Triton kernels, which several processes can share.
     workers = str(min(8, len(os.sched_getaffinity(0))))
     chosen = ["-m", "gpu"] if machine.is_gpu else ["-k", rehearsal, "-m", "not gpu"]
-    yield _pytest(*paths, *chosen, "-n", workers)
+    yield _pytest(*paths, *chosen, "-n", workers, files_may_skip=True)
 
 
-def benchmarks(machine: Machine, *names: str) -> Rows:
-    files = [str(file) for name in names for file in Path("bench").glob(f"*/bench_{name}.py")]
-    for file in files if machine.is_gpu else files[-1:]:
+def benchmark_files(machine: Machine, step: str, rehearsal: str) -> Rows:
+    """A rehearsal imports all of the step's files, and runs only the cases that it names."""
+    files = []
+    for file in benchmarks.files_of(step):
+        if reason := benchmarks.why_left_out(file):
+            yield Row(file, f"left out: {reason}")
+        else:
+            files.append(file)
+    for group in [[file] for file in files] if machine.is_gpu else [files]:
         with tempfile.TemporaryDirectory() as folder:
             report = Path(folder, "times.json")
-            chosen = "cuda" if machine.is_gpu else "cpu and not (DER or EWC or CPR)"
-            outcome = _pytest(file, "-k", chosen, f"--benchmark-json={report}")
+            paths = [str(benchmarks.BENCH / file) for file in group]
+            chosen = "cuda" if machine.is_gpu else f"cpu and {rehearsal}"
+            outcome = _pytest(*paths, "-k", chosen, f"--benchmark-json={report}")
             cases = json.loads(report.read_bytes() or "{}").get("benchmarks", [])
         for case in cases:
             comparison = timing.Comparison(**case["extra_info"])
@@ -181,7 +234,7 @@ def benchmarks(machine: Machine, *names: str) -> Rows:
             ratios = (f"{name} {comparison.median(name) / ours:.2f}" for name in comparison.seconds)
             result = f"{1e3 * ours:.4g} ms. Time ÷ ours: {'; '.join(list(ratios)[1:])}"
             yield Row(comparison.title, result)
-        yield outcome._replace(what=file)
+        yield outcome._replace(what=", ".join(group))
 
 
 def tiles(machine: Machine) -> Rows:
@@ -207,15 +260,19 @@ def sanitizer(machine: Machine) -> Rows:
 
 STEPS: dict[str, Callable[[Machine], Rows]] = {
     "check": check,
+    "runs": lambda machine: runs(machine, "derpp", "koppa"),
     "job": job,
     "bandwidth": bandwidth,
     "op-tests": lambda machine: tests(machine, "tests/ops", rehearsal="philox and reference"),
-    "run-tests": functools.partial(tests, rehearsal="test_the_default_run"),
-    "list-ops": lambda machine: benchmarks(
-        machine, "ascent", "batch", "penalty", "dots", "squares", "reservoir"
+    "run-tests": lambda machine: tests(
+        machine, "tests", "--ignore=tests/ops", rehearsal="test_the_default_run"
     ),
-    "row-ops": lambda machine: benchmarks(machine, "batch_norm", "etf", "prompts", "ova"),
-    "curvature": lambda machine: benchmarks(machine, "diagonal", "kfac", "steps"),
+    "more-runs": more_runs,
+    "list-ops": lambda machine: benchmark_files(machine, "list-ops", "test_reservoir"),
+    "row-ops": lambda machine: benchmark_files(machine, "row-ops", "test_ova_scores"),
+    "curvature": lambda machine: benchmark_files(
+        machine, "curvature", "test_steps and not (DER or EWC or CPR)"
+    ),
     "tiles": tiles,
     "sanitizer": sanitizer,
 }

@@ -14,6 +14,10 @@ class Row(NamedTuple):
     verdict: str = ""
     """passed or FAILED for a check, and met or missed for a target of speed."""
 
+    def line(self, step: str) -> str:
+        cells = (" ".join(cell.replace("|", "\\|").split()) for cell in (step, *self))
+        return f"| {' | '.join(cells)} |"
+
 
 def checked(what: str, result: object, holds: bool) -> Row:
     return Row(what, str(result), "", "passed" if holds else FAILED)
@@ -38,10 +42,10 @@ class Table:
         self._write(steps)
 
     def _write(self, steps: dict[str, list[Row]]) -> None:
-        self.stored.write_text(json.dumps(steps), encoding="utf-8")
+        # The script reads this file while a step writes it, and may end the step at any time.
+        draft = self.stored.with_suffix(".part")
+        draft.write_text(json.dumps(steps), encoding="utf-8")
+        draft.replace(self.stored)
         lines = ["| Step | What | Result | Target | Verdict |", "|---|---|---|---|---|"]
-        for step, rows in steps.items():
-            for row in rows:
-                cells = (" ".join(cell.replace("|", "\\|").split()) for cell in (step, *row))
-                lines.append(f"| {' | '.join(cells)} |")
+        lines += [row.line(step) for step, rows in steps.items() for row in rows]
         self.page.write_text("\n".join(lines) + "\n", encoding="utf-8")

@@ -1,129 +1,156 @@
-"""Whole runs of ER and DER++: clkernels, a plain loop and Avalanche, in separate processes.
+"""Whole runs of clkernels beside a plain torch loop that does the same work.
 
-The contenders take turns, with another seed in each round. All keep their freed memory, as a run of
-clkernels does.
+Each contender has a process of its own, with the allocator setting of `clkernels run`. It warms up
+there, which leaves all compiling out. Then they take turns, with another seed in each round.
 """
 
 import argparse
+import contextlib
 import functools
-import importlib.util
-import statistics
+import operator
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
-import cltrain
 from bench.accuracy.study import print_head, print_row
-from bench.runs import plain, protocol
-from bench.runs.protocol import ALPHA, BATCH, BETA, BUFFER, LR, TASKS, Job, Outcome
-from cltrain.config.options import Config
-from cltrain.data import sources
-from cltrain.data.tasks import split
-from cltrain.engine.heap import keeping_freed_memory
+from bench.runs import figures, ours, plain, protocol
+from bench.runs.cases import CASES, Case
+from bench.runs.figures import Figures
+from bench.runs.protocol import Job, Outcome
 
-OURS: dict[str, dict[str, Any]] = {
-    "clkernels": {},
-    "clkernels `--fused`": {"fused": True},
-    "clkernels `--compile`": {"compile": True},
-    "clkernels `--graph false`": {"graph": False},
-    "clkernels `--precision bf16`": {"precision": "bf16"},
+
+def _avalanche(job: Job, ready: bool = False) -> Outcome:
+    from bench.runs import peer  # Avalanche is optional.
+
+    return peer.avalanche(job, ready)
+
+
+CONTENDERS: dict[str, tuple[str, Callable[[Job], Outcome]]] = {
+    "ours": ("clkernels", ours.run),
+    "plain": ("plain loop", plain.loop),
+    "compile": ("plain loop, `torch.compile`", functools.partial(plain.loop, compiles=True)),
+    "ours-compile": ("clkernels `--compile`", functools.partial(ours.run, compile=True)),
+    "ours-fused": ("clkernels `--fused`", functools.partial(ours.run, fused=True)),
+    "ours-eager": ("clkernels `--graph false`", functools.partial(ours.run, graph=False)),
+    "ours-bf16": ("clkernels `--precision bf16`", functools.partial(ours.run, precision="bf16")),
+    "floor": ("floor: the model's steps alone", plain.bare),
+    "avalanche": ("Avalanche, through PIL", _avalanche),
+    "avalanche-ready": ("Avalanche, from ready tensors", functools.partial(_avalanche, ready=True)),
 }
-PLAIN = "plain loop"
-LOOPS: dict[str, Callable[[Job], Outcome]] = {
-    PLAIN: plain.loop,
-    "plain loop, `torch.compile`": functools.partial(plain.loop, compiles=True),
-    "floor: the model's steps alone": plain.bare,
-}
-PEERS = {"Avalanche": False, "Avalanche, from ready tensors": True}
+ALWAYS = "ours", "plain"
+ONLY_FOR_REPLAY = "floor", "avalanche", "avalanche-ready"
+SIZES = "classes", "tasks", "train_per_class", "test_per_class", "batch_size", "epochs"
 
 
-def _ours(data: dict[str, Any], method: str, seed: int, options: dict[str, Any]) -> Outcome:
-    options = options | data | {"method": method, "seed": seed, "tasks": TASKS, "epochs": 1}
-    options |= {"batch_size": BATCH, "buffer_size": BUFFER, "lr": LR}
-    options |= {"augment": False, "standardize": False, "dataset": _given(data) or data["dataset"]}
-    weights = {"alpha": ALPHA, "beta": BETA} if method == "derpp" else {}
-    if options.get("compile"):  # the time to compile is left out
-        short: dict[str, Any] = options | {"steps": 3}
-        cltrain.run(method_options=weights, **short)
-    outcome = cltrain.run(method_options=weights, **options)
-    return Outcome(outcome["train_seconds"], outcome["steps"], outcome["summary"]["class_il"])
+class Setting(NamedTuple):
+    """What the runs of all cases share."""
+
+    dataset: str = protocol.MADE_UP
+    device: str = "cpu"
+    threads: int = 1
+    rounds: int = 3
 
 
-def _given(data: dict[str, Any]) -> Any:
-    if data["dataset"] != "made-up":
-        return None
-    return protocol.made_up(100 * (data.get("train_per_class") or 500), (3, 32, 32), 100)
+def measure(name: str, case: Case, setting: Setting, seed: int) -> tuple[Outcome, float]:
+    """One run, and the peak memory of this process so far."""
+    torch.set_num_threads(setting.threads)
+    if setting.device != "cpu" and not name.startswith("ours"):  # Our runs set these themselves.
+        torch.backends.cudnn.benchmark = True
+        torch.set_float32_matmul_precision("high")
+    job = Job(case, protocol.arrays_of(case, setting.dataset), setting.device, seed)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the run ended near chance")
+        outcome = CONTENDERS[name][1](job)
+    if setting.dataset == protocol.MADE_UP:
+        outcome = outcome._replace(accuracy=None)
+    return outcome, protocol.peak_mebibytes(setting.device)
 
 
-def _job(data: dict[str, Any], method: str, seed: int) -> Job:
-    config = Config(tasks=(TASKS,), **data)
-    tasks = split(sources.load(config, _given(data)), config, torch.device(config.device))
-    inputs, labels = (
-        torch.cat([getattr(t.test, key) for t in tasks]) for key in ("inputs", "labels")
-    )
-    return Job(
-        method,
-        config.model,
-        [(t.train.inputs, t.train.labels) for t in tasks],
-        (inputs, labels),
-        seed,
-    )
+def compare(
+    case: Case, setting: Setting, further: Sequence[str] = (), apart: bool = True
+) -> list[Figures]:
+    """The figures of ours, of the plain loop and of the further contenders, in that order.
+
+    Unless they run `apart`, they share this process with its allocator and its peak of memory.
+    """
+    names = [*ALWAYS, *further]
+    variables = protocol.ALLOCATOR | {"OMP_NUM_THREADS": str(setting.threads)}
+    outcomes: dict[str, list[Outcome]] = {name: [] for name in names}
+    peaks = {}
+    with contextlib.ExitStack() as stack:
+        calls: dict[str, Callable[..., Any]] = dict.fromkeys(names, operator.call)
+        if apart:
+            calls = {name: stack.enter_context(protocol.own_process(**variables)) for name in names}
+        for name, call in calls.items():
+            # A compiler and cuDNN's benchmark must have seen every shape.
+            needs_all = setting.device != "cpu" or name.endswith("compile")
+            warm_up = case._replace(epochs=1) if needs_all else case.shortened()
+            call(measure, name, warm_up, setting, 0)
+        for seed in range(setting.rounds):
+            for name, call in calls.items():
+                outcome, peaks[name] = call(measure, name, case, setting, seed)
+                outcomes[name].append(outcome)
+    return [Figures.of(CONTENDERS[n][0], outcomes[n], outcomes["ours"], peaks[n]) for n in names]
 
 
-def measure(name: str, data: dict[str, Any], method: str, seed: int) -> tuple[Outcome, float]:
-    """With the peak memory."""
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    if name in OURS:
-        outcome = _ours(data, method, seed, OURS[name])
-    elif name in PEERS:
-        from bench.runs import peer
-
-        with keeping_freed_memory():
-            outcome = peer.avalanche(_job(data, method, seed), PEERS[name])
-    else:
-        with keeping_freed_memory():
-            outcome = LOOPS[name](_job(data, method, seed))
-    return outcome, protocol.peak_mebibytes(data["device"])
+def _count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("it must be at least 1")
+    return int(text)
 
 
-def _cells(outcomes: Sequence[Outcome], ours: float) -> list[object]:
-    seconds, steps, scores = zip(*outcomes, strict=True)
-    median, score = statistics.median(seconds), ""
-    if scores[0] is not None:
-        score = f"{statistics.fmean(scores):.1f}"
-        score += f" ± {statistics.stdev(scores):.1f}" if scores[1:] else ""
-    extremes = f"{min(seconds):.2f}–{max(seconds):.2f}"
-    return [f"{median:.2f}", extremes, f"{median / ours:.2f}", steps[0], score]
-
-
-def main() -> None:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dataset", default="fashion-mnist", help="made-up: noise like CIFAR-100")
-    parser.add_argument("--data-dir", default=Config.data_dir)
-    parser.add_argument("--model", default="mlp")
-    parser.add_argument("--train-per-class", type=int)
-    parser.add_argument("--one-process", action="store_true", help="quicker, but shares the peak")
+    usual = [name for name, case in CASES.items() if case.model != "mlp"]
+    parser.add_argument(
+        "--dataset",
+        required=True,
+        help="an npz file with x_train and x_test (uint8, NHWC), y_train and y_test; or made-up",
+    )
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=usual)
+    parser.add_argument("--threads", type=_count, default=1)
+    parser.add_argument("--rounds", type=_count, default=3)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--methods", nargs="+", default=["er", "derpp"], choices=["er", "derpp"])
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--without", nargs="*", default=[], help="words in contenders' names")
-    data = vars(parser.parse_args())
-    methods, rounds, without = (data.pop(key) for key in ("methods", "rounds", "without"))
-    apart = not data.pop("one_process")
-    run = functools.partial(protocol.in_new_process, measure) if apart else measure
-    without += ["--graph", "bf16"] if data["device"] == "cpu" else ["--fused"]
-    without += [] if importlib.util.find_spec("avalanche") else ["Avalanche"]
-    names = [n for n in (*OURS, *PEERS, *LOOPS) if not any(word in n for word in without)]
-    print_head("Method", "Code", "Seconds", "Range", "Time ÷ ours", "Steps", "Class-IL", "Peak MiB")
-    for method in methods:
-        runs = [{name: run(name, data, method, seed) for name in names} for seed in range(rounds)]
-        ours = statistics.median(one_round[names[0]][0].seconds for one_round in runs)
-        for name in names:
-            outcomes, peaks = zip(*(one_round[name] for one_round in runs), strict=True)
-            print_row(method * (name == names[0]), name, *_cells(outcomes, ours), round(max(peaks)))
+    further = [name for name in CONTENDERS if name not in ALWAYS]
+    parser.add_argument("--with", dest="further", nargs="+", choices=further, default=[])
+    results = Path(__file__).parents[1] / "results/runs.csv"
+    parser.add_argument("--results", type=Path, default=results, help="a CSV file to add rows to")
+    changes = parser.add_argument_group("in place of the cases' own settings")
+    changes.add_argument("--model")
+    changes.add_argument("--weights", choices=["pretrained", "random"])
+    for size in (*SIZES, "image_size"):
+        changes.add_argument(f"--{size.replace('_', '-')}", type=_count)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = _parser()
+    given = vars(parser.parse_args(arguments))
+    setting = Setting(*(given[field] for field in Setting._fields))
+    changes = {field: given[field] for field in Case._fields if given.get(field)}
+    cases = [CASES[name]._replace(**changes) for name in given["cases"]]
+    for case in cases:
+        if case.classes % case.tasks:
+            parser.error(f"{case.classes} classes do not make {case.tasks} tasks of one size")
+        try:
+            protocol.arrays_of(case.shortened()._replace(classes=case.classes), setting.dataset)
+        except (OSError, KeyError, ValueError) as error:
+            parser.error(f"--dataset: {error}")
+    machine = {"processor": figures.processor(setting.device), "threads": setting.threads}
+    machine["torch"] = torch.__version__
+    print("{processor}; threads: {threads}; torch {torch}\n".format(**machine))
+    print_head("Run", *figures.HEAD)
+    for case in cases:
+        unsuited = () if case.method in ("er", "derpp") else ONLY_FOR_REPLAY
+        found = compare(case, setting, [name for name in given["further"] if name not in unsuited])
+        for own in found:
+            print_row(f"{case.method}, {case.model}" if own is found[0] else "", *own.cells())
+        run = {field: getattr(case, field) for field in ("method", "model", *SIZES)}
+        data = {"dataset": Path(setting.dataset).name, "rounds": setting.rounds}
+        figures.append(given["results"], machine | run | data, found)
 
 
 if __name__ == "__main__":

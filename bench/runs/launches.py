@@ -13,6 +13,7 @@ import clkernels as ck
 import cltrain
 from bench.accuracy.study import print_head, print_row
 from bench.runs import plain
+from bench.runs.cases import Case
 from bench.runs.protocol import Job, made_up
 from tests import stand_in
 
@@ -39,10 +40,10 @@ def of_plain_loop(method: str) -> int:
     """The difference that one more step makes. This loop does not crop or flip."""
     totals = []
     for steps in (2, 3):
-        with stand_in.gpu() as device:
-            images, labels, *test = (part.cuda() for part in made_up(32 * steps, (3, 8, 8), 4))
-            with device.counting() as counts:
-                plain.loop(Job(method, "resnet18", [(images, labels)], (test[0], test[1]), 0))
+        case = Case(method, "resnet18", 4, 1, 8 * steps, 1, augment=False)
+        job = Job(case, made_up(32 * steps, (3, 8, 8), 4), "cuda")
+        with stand_in.gpu() as device, device.counting() as counts:
+            plain.loop(job)
         totals.append(counts.launches)
     return totals[1] - totals[0]
 

@@ -1,6 +1,6 @@
-"""The same run in Avalanche, with its logging and metrics off."""
+"""The same run in Avalanche, with its logging and metrics off, and without augmentation."""
 
-import time
+import statistics
 from typing import Any
 
 import torch
@@ -12,7 +12,9 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms import functional
 
-from bench.runs.protocol import ALPHA, BATCH, BETA, BUFFER, LR, Job, Outcome, accuracy
+from bench.runs.cases import ALPHA, BETA, SCORING_BATCH
+from bench.runs.plain.replay import Replay
+from bench.runs.protocol import Job, Outcome
 
 
 class _Images(torch.utils.data.Dataset):
@@ -39,26 +41,30 @@ class _Steps(SupervisedPlugin):
 
 
 def avalanche(job: Job, ready: bool = False) -> Outcome:
-    model, steps = job.network(), _Steps()
-    images, labels = map(torch.cat, zip(*job.tasks, strict=True))
-    train = _Images(images, labels, ready)
-    stream = nc_benchmark(train, _Images(*job.test, ready), len(job.tasks), False, shuffle=False)
+    torch.manual_seed(job.seed)
+    case, plain, steps = job.case, Replay(job, False), _Steps()
+    model, size, held = plain.model, case.batch_size, case.buffer_size
+    train, test = (_Images(x, y, ready) for x, y in (job.arrays[:2], job.arrays[2:]))
+    stream = nc_benchmark(train, test, case.tasks, False, shuffle=False)
     common = {
         "model": model,
-        "optimizer": torch.optim.SGD(model.parameters(), LR),
+        "optimizer": torch.optim.SGD(model.parameters(), case.lr),
         "criterion": torch.nn.CrossEntropyLoss(),
-        "train_mb_size": BATCH,
-        "eval_mb_size": 256,
-        "device": job.test[0].device,
+        "train_mb_size": size,
+        "train_epochs": case.epochs,
+        "eval_mb_size": SCORING_BATCH,
+        "device": job.device,
         "evaluator": EvaluationPlugin(loggers=[]),
     }
-    if job.method == "er":
-        replay = ReplayPlugin(BUFFER, BATCH, BATCH, storage_policy=ReservoirSamplingBuffer(BUFFER))
+    if case.method == "er":
+        replay = ReplayPlugin(held, size, size, storage_policy=ReservoirSamplingBuffer(held))
         strategy = Naive(plugins=[replay, steps], **common)
     else:
         weights = {"alpha": ALPHA, "beta": BETA}
-        strategy = DER(mem_size=BUFFER, batch_size_mem=BATCH, plugins=[steps], **weights | common)
-    start = time.perf_counter()
+        strategy = DER(mem_size=held, batch_size_mem=size, plugins=[steps], **weights | common)
+    start = job.clock()
     for experience in stream.train_stream:
         strategy.train(experience)
-    return Outcome(time.perf_counter() - start, steps.count, accuracy(model, job))
+    seconds = job.clock() - start
+    accuracy = statistics.fmean(plain.accuracy(task, case.classes) for task in job.tasks())
+    return Outcome(seconds, None, steps.count, accuracy)
