@@ -22,6 +22,8 @@ dispatch_modes = torch._C._len_torch_dispatch_stack
 """(): how many dispatch modes are on, as while a tracer records ops."""
 has_storage = torch._C._has_storage
 """(tensor): False for a tensor that `vmap` has batched."""
+is_profiling = torch._C._autograd._profiler_enabled
+"""(): whether torch's profiler is recording."""
 retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
 """(): within a backward pass, whether it was called with `retain_graph`."""
 
@@ -40,7 +42,7 @@ def ops_are_intercepted() -> bool:
         or torch._C._is_torch_function_mode_enabled()
         or in_func_transform()
         or torch._C._is_tracing()
-        or torch._C._autograd._profiler_enabled()
+        or is_profiling()
     )
 
 

@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from clkernels import torch_private
-from clkernels.ops import convolution, linear, transformer
+from clkernels.ops import convolution, linear, replacing, transformer
 
 Model = TypeVar("Model", bound=nn.Module)
 
 # A smaller layer would lose more in each small call than it could win in a large one.
 _LEAST_WEIGHTS = 1 << 15
+_ZEROS, _ONES, _TWOS = (((n, n), n, [n, n]) for n in range(3))
 # Older versions of torch lack it, and there `nn.MultiheadAttention` stays as it is.
 _LOOK_INSIDE = getattr(torch.overrides, "redispatch_function", None)
 
@@ -60,7 +61,8 @@ def _may_gain(module: nn.Module) -> bool:
     """A wrong guess costs time only. Other packages' layers are known by their names."""
     name = type(module).__name__
     if isinstance(module, nn.Conv2d):
-        return module.kernel_size == (3, 3) and module.stride == (1, 1) and module.groups == 1
+        is_shortcut = module.kernel_size == (1, 1) and module.stride == (2, 2)
+        return (module.kernel_size == (3, 3) or is_shortcut) and module.groups == 1
     if isinstance(module, nn.Linear):
         return module.in_features * module.out_features >= _LEAST_WEIGHTS
     return name == "Conv1D" or name.endswith("Attention") or "GELU" in name
@@ -118,19 +120,39 @@ def _conv2d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor | None:
-    if keeps_size(stride, padding, dilation, groups) and convolution.is_faster(input, weight, bias):
-        return convolution.OP(input, weight, bias)
+    if (step := stride_of(stride, padding, dilation, groups)) and convolution.is_faster(
+        input, weight, bias, step
+    ):
+        return convolution.by_kernel(input, weight, bias, step)
+    if weight.shape[2:] == (1, 1) and stride in _TWOS and padding in _ZEROS and groups == 1:
+        return _shortcut(input, weight, bias)
     return None
 
 
-def keeps_size(stride: Any, padding: Any, dilation: Any, groups: int) -> bool:
-    """Whether these are the options of `conv3x3`."""
-    ones = 1, (1, 1), [1, 1]
-    return groups == 1 and stride in ones and dilation in ones and padding in (*ones, "same")
+def _shortcut(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """A ResNet's 1 × 1 convolution of every second pixel, as a linear layer on those pixels."""
+    if not (replacing.are_plain(input) and input.is_contiguous(memory_format=torch.channels_last)):
+        return None
+    samples, channels, height, width = input.shape
+    pixels = input.as_strided(
+        (samples, (height + 1) // 2, (width + 1) // 2, channels),
+        (height * width * channels, 2 * width * channels, 2 * channels, 1),
+    )
+    outputs = _linear(pixels, weight.flatten(1), bias)
+    return None if outputs is None else outputs.permute(0, 3, 1, 2)
+
+
+def stride_of(stride: Any, padding: Any, dilation: Any, groups: int) -> int | None:
+    """The stride of `conv3x3` that gives a convolution with these options, if there is one."""
+    if groups != 1 or dilation not in _ONES:
+        return None
+    if stride in _ONES and (padding in _ONES or padding == "same"):
+        return 1
+    return 2 if stride in _TWOS and padding in _ONES else None
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    return linear.OP(input, weight, bias) if linear.is_faster(input, weight, bias) else None
+    return linear.by_kernel(input, weight, bias) if linear.is_faster(input, weight, bias) else None
 
 
 def _addmm(*args: Any, **options: Any) -> Tensor | None:

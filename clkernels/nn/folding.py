@@ -31,34 +31,38 @@ def conv_norm_act(
         activation: a module or a function, or None for none.
         residual: is added before the activation.
     """
-    if not _can_fold(conv, norm, inputs, residual):
+    if not (stride := _folded_stride(conv, norm, inputs, residual)):
         return batch_norm_act(norm, conv(inputs), activation, residual)
     scale = norm.weight / (norm.running_var + norm.eps).sqrt_()
     mean = norm.running_mean if conv.bias is None else norm.running_mean - conv.bias
     relu = type(activation) is nn.ReLU and not torch_private.has_hooks(activation)
     after = convolution.Epilogue(norm.bias.addcmul(mean, scale, value=-1), scale, residual, relu)
-    outputs = convolution.with_epilogue(inputs, conv.weight, after)
+    outputs = convolution.with_epilogue(inputs, conv.weight, after, stride)
     return outputs if relu or activation is None else activation(outputs)
 
 
-def _can_fold(conv: nn.Module, norm: nn.Module, inputs: Tensor, residual: Tensor | None) -> bool:
+def _folded_stride(conv: Any, norm: Any, inputs: Tensor, residual: Tensor | None) -> int | None:
+    """The stride at which the kernel computes what the two layers would, or None if it cannot."""
     if norm.training or torch.is_grad_enabled() or torch.compiler.is_compiling():
-        return False
-    if type(conv) is not nn.Conv2d or type(norm) is not nn.BatchNorm2d:
-        return False
-    vectors = norm.weight, norm.bias, norm.running_mean, norm.running_var
-    return (
-        acceleration.is_accelerated(conv)
+        return None
+    if not (
+        type(conv) is nn.Conv2d
+        and type(norm) is nn.BatchNorm2d
         and "forward" not in vars(conv)
         and runs_torchs_forward(norm)
         and not (torch_private.has_hooks(conv) or torch_private.has_hooks(norm))
         and conv.padding_mode == "zeros"
-        and acceleration.keeps_size(conv.stride, conv.padding, conv.dilation, conv.groups)
-        and convolution.is_faster(inputs, conv.weight, conv.bias)
-        and all(vector is not None and vector.shape == conv.weight.shape[:1] for vector in vectors)
+        and acceleration.is_accelerated(conv)
+    ):
+        return None
+    stride = acceleration.stride_of(conv.stride, conv.padding, conv.dilation, conv.groups)
+    if not stride or not convolution.is_faster(inputs, conv.weight, conv.bias, stride):
+        return None
+    shape = convolution.output_shape(inputs.shape, conv.weight.shape[0], stride)
+    vectors = norm.weight, norm.bias, norm.running_mean, norm.running_var
+    fits = (
+        all(vector is not None and vector.shape == shape[1:2] for vector in vectors)
+        and (residual is None or residual.shape == shape)
         and replacing.are_plain(*vectors, residual)
-        and (
-            residual is None
-            or residual.shape == (inputs.shape[0], conv.weight.shape[0], *inputs.shape[2:])
-        )
     )
+    return stride if fits else None

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from clkernels.backends import triton
 from clkernels.backends.native import batch_norm as native
+from clkernels.backends.native import fast_checks
 from clkernels.backends.reference import batch_norm as reference
 from clkernels.backends.reference.batch_norm import Layer, Running
 from clkernels.backends.reference.rows import result_dtype
-from clkernels.ops import checks, layout
+from clkernels.ops import checks, layout, replacing
 from clkernels.ops.dispatch import Kernels
 from clkernels.ops.library import define, define_gradient, plain_gradients, savable
 
@@ -62,7 +63,49 @@ def segment_batch_norm(
         eps: is added to the variance.
     """
     running = running_mean, running_var, num_batches_tracked
-    return _FORWARD(inputs, residual, weight, bias, *running, sizes, relu, momentum, eps)[0]
+    arguments = inputs, residual, weight, bias, *running, sizes, relu, momentum, eps
+    if not torch.compiler.is_compiling() and _is_ordinary(*arguments):
+        return replacing.call(_FORWARD, _Gradient, _unchecked, *arguments)[0]
+    return _FORWARD(*arguments)[0]
+
+
+def _is_ordinary(inputs: Tensor, residual: Tensor | None, *arguments: Any) -> bool:
+    """Whether this is the usual training call on the CPU, which passes every check of the op."""
+    *vectors, batches, sizes, _, momentum, eps = arguments
+    shape = inputs.shape
+    return bool(
+        replacing.are_plain(inputs, residual, *vectors)
+        and replacing.are_plain(batches, dtype=torch.int64)
+        and batches is not None
+        and not batches.dim()
+        and len(shape) > 2
+        and _are_vectors(vectors, shape[1])
+        and fast_checks.apart(1, vectors[2:], vectors[:2])
+        and sum(sizes) == shape[0]
+        and min(sizes) * shape[2] > 1
+        and _dense(inputs) is inputs
+        and (residual is None or _is_alike(residual, inputs))
+        and momentum is not None
+        and 0 <= momentum + eps < math.inf
+        and eps >= 0
+        and _FORWARD_KERNELS.serves_cpu()
+    )
+
+
+def _are_vectors(vectors: Sequence[Tensor | None], channels: int) -> bool:
+    given = [vector for vector in vectors if vector is not None]
+    return fast_checks.shapes(given) == [(channels,)] * len(vectors)
+
+
+def _is_alike(tensor: Tensor, inputs: Tensor) -> bool:
+    return tensor.shape == inputs.shape and tensor.stride() == inputs.stride()
+
+
+def _unchecked(inputs: Tensor, residual: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor]:
+    weight, bias, mean, variance, batches, sizes, relu, momentum, eps = arguments
+    output, layer = torch.empty_like(inputs), Layer(sizes, weight, bias, relu)
+    running = Running(mean, variance, batches, momentum)
+    return output, _FORWARD_KERNELS.on_cpu()(output, inputs, residual, layer, running, eps)
 
 
 def has_kernel(inputs: Tensor) -> bool:
@@ -132,18 +175,40 @@ def _backward(
     checks.check_shape("statistics", statistics, (len(sizes), 2, inputs.shape[1]))
     kernel = _BACKWARD_KERNELS.choose(inputs.device, dtypes | {wide})
     inputs = _dense(inputs)
+    layer = _layer(inputs, sizes, weight, bias, relu, wide)
+    grad, output = _like(grad, inputs), _like(output, inputs)
+    return _gradients(kernel, grad, inputs, output, statistics.contiguous(), layer)
+
+
+def _gradients(
+    kernel: Callable[..., Any],
+    grad: Tensor,
+    inputs: Tensor,
+    output: Tensor | None,
+    statistics: Tensor,
+    layer: Layer,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     input_grad = torch.empty_like(inputs)
     residual_grad = inputs.new_empty(0) if output is None else torch.empty_like(inputs)
-    weight_grad, bias_grad = kernel(
-        input_grad,
-        None if output is None else residual_grad,
-        _like(grad, inputs),
-        inputs,
-        _like(output, inputs),
-        statistics.contiguous(),
-        _layer(inputs, sizes, weight, bias, relu, wide),
-    )
+    masked = None if output is None else residual_grad
+    weight_grad, bias_grad = kernel(input_grad, masked, grad, inputs, output, statistics, layer)
     return input_grad, residual_grad, weight_grad, bias_grad
+
+
+def _ordinary_backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`_backward` after an ordinary call. Hooks or `.data` may have changed what that has saved."""
+    inputs, output, statistics, weight, bias, sizes, relu = arguments
+    if not (
+        replacing.stays_direct(_BACKWARD_KERNELS, grad, inputs, output, statistics)
+        and _is_alike(grad, inputs)
+        and _dense(inputs) is inputs
+        and (output is None or _is_alike(output, inputs))
+        and statistics.is_contiguous()
+        and _are_vectors([weight, bias], grad.shape[1])
+    ):
+        return _BACKWARD(grad, *arguments)
+    layer = Layer(sizes, weight, bias, relu)
+    return _gradients(_BACKWARD_KERNELS.on_cpu(), grad, inputs, output, statistics, layer)
 
 
 def _check(
@@ -197,12 +262,13 @@ def _check_running(
 
 def _dense(inputs: Tensor) -> Tensor:
     """The inputs if they are contiguous or have their channels last, and else a contiguous copy."""
-    if inputs.is_contiguous() or inputs.movedim(1, -1).is_contiguous():
+    is_usual = inputs.is_contiguous(memory_format=torch.channels_last) or inputs.is_contiguous()
+    if is_usual or inputs.movedim(1, -1).is_contiguous():
         return inputs
     return inputs.contiguous()
 
 
-def _like(tensor: Tensor | None, inputs: Tensor) -> Tensor | None:
+def _like(tensor: Any, inputs: Tensor) -> Any:
     return None if tensor is None else layout.laid_out_like([tensor], [inputs])[0]
 
 
@@ -253,6 +319,7 @@ class _Gradient(torch.autograd.Function):
         ctx.save_for_backward(mask, statistics, *savable(inputs, weight, bias))
         ctx.mark_non_differentiable(statistics)
         ctx.set_materialize_grads(False)
+        ctx.is_direct = call is _unchecked
         return output, statistics
 
     @staticmethod
@@ -264,8 +331,9 @@ class _Gradient(torch.autograd.Function):
         if torch.is_grad_enabled():  # a second derivative may follow
             grads = _differentiable_gradients(ctx, grad, output, [inputs, weight, bias])
         else:
-            arguments = inputs, output, statistics, weight, bias, ctx.sizes, ctx.relu
-            by_inputs, by_residual, *by_vectors = _BACKWARD(grad, *arguments)
+            arguments = grad, inputs, output, statistics, weight, bias, ctx.sizes, ctx.relu
+            backward = _ordinary_backward if ctx.is_direct else _BACKWARD
+            by_inputs, by_residual, *by_vectors = backward(*arguments)
             grads = [by_inputs, grad if output is None else by_residual, *by_vectors]
         wanted = (g if is_needed else None for g, is_needed in zip(grads, needed, strict=True))
         return None, *wanted, *[None] * 7

@@ -77,6 +77,11 @@ class Kernels:
         """Whether the C++ kernel is built, and `use_backend` has named no other."""
         return (_forced or self._default(_CPU, ())) == "cpu"
 
+    def on_cpu(self) -> Callable[..., Any]:
+        """The C++ kernel, for a caller that has found that it serves."""
+        self._record("cpu")
+        return self.by_backend["cpu"]
+
     def is_forced_for(self, tensor: torch.Tensor) -> bool:
         """Whether `use_backend` has named one of this op's backends, for a call on the CPU.
 

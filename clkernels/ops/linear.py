@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from clkernels import torch_private
 from clkernels.backends.native import product as native
 from clkernels.backends.reference import product as reference
 from clkernels.ops import checks, replacing
@@ -27,9 +28,11 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         bias: [out].
     """
     if torch.compiler.is_compiling():
-        return (OP if replacing.is_compiled_on_cpu(input) else F.linear)(input, weight, bias)
-    if _KERNELS.is_forced_for(input) or is_faster(input, weight, bias):
-        return OP(input, weight, bias)
+        return (_OP if replacing.is_compiled_on_cpu(input) else F.linear)(input, weight, bias)
+    if _KERNELS.is_forced_for(input):
+        return _OP(input, weight, bias)
+    if is_faster(input, weight, bias):
+        return by_kernel(input, weight, bias)
     if weight.dim() != 2 or not (bias is None or bias.shape == weight.shape[:1]):
         _check(input, weight, bias)
     try:
@@ -54,6 +57,26 @@ def is_faster(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     )
 
 
+def by_kernel(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The product of arguments for which `is_faster` holds, which need no further check."""
+    return replacing.call(_OP, _Gradient, _unchecked, input, weight, bias)
+
+
+def _unchecked(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _by_rows(_KERNELS.on_cpu(), input, weight, bias)
+
+
+def _by_rows(
+    kernel: Callable[..., Tensor], input: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    if input.dim() == 2:
+        return kernel(input, weight.T, None, bias)
+    (columns, depth), leading = weight.shape, input.shape[:-1]
+    out, rows = input.new_empty(*leading, columns), leading.numel()
+    kernel(input.reshape(rows, depth), weight.T, out.view(rows, columns), bias)
+    return out
+
+
 def product(
     left: Tensor,
     right: Tensor,
@@ -67,7 +90,7 @@ def product(
     """
     chosen = reference.product
     if is_faster(left, right.T, None) and (out is None or out.stride(1) == 1):
-        chosen = _KERNELS.choose(left.device, (left.dtype,))
+        chosen = _KERNELS.on_cpu()
     return chosen(left, right, out, addend, scale)
 
 
@@ -93,9 +116,7 @@ def _run(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         kernel = _KERNELS.choose(input.device, (dtype,))
     if dtype.itemsize == 2:
         input, weight, bias = input.float(), weight.float(), None if bias is None else bias.float()
-    out = input.new_empty(*input.shape[:-1], columns)
-    arguments = input.reshape(rows, depth), weight.T, out.view(rows, columns), bias
-    without_grad(kernel, *arguments)
+    out = without_grad(_by_rows, kernel, input, weight, bias)
     return out if out.dtype is dtype else out.to(dtype)
 
 
@@ -120,7 +141,7 @@ class _Gradient(torch.autograd.Function):
         input, weight = ctx.saved_tensors
         rows = grad.reshape(grad.shape[:-1].numel(), grad.shape[-1])
         by_input = by_weight = by_bias = None
-        multiply = F.linear if replacing.needs_plain_backward(grad) else OP
+        multiply = linear if torch_private.has_storage(grad) else F.linear
         if weight is not None:
             by_input = multiply(grad, weight.T, None)
         if input is not None:
@@ -134,5 +155,5 @@ class _Gradient(torch.autograd.Function):
         return None, by_input, by_weight, by_bias
 
 
-OP = define("linear(Tensor input, Tensor weight, Tensor? bias) -> Tensor", _run, _fake)
-define_gradient(OP, _run, _Gradient)
+_OP = define("linear(Tensor input, Tensor weight, Tensor? bias) -> Tensor", _run, _fake)
+define_gradient(_OP, _run, _Gradient)

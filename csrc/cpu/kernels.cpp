@@ -30,7 +30,7 @@ const CpuKernels kernels = {
     multiply<float>,
     multiply<double>,
     transpose_rows<false, float>,
-    {kept_size, keep_filters, convolve, sum_filter_gradients},
+    {kDenseConvolution, kStridedConvolution},
     attend,
     gelu_elements,
     ova_scores_rows,

@@ -73,9 +73,10 @@ struct Product {
 enum class Room { kOperands, kResults, kShared, kCount };
 void* thread_room(Room, int64_t bytes);
 
-// Of dense fp32 images [samples, height, width, channels].
-struct ImageShape {
-  int64_t samples, height, width;
+// Dense fp32 images [samples, height, width, channels].
+struct Images {
+  float* data;
+  int64_t samples, height, width, channels;
 };
 
 // 3 × 3 filters, whose nine taps are evenly spaced. The input's gradient is the convolution with
@@ -87,33 +88,28 @@ struct Filters {
 
 // The output becomes relu(output × scale + bias + residual). Each pointer may be null.
 struct Epilogue {
-  const float *scale, *bias, *residual;
+  float *scale, *bias, *residual;
   bool relu;
 };
 
-// The most tiles of 4 × 4 pixels that are transformed at a time.
-constexpr int64_t kBlockTiles = 96;
-
 struct Convolution {
-  const float* images;
-  float* output;
-  ImageShape shape;
+  Images images, output;
   Filters filters;
   Epilogue epilogue;
+  int64_t block;  // the most tiles at a time
   float* kept;  // all transformed filters, or null if each block transforms them as it goes
 };
 
 struct FilterGradient {
-  const float *images, *grads;
-  ImageShape shape;
-  int64_t inputs, outputs;
+  Images images, grads;
   int64_t block;  // the most tiles at a time
 };
 
 struct ConvolutionKernels {
   int64_t (*kept_size)(const Convolution&);
   void (*keep_filters)(const Convolution&, int64_t share, int64_t shares);
-  void (*convolve)(const Convolution&, int64_t begin, int64_t end, int64_t share, int64_t shares);
+  using Convolve = void (*)(const Convolution&, int64_t begin, int64_t end, int64_t share, int64_t shares);
+  Convolve forward, backward;
   void (*sum_filter_gradients)(const FilterGradient&, int64_t begin, int64_t end, int64_t share,
                                int64_t shares, float* sums);
 };
@@ -274,7 +270,7 @@ struct CpuKernels {
   void (*multiply_doubles)(const Product<double>&);
   void (*transpose)(const float* from, int64_t from_stride, int64_t rows, int64_t columns, float* to,
                     int64_t to_stride);
-  ConvolutionKernels convolution;
+  ConvolutionKernels convolution[2];  // for a stride of 1, and of 2
   void (*attend)(const Attention&, int64_t sample, int64_t head);
   RowKernel<Gelu> gelu;
   RowKernel<OvaScores> ova_scores;

@@ -10,7 +10,7 @@ from clkernels.backends.native.table import address
 from clkernels.backends.reference import product as reference
 
 # With fewer multiplications, or a thinner matrix, the call costs more than the kernel wins.
-LEAST_WORK, _LEAST_ROWS, _LEAST_COLUMNS, _LEAST_DEPTH = 1 << 21, 12, 10, 8
+LEAST_WORK, _LEAST_ROWS, _LEAST_COLUMNS, _LEAST_DEPTH = 1 << 21, 4, 6, 16
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import clkernels as ck
 from cltrain.config.fields import Count, Positive
 from cltrain.data.tasks import Task
 from cltrain.methods.shared import cosine_head
@@ -62,7 +63,7 @@ class RanPAC(FrozenFeatures):
 
     def expanded(self, features: Tensor) -> Tensor:
         """The random features h."""
-        return (features @ self.projection).relu_()
+        return ck.linear(features, self.projection.T).relu_()
 
     def end_task(self, task: Task) -> None:
         rows = self.expanded(self.features(task.train)).double()
@@ -79,7 +80,7 @@ class RanPAC(FrozenFeatures):
         return (scores - F.one_hot(labels, scores.shape[1])).square().sum(1).mean()
 
     def scores(self, outputs: Outputs) -> Tensor:
-        return self.expanded(outputs.features) @ self.readout
+        return ck.linear(self.expanded(outputs.features), self.readout.T)
 
     def state_dict(self) -> dict[str, Any]:
         tensors = self.projection, self.ridge.rows, self.ridge.targets, self.readout

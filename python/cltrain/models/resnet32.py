@@ -13,7 +13,9 @@ class _Subsample(nn.Module):
     """A shortcut without parameters: every second pixel, and as many channels of zeros again."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return F.pad(inputs[:, :, ::2, ::2], (0, 0, 0, 0, 0, inputs.shape[1]))
+        # With the channels last here, the result and the gradient have them last in memory too.
+        pixels = inputs.permute(0, 2, 3, 1)[:, ::2, ::2]
+        return F.pad(pixels, (0, inputs.shape[1])).permute(0, 3, 1, 2)
 
 
 def resnet32(sample_shape: Sequence[int], classes: int) -> nn.Module:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+import clkernels as ck
+
 # The space may have this share of all dimensions. It has then cost one or two factorisations of G.
 _LARGEST_SHARE = 1 / 8
 # The residual that counts as solved, relative to B.
@@ -54,7 +56,7 @@ class ShiftedSystems:
         earlier = self.basis[:start]
         for _ in range(2):  # Once would leave rounding errors of the size of the new directions.
             block = torch.linalg.qr((block - (block @ earlier.T) @ earlier).T).Q.T
-        self.basis[start:stop], self.images[start:stop] = block, block @ self.matrix
+        self.basis[start:stop], self.images[start:stop] = block, ck.linear(block, self.matrix)
         self.projected[start:stop, :stop] = self.images[start:stop] @ self.basis[:stop].T
         self.size = stop
         return True

@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import clkernels as ck
 from cltrain.methods.shared.krylov import ShiftedSystems
 
 _STRENGTHS = [10.0**power for power in range(8, -9, -1)]
-# Blocks of this many rows keep BLAS at its peak, and waste little on a symmetric product.
-_BLOCK = 1024
+# Blocks of this many rows keep a product at its peak, and waste little on a symmetric one.
+_BLOCK = 512
 
 
 class Ridge:
@@ -54,7 +55,7 @@ class Ridge:
         if len(rows) <= rows.shape[1]:
             basis = rows[fitted]
             gram = add_lower_(rows.new_zeros(len(basis), len(basis)), basis)
-            strength = _best_strength(gram, known[:, used], tested @ basis.T, wanted)
+            strength = _best_strength(gram, known[:, used], ck.linear(tested, basis), wanted)
             self.add(rows, targets)
             return strength
         # The statistics need hᵀh in any case, so the search borrows the fitted rows' share of it.
@@ -80,7 +81,7 @@ def add_lower_(total: Tensor, rows: Tensor) -> Tensor:
     """Adds the lower triangle of rows·rowsᵀ, which is half the work. The rest is undefined."""
     for start in range(0, len(rows), _BLOCK):
         stop = start + _BLOCK
-        total[start:stop, :stop].addmm_(rows[start:stop], rows[:stop].T)
+        total[start:, start:stop] += ck.linear(rows[start:], rows[start:stop])
     return total
 
 
@@ -115,9 +116,19 @@ def _floor(gram: Tensor) -> float:
 
 
 def _solve(gram: Tensor, targets: Tensor, strength: float) -> Tensor:
-    damped = gram.clone().T  # LAPACK's own layout, in which the triangle is the upper one.
-    damped.diagonal().add_(max(strength, _floor(gram)))
-    info = damped.new_empty((), dtype=torch.int32)
-    torch.linalg.cholesky_ex(damped, upper=True, out=(damped, info))
-    halfway = torch.linalg.solve_triangular(damped.T, targets, upper=False)
-    return torch.linalg.solve_triangular(damped, halfway, upper=True)
+    factor = gram.clone()
+    factor.diagonal().add_(max(strength, _floor(gram)))
+    halfway = torch.linalg.solve_triangular(_factorise_(factor), targets, upper=False)
+    return torch.linalg.solve_triangular(factor.T, halfway, upper=True)
+
+
+def _factorise_(matrix: Tensor) -> Tensor:
+    """Cholesky's factor in place of the lower triangle. Nearly all of the work is in products."""
+    for start in range(0, len(matrix), _BLOCK):
+        stop = start + _BLOCK
+        columns = matrix[start:, start:stop]
+        columns -= ck.linear(matrix[start:, :start], matrix[start:stop, :start])
+        corner = torch.linalg.cholesky_ex(columns[:_BLOCK]).L
+        below = torch.linalg.solve_triangular(corner.T, columns[_BLOCK:], upper=True, left=False)
+        columns[:_BLOCK], columns[_BLOCK:] = corner, below
+    return matrix
