@@ -23,6 +23,7 @@ from bench.runs.protocol import Job, Outcome
 
 
 def _avalanche(job: Job, ready: bool = False) -> Outcome:
+    warnings.simplefilter("ignore")  # It warns in each run that its logging is off.
     from bench.runs import peer  # Avalanche is optional.
 
     return peer.avalanche(job, ready)
