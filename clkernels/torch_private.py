@@ -89,6 +89,11 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def in_function_forward() -> bool:
+    """Whether this is within an `autograd.Function`'s forward, as in a reentrant checkpoint."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def dlpack_exchange_api() -> Any:
     """The capsule through which C++ reads a tensor's properties. It raises if torch has none."""
     return Tensor.__dlpack_c_exchange_api__

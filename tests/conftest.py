@@ -2,6 +2,7 @@ import contextlib
 import functools
 import importlib.util
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -39,6 +40,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def slow_blas():
+    """As on a processor where our product beats torch's, whichever this one is."""
+    with mock.patch("clkernels.backends.native.product.outruns_blas", return_value=True) as answer:
+        yield answer
 
 
 @functools.cache

@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import torch
@@ -15,6 +16,16 @@ def relative_error(found, expected):
     found, expected = (tensor.detach().cpu().double() for tensor in (found, expected))
     assert found.shape == expected.shape
     return float((found - expected).norm() / expected.norm().clamp_min(1e-300))
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def flat(tensors):

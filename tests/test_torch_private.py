@@ -1,6 +1,7 @@
 """Each private API of torch that we use still does what we rely on."""
 
 import ast
+import pickle
 import re
 import subprocess
 import sys
@@ -45,6 +46,64 @@ class Noting(torch_private.dispatch_mode_class()):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         self.op = op
         return op(*args, **kwargs or {})
+
+
+class Passing(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {})
+
+
+def test_calls_are_watched():
+    found = []
+    harmless = torch.device("cpu"), torch.profiler.profile()
+    for context in (*harmless, Passing(), Noting(), forward_ad.dual_level()):
+        with context:
+            found.append(torch_private.calls_are_watched())
+    assert found == [False, False, True, True, True]
+
+
+def test_is_profiling():
+    with torch.profiler.profile():
+        assert torch_private.is_profiling()
+    assert not torch_private.is_profiling()
+
+
+def test_override_call():
+    layer = torch.nn.ReLU()
+    torch_private.override_call(layer, lambda value: "replaced")
+    assert layer(torch.ones(1)) == "replaced"
+    assert pickle.loads(pickle.dumps(layer))(torch.ones(1)) == 1
+    torch_private.override_call(layer, None)
+    assert vars(layer).keys() == vars(torch.nn.ReLU()).keys()
+
+
+def test_call_override():
+    layer = torch.nn.ReLU()
+    assert torch_private.call_override(layer) is None
+    torch_private.override_call(layer, abs)
+    assert torch_private.call_override(layer) is abs
+
+
+def test_call_as_usual():
+    layer = torch.nn.ReLU()
+    layer.register_forward_hook(lambda _, __, output: output + 1)
+    torch_private.override_call(layer, abs)
+    assert torch_private.call_as_usual(layer, -torch.ones(1) * 3) == 1
+
+
+def test_in_function_forward():
+    found = []
+
+    def note(value):
+        found.append(torch_private.in_function_forward())
+        return value + 1
+
+    for context in (torch.no_grad(), torch.inference_mode()):
+        with context:
+            note(0)
+    one = torch.ones((), requires_grad=True)
+    torch.utils.checkpoint.checkpoint(note, one, use_reentrant=True).backward()
+    assert found == [False, False, True, False]
 
 
 def test_dispatch_mode_class():

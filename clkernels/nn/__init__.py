@@ -2,6 +2,7 @@
 
 from clkernels.nn.acceleration import accelerate, is_accelerated
 from clkernels.nn.batch_norm import batch_norm_act, batch_segments
+from clkernels.nn.casting import FrozenCasts
 from clkernels.nn.etf import ProgressiveETF
 from clkernels.nn.folding import conv_norm_act
 from clkernels.nn.growth import grow_linear
@@ -12,6 +13,7 @@ from clkernels.nn.prompts import PromptPool
 from clkernels.nn.replay import ReplayBuffer
 
 __all__ = [
+    "FrozenCasts",
     "OVAHead",
     "PrefixViT",
     "ProgressiveETF",

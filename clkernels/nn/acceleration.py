@@ -21,8 +21,6 @@ Model = TypeVar("Model", bound=nn.Module)
 # A smaller layer would lose more in each small call than it could win in a large one.
 _LEAST_WEIGHTS = 1 << 15
 _ZEROS, _ONES, _TWOS = (((n, n), n, [n, n]) for n in range(3))
-# Older versions of torch lack it, and there `nn.MultiheadAttention` stays as it is.
-_LOOK_INSIDE = getattr(torch.overrides, "redispatch_function", None)
 
 
 def accelerate(model: Model, enabled: bool = True) -> Model:
@@ -95,17 +93,25 @@ class Accelerating(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        replacement, is_layer = _REPLACEMENTS.get(func), func is F.multi_head_attention_forward
         if (
-            func is F.multi_head_attention_forward
-            and _LOOK_INSIDE
-            and not torch_private.calls_are_watched()
+            not (replacement or is_layer)
+            or torch.compiler.is_compiling()
+            or torch_private.calls_are_watched()
         ):
-            with self:  # torch's attention layer is one function, which calls those below.
-                return _LOOK_INSIDE(func, types, args, kwargs)
-        if (replacement := _REPLACEMENTS.get(func)) is None or torch.compiler.is_compiling():
             return func(*args, **kwargs)
+        if replacement is None:
+            return self._within(func, types, args, kwargs)
         result = replacement(*args, **kwargs)
         return func(*args, **kwargs) if result is None else result
+
+    def _within(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """torch's attention layer is one function, which makes its products within itself."""
+        # Older versions of torch cannot look inside, and there the layer stays as it is.
+        if (redispatch := getattr(torch.overrides, "redispatch_function", None)) is None:
+            return func(*args, **kwargs)
+        with self:
+            return redispatch(func, types, args, kwargs)
 
 
 # Each of these has the signature of torch's function, and returns None to leave the call to that.

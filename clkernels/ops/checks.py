@@ -180,7 +180,8 @@ def check_one_dtype(**tensors: Tensor | None) -> None:
     assert leading is not None
     for name, tensor in tensors.items():
         if tensor is not None:
-            check_tensor(name, tensor, leading.device)
+            check = _check_device if tensor.is_meta else check_tensor
+            check(name, tensor, leading.device)
             if tensor.dtype is not leading.dtype:
                 raise TypeError(f"{name} is {tensor.dtype}, but {first} is {leading.dtype}")
 

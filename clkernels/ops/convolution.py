@@ -37,7 +37,7 @@ def conv3x3(
         is_op = replacing.is_compiled_on_cpu(input)
     elif not (is_op := _FORWARD_KERNELS.is_forced_for(input)):
         pays = not torch_private.dispatch_modes() and _pays(input.shape, weight.shape, stride)
-        if pays is None:
+        if pays is None or weight.is_meta:  # torch lets a weight without data pass.
             _check(input, weight, bias, stride)
         if pays and is_faster(input, weight, bias, stride):
             return by_kernel(input, weight, bias, stride)
@@ -177,7 +177,12 @@ def _backward(
         checks.check_shape("weight", weight, (outputs, input_shape[1], 3, 3))
     kernel = _chosen(_BACKWARD_KERNELS, grad, geometry, outputs)
     results = without_grad(kernel, _widened(grad), _widened(input), _widened(weight), geometry)
-    by_input, by_weight = (grad.new_empty(0) if r is None else r.to(grad.dtype) for r in results)
+    by_input, by_weight = (
+        grad.new_empty(0)
+        if r is None
+        else r.to(grad.dtype).contiguous(memory_format=geometry.layout)
+        for r in results
+    )
     return by_input, by_weight
 
 

@@ -246,5 +246,13 @@ def unrecorded() -> Iterator[None]:
 def explain_backends(
     device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
 ) -> dict[str, Choice]:
-    """For each op, the backend that would serve such tensors by default, and why."""
-    return {op: kernels.explain(torch.device(device), dtype) for op, kernels in _ops.items()}
+    """For each op, the backend that would serve such tensors by default, and why.
+
+    Off the CPU it leaves out the ops that are torch's own functions there, such as `conv3x3`.
+    """
+    device = torch.device(device)
+    return {
+        op: kernels.explain(device, dtype)
+        for op, kernels in _ops.items()
+        if device.type == "cpu" or "triton" in kernels.by_backend
+    }

@@ -33,7 +33,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return _OP(input, weight, bias)
     if is_faster(input, weight, bias):
         return by_kernel(input, weight, bias)
-    if weight.dim() != 2 or not (bias is None or bias.shape == weight.shape[:1]):
+    # torch lets these pass.
+    if weight.dim() != 2 or weight.is_meta or not (bias is None or bias.shape == weight.shape[:1]):
         _check(input, weight, bias)
     try:
         return F.linear(input, weight, bias)

@@ -72,7 +72,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = grad, *ctx.saved_tensors, ctx.scale
+        inputs: tuple[Any, ...] = grad, *ctx.saved_tensors, ctx.scale
         if replacing.needs_plain_backward(grad):
             return *reference.attention_backward(*inputs), None
         return *_run(_ATTENTION_BACKWARD, *inputs), None

@@ -10,13 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from clkernels.ops import transformer
 from clkernels.ops.ascent import fisher_ascent_
 from clkernels.ops.batch import assemble_batch
 from clkernels.ops.batch_norm import segment_batch_norm
+from clkernels.ops.convolution import conv3x3
 from clkernels.ops.dots import multi_add_, multi_dot, multi_gram
 from clkernels.ops.etf import etf_classify, etf_logits, etf_loss
 from clkernels.ops.gradient_squares import accumulate_gradient_squares_
 from clkernels.ops.kfac import kfac_ascent_
+from clkernels.ops.linear import linear
 from clkernels.ops.ova import ova_loss, ova_predict, ova_scores
 from clkernels.ops.penalty import quadratic_penalty, quadratic_penalty_
 from clkernels.ops.projection import project_keys
@@ -216,6 +219,33 @@ def _batch_norm(draw: Draw) -> list[Tensor]:
     return outputs
 
 
+def _convolution(draw: Draw) -> list[Tensor]:
+    outputs = []
+    for stride, layout in ((1, torch.channels_last), (2, torch.contiguous_format)):
+        images = draw(3, 21, 9, 14).contiguous(memory_format=layout).requires_grad_()
+        weight = draw(70, 21, 3, 3).requires_grad_()
+        output = conv3x3(images, weight, draw(70), stride=stride)
+        outputs += [output, *torch.autograd.grad(output, [images, weight], draw(*output.shape))]
+    return outputs
+
+
+def _linear(draw: Draw) -> list[Tensor]:
+    operands = [draw(*shape).requires_grad_() for shape in ((3, 19, 800), (70, 800), (70,))]
+    output = linear(*operands)
+    return [output, *torch.autograd.grad(output, operands, draw(*output.shape))]
+
+
+def _attention(draw: Draw) -> list[Tensor]:
+    query, key, value = (draw(2, 3, count, 24).float().requires_grad_() for count in (17, 21, 21))
+    output = transformer.attention(query, key, value)
+    return [output, *torch.autograd.grad(output, [query, key, value], draw(*output.shape).float())]
+
+
+def _gelu(draw: Draw) -> list[Tensor]:
+    output = transformer.gelu(inputs := (3 * draw(1001).float()).requires_grad_())
+    return [output, *torch.autograd.grad(output, inputs, draw(1001).float())]
+
+
 def _insert(draw: Draw) -> list[Tensor]:
     stores = [draw(20, 1040), draw(20, 3)]
     state = torch.tensor([*_RNG, 0], device=stores[0].device)
@@ -255,6 +285,12 @@ CASES: dict[str, Case] = {
     "ova_scores": _ova_scores,
     "ova_loss": _ova_loss,
     "ova_predict": _ova_predict,
+    "conv3x3": _convolution,
+    "conv3x3_backward": _convolution,
+    "linear": _linear,
+    "attention": _attention,
+    "attention_backward": _attention,
+    "gelu": _gelu,
 }
 
 WITH_PRODUCTS = {

@@ -170,6 +170,31 @@ def test_autocast_and_checkpointing():
     assert relative_error(logits, expected[0]) < 2e-2
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_checkpoint_gives_the_right_gradient_within_the_block_and_raises_after_it(
+    name, reentrant
+):
+    model, inputs = MODELS[name](), torch.randn(12, 3, 8, 8, requires_grad=True)
+
+    def gradient(run, *, within):
+        with ck.nn.batch_segments(model, SIZES):
+            loss = run(inputs).square().sum()
+            if within:
+                loss.backward()
+        if not within:
+            loss.backward()
+        found, inputs.grad = inputs.grad, None
+        return found
+
+    def checkpointed(inputs):
+        return torch.utils.checkpoint.checkpoint(model, inputs, use_reentrant=reentrant)
+
+    assert relative_error(gradient(checkpointed, within=True), gradient(model, within=False)) < 1e-5
+    with pytest.raises(RuntimeError, match="heckpoint"):
+        gradient(checkpointed, within=False)
+
+
 def test_on_a_gpu_each_direction_is_two_launches_and_never_waits():
     with stand_in.gpu() as device:
         norm = nn.BatchNorm2d(4, momentum=None).to("cuda")

@@ -39,13 +39,13 @@ def product(
     scale: float = 1.0,
 ) -> Tensor:
     """The reference's `product` of fp32 or fp64 matrices, by the kernel where that is faster."""
-    chosen = multiply if is_faster(*left.shape, right.shape[1]) else reference.product
+    chosen = multiply if is_faster(left.shape[0], *right.shape) else reference.product
     return chosen(left, right, out, addend, scale)
 
 
 def products(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
     """`torch.bmm` of fp32 stacks on any device, by the kernel where that is faster."""
-    if not (out.is_cpu and is_faster(*left.shape[1:], right.shape[2])):
+    if not (out.is_cpu and is_faster(left.shape[1], *right.shape[1:])):
         return torch.bmm(left, right, out=out)
     for operands in zip(left, right, out, strict=True):
         multiply(*operands)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 
 class Epilogue(NamedTuple):
@@ -43,12 +44,10 @@ def backward(
     """The input's gradient if the weight is given, and the weight's if the input is."""
     by_input = by_weight = None
     if weight is not None:
-        by_input = torch.nn.grad.conv2d_input(
+        by_input = conv2d_input(
             geometry.input_shape, weight, grad, geometry.stride, 1
         )
-        by_input = by_input.contiguous(memory_format=geometry.layout)
     if input is not None:
         shape = grad.shape[1], input.shape[1], 3, 3
-        by_weight = torch.nn.grad.conv2d_weight(input, shape, grad, geometry.stride, 1)
-        by_weight = by_weight.contiguous(memory_format=geometry.layout)
+        by_weight = conv2d_weight(input, shape, grad, geometry.stride, 1)
     return by_input, by_weight

@@ -90,6 +90,7 @@ class Network:
         """Whether it trains in eval mode, so that a frozen backbone's statistics stay."""
         self.uses_compiled = False
         self._compiled: Callable[..., Pair] | None = None
+        self._casts: ck.nn.FrozenCasts | None = None
         self.reads_features = False
         """Whether a step's passes read the features, which costs a hook."""
         called: list[tuple[nn.Module, Tensor]] = []
@@ -179,11 +180,26 @@ class Network:
         self.model.eval()
         return self(self.example).features
 
-    def autocast(self) -> contextlib.AbstractContextManager[object]:
+    @contextlib.contextmanager
+    def autocast(self) -> Iterator[None]:
         """The precision of a step."""
         if self.dtype is torch.float32:
-            return contextlib.nullcontext()
-        return torch.autocast(self.example.device.type, self.dtype, cache_enabled=False)
+            yield
+            return
+        autocast = torch.autocast(self.example.device.type, self.dtype, cache_enabled=False)
+        with autocast, self._casts or contextlib.nullcontext():
+            yield
+
+    @contextlib.contextmanager
+    def casting_once(self, enabled: bool) -> Iterator[None]:
+        """Within the block, steps in 16 bits share one cast of the frozen weights."""
+        if enabled and self.dtype is not torch.float32:
+            casts = ck.nn.FrozenCasts(self.model, self.dtype)
+            self._casts = casts if casts.casts else None
+        try:
+            yield
+        finally:
+            self._casts = None
 
     @contextlib.contextmanager
     def compiling(self, enabled: bool) -> Iterator[None]:
