@@ -6,6 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import clkernels as ck
 
 OURS = "clkernels"
 
@@ -54,6 +58,24 @@ def calls_per_round(contenders: Mapping[str, Contender], device: torch.device) -
     for contender in contenders.values():
         contender()
     return {name: max(1, round(0.03 / time_once(run, device))) for name, run in contenders.items()}
+
+
+def at_best_product_rate(flops: int) -> Contender:
+    """So many fp32 operations, as products of the shape and the library that are the quickest."""
+    depth, columns, most_rows = 768, 768, 4096
+    inputs, weight = torch.randn(most_rows, depth), torch.randn(columns, depth)
+
+    def by_onednn(inputs: Tensor, weight: Tensor) -> Tensor:
+        return F.conv2d(inputs[None, None].movedim(3, 1), weight[..., None, None])
+
+    def seconds(product: Callable[..., Tensor]) -> float:
+        return min(time_once(lambda: product(inputs, weight), inputs.device) for _ in range(5))
+
+    best = min((F.linear, by_onednn, ck.linear), key=seconds)
+    # The rows are spread evenly over the calls, so that none is small.
+    rows = flops // (2 * depth * columns)
+    calls = -(-rows // most_rows)
+    return lambda: [best(inputs[: rows // calls], weight).shape for _ in range(calls)]
 
 
 def replayed(contender: Contender) -> Contender:

@@ -61,7 +61,7 @@ def test_etf_classify(compare, device):
         timing.OURS: lambda: ck.etf_classify(features, vertices),
         "eager": lambda: plain_classify(features, vertices),
         "`torch.compile`": lambda: compiled(features, vertices),
-        "floor: the bare product": lambda: features @ vertices.T,
+        "torch's bare product": lambda: features @ vertices.T,
     }
     compare("`etf_classify`, 4096 × 768, 1,000 classes", timing.with_replays(contenders, device))
 
@@ -81,7 +81,7 @@ def test_etf_logits(compare, device):
         timing.OURS: both_ways(ck.etf_logits),
         "eager": both_ways(plain_logits),
         "`torch.compile`": both_ways(torch.compile(plain_logits)),
-        "floor: the two bare products": both_ways(F.linear),
+        "torch's two bare products": both_ways(F.linear),
     }
     compare(
         "`etf_logits` and its gradient, 4096 × 768, 100 classes",

@@ -42,7 +42,7 @@ def test_kfac_ascent(compare, device, size):
             timing.OURS: lambda: ck.kfac_ascent_(weights, grads, factors, lr=1e-3, damping=1.0),
             "per-layer eager": lambda: eager(weights, grads, factors),
             "`torch.compile`": lambda: compiled(weights, grads, factors),
-            "floor: the four bare products": lambda: bare_products(grads, factors),
+            "torch's four bare products": lambda: bare_products(grads, factors),
         },
         rounds=5 if size == "large" else 31,
     )
@@ -69,7 +69,7 @@ def test_low_rank_kfac_ascent(compare, device):
     contenders = {
         timing.OURS: ours,
         f"full, per-layer eager ({sizes[1]} MB)": lambda: eager(weights, grads, full),
-        "floor: the thin products alone": lambda: thin_products(grads, low),
+        "torch's thin products alone": lambda: thin_products(grads, low),
     }
     # Emulated bf16 products would take minutes.
     if device.type == "cuda" or torch.cpu.get_capabilities().get("avx512_bf16"):

@@ -38,7 +38,7 @@ def test_ova_scores(compare, device):
         "eager, two-logit softmax": lambda: two_logit_scores(features, sides),
         "eager, half the product": lambda: plain_scores(features, weight),
         "`torch.compile`, half the product": lambda: compiled(features, weight),
-        "floor: the bare product": lambda: features @ half.T,
+        "torch's bare product": lambda: features @ half.T,
     }
     title = "`ova_scores`, 4096 × 768, 200 classes"
     compare(title, timing.with_replays(contenders, device), rounds=31)
@@ -56,7 +56,7 @@ def test_ova_predict(compare, device):
         timing.OURS: lambda: ck.ova_predict(*arguments, SIZES),
         "eager, half the product": lambda: plain_predict(*arguments),
         "`torch.compile`, half the product": lambda: compiled(*arguments),
-        "floor: the bare product": lambda: features @ half.T,
+        "torch's bare product": lambda: features @ half.T,
     }
     compare("`ova_predict`, 4096 × 768, 200 classes", timing.with_replays(contenders, device))
 
@@ -87,7 +87,7 @@ def test_ova_loss(compare, device):
         timing.OURS: both_ways(ck.ova_loss),
         "eager, half the product": both_ways(plain_loss),
         "`torch.compile`, half the product": both_ways(torch.compile(plain_loss)),
-        "floor: the two bare products": lambda: (features @ half.T).T @ features,
+        "torch's two bare products": lambda: (features @ half.T).T @ features,
     }
     title = "`ova_loss` and its gradient, 1028 × 768, 200 classes"
     compare(title, timing.with_replays(contenders, device))

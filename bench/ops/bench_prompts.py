@@ -70,7 +70,7 @@ def test_prompt_mix(compare, device, attends):
         timing.OURS: fused,
         "per-layer eager": both_ways(per_layer),
         "`torch.compile`": both_ways(torch.compile(per_layer)),
-        "floor: the bare products": bare_products(queries, basis, *plain, upstream, attends),
+        "torch's bare products": bare_products(queries, basis, *plain, upstream, attends),
     }
     title = f"`prompt_mix` and its gradient{', with attention' if attends else ''}"
     compare(title, timing.with_replays(contenders, device), rounds=31)
@@ -87,6 +87,6 @@ def test_project_keys(compare, device):
         timing.OURS: lambda: ck.project_keys(keys, basis),
         "eager": lambda: plain_projection(keys, basis),
         "`torch.compile`": lambda: compiled(keys, basis),
-        "floor: the two bare products": lambda: keys @ basis.T @ basis,
+        "torch's two bare products": lambda: keys @ basis.T @ basis,
     }
     compare("`project_keys`, 500 × 768, rank 200", timing.with_replays(contenders, device))

@@ -44,9 +44,7 @@ def backward(
     """The input's gradient if the weight is given, and the weight's if the input is."""
     by_input = by_weight = None
     if weight is not None:
-        by_input = conv2d_input(
-            geometry.input_shape, weight, grad, geometry.stride, 1
-        )
+        by_input = conv2d_input(geometry.input_shape, weight, grad, geometry.stride, 1)
     if input is not None:
         shape = grad.shape[1], input.shape[1], 3, 3
         by_weight = conv2d_weight(input, shape, grad, geometry.stride, 1)
