@@ -13,7 +13,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cu)
 
-pybind11_add_module(_cpu NO_EXTRAS cpu/module.cpp cpu/room.cpp)
+pybind11_add_module(_cpu NO_EXTRAS cpu/module.cpp cpu/memory.cpp)
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND AND NOT APPLE)  # on macOS a second OpenMP runtime beside torch's aborts
   target_link_libraries(_cpu PRIVATE OpenMP::OpenMP_CXX)

@@ -96,8 +96,10 @@ template <class Before, class After>
 void normalize(const NormKernels& kernels, const NormTensors& tensors, const NormShape& shape,
                int threads, Before before, After after) {
   const auto& [sizes, channels, positions, channels_last] = shape;
+  const int64_t count = std::accumulate(sizes.begin(), sizes.end(), int64_t(0)) * channels * positions;
+  expect_result(uintptr_t(tensors.result), count * width_of(tensors.dtype));
   // Waking the other threads costs more than they save on a small tensor.
-  if (std::accumulate(sizes.begin(), sizes.end(), int64_t(0)) * channels * positions <= kChunkSize) threads = 1;
+  if (count <= kChunkSize) threads = 1;
   if (channels_last) normalize_pixels(kernels, tensors, shape, threads, before, after);
   else normalize_planes(kernels, tensors, shape, threads, before, after);
 }

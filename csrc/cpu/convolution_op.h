@@ -38,6 +38,7 @@ inline void convolve(ImagesArgument to, ImagesArgument from, FiltersArgument fil
   Convolution task = {images_of(from), images_of(to),
                       {at(address), inputs, outputs, input_stride, output_stride, tap_stride},
                       {at(scale), at(bias), at(residual), relu}};
+  expect_result(std::get<0>(to), task.output.samples * task.output.height * task.output.width * outputs * 4);
   const int64_t tiles = tiles_of(backwards ? task.images : task.output);
   if (36 * tiles * inputs * outputs < kLeastSharedWork) threads = 1;
   // Transformed filters are four times as large. They are kept where they fit the last-level cache

@@ -73,6 +73,9 @@ struct Product {
 enum class Room { kOperands, kResults, kShared, kCount };
 void* thread_room(Room, int64_t bytes);
 
+// Says that a new tensor is about to be written whole.
+void expect_result(uintptr_t address, int64_t bytes);
+
 // Dense fp32 images [samples, height, width, channels].
 struct Images {
   float* data;

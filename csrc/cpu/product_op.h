@@ -36,6 +36,7 @@ void multiply_on_threads(void (*kernel)(const Product<T>&), const Product<T>& ta
 inline void product(bool is_double, StridedArgument left, StridedArgument right, uintptr_t out,
                     int64_t out_stride, int64_t rows, int64_t depth, int64_t columns, uintptr_t addend,
                     int64_t addend_stride, double scale, int threads) {
+  if (addend != out) expect_result(out, rows * columns * (is_double ? 8 : 4));
   const auto run = [&](auto kernel, auto zero) {
     using T = decltype(zero);
     const auto strided = [](const StridedArgument& matrix) {
@@ -52,6 +53,7 @@ inline void transpose(uintptr_t from, uintptr_t to, int64_t count, int64_t rows,
                       [[maybe_unused]] int threads) {
   // A square of this side is read and written within the first-level cache.
   constexpr int64_t kSide = 64;
+  expect_result(to, count * rows * columns * 4);
   const int64_t down = divide_up(rows, kSide), across = divide_up(columns, kSide);
 #pragma omp parallel for schedule(static) num_threads(threads) if (count * rows * columns > kChunkSize)
   for (int64_t index = 0; index < count * down * across; ++index) {

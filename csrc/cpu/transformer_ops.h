@@ -26,6 +26,7 @@ inline void attention(const std::vector<HeadsArgument>& tensors, std::array<int6
 }
 
 inline void gelu(uintptr_t out, uintptr_t inputs, uintptr_t grads, int64_t count, int threads) {
+  expect_result(out, count * 4);
   for_each_row(active->gelu, {at(inputs), at(grads), at(out)}, count, 0, threads);
 }
 

@@ -44,8 +44,9 @@ def product(
 
 
 def products(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
-    """`torch.bmm` of fp32 stacks on any device, by the kernel where that is faster."""
-    if not (out.is_cpu and is_faster(left.shape[1], *right.shape[1:])):
+    """`torch.bmm` on any device, by the kernel where that is faster."""
+    is_plain = out.is_cpu and left.dtype is right.dtype is torch.float32
+    if not (is_plain and is_faster(left.shape[1], *right.shape[1:])):
         return torch.bmm(left, right, out=out)
     for operands in zip(left, right, out, strict=True):
         multiply(*operands)

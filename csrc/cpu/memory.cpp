@@ -1,5 +1,5 @@
-// The memory that a thread keeps for the operands which its kernels lay out. New pages would cost
-// more than a small product does.
+// Avoiding page faults, which can cost as much as a kernel does: each thread keeps the memory for
+// the operands that it lays out, and large results get huge pages.
 #include <cstdlib>
 #include <memory>
 #include <new>
@@ -12,6 +12,19 @@
 
 namespace clk {
 
+constexpr int64_t kHugePage = 2 << 20;
+
+static void use_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef __linux__
+  const int64_t begin = round_up(int64_t(data), kHugePage), end = (int64_t(data) + bytes) / kHugePage * kHugePage;
+  madvise(reinterpret_cast<void*>(begin), size_t(end - begin), MADV_HUGEPAGE);
+#endif
+}
+
+void expect_result(uintptr_t address, int64_t bytes) {
+  if (bytes >= 2 * kHugePage) use_huge_pages(reinterpret_cast<void*>(address), bytes);
+}
+
 void* thread_room(Room which, int64_t bytes) {
   struct Kept {
     std::unique_ptr<void, decltype(&std::free)> data{nullptr, std::free};
@@ -21,15 +34,12 @@ void* thread_room(Room which, int64_t bytes) {
   Kept& room = rooms[int(which)];
   if (room.bytes < bytes) {
     // Within a huge page, a block that is as large as the cache has no conflicts in it.
-    constexpr int64_t kHugePage = 2 << 20;
     const int64_t size = round_up(bytes, kHugePage);
     room = {};
     room.data.reset(std::aligned_alloc(kHugePage, size));
     if (!room.data) throw std::bad_alloc();
     room.bytes = size;
-#ifdef __linux__
-    madvise(room.data.get(), size, MADV_HUGEPAGE);
-#endif
+    use_huge_pages(room.data.get(), size);
   }
   return room.data.get();
 }
