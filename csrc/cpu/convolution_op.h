@@ -64,7 +64,8 @@ inline void convolve(ImagesArgument to, ImagesArgument from, FiltersArgument fil
 #pragma omp for schedule(static, 1) nowait
     for (int64_t index = 0; index < runs * shares; ++index) {
       const int64_t run = index / shares;
-      (backwards ? kernels.backward : kernels.forward)(task, tiles * run / runs, tiles * (run + 1) / runs, index % shares, shares);
+      const auto kernel = backwards ? kernels.backward : kernels.forward;
+      kernel(task, tiles * run / runs, tiles * (run + 1) / runs, index % shares, shares);
     }
   }
 }
@@ -89,7 +90,7 @@ inline void filter_gradient(uintptr_t out, ImagesArgument images, ImagesArgument
     for (int64_t index = 0; index < groups * shares; ++index) {
       const int64_t group = index / shares;
       kernels.sum_filter_gradients(task, tiles * group / groups, tiles * (group + 1) / groups, index % shares,
-                                               shares, group ? others + (group - 1) * spacing : at(out));
+                                   shares, group ? others + (group - 1) * spacing : at(out));
     }
 #pragma omp for schedule(static) nowait
     for (int64_t first = 0; first < size; first += 1024)

@@ -179,7 +179,8 @@ static void filters_to_points(const Filters& all, int64_t first_input, int64_t i
       int64_t by_input = kLanes, by_tap = kLanes * kLanes;
       if (all.input_stride == 1) {
         for (int tap = 0; tap < 9; ++tap)
-          transpose_rows<true>(from + tap * all.tap_stride, all.output_stride, width, height, lanes + tap * by_tap, kLanes);
+          transpose_rows<true>(from + tap * all.tap_stride, all.output_stride, width, height,
+                               lanes + tap * by_tap, kLanes);
       } else {  // Each filter's nine taps are consecutive, and may run backwards.
         const int64_t last = all.tap_stride < 0 ? 8 : 0, runs = all.input_stride == 9 ? 1 : height;
         for (int64_t run = 0; run < runs; ++run)
@@ -188,7 +189,8 @@ static void filters_to_points(const Filters& all, int64_t first_input, int64_t i
         taps += last * kLanes, by_input = 9 * kLanes, by_tap = all.tap_stride * kLanes;
       }
       for (int64_t input = 0; input < height; ++input)
-        transform(top + input, output, [&](int tap) CLK_LAMBDA { return floats(taps + input * by_input + tap * by_tap); });
+        transform(top + input, output,
+                  [&](int tap) CLK_LAMBDA { return floats(taps + input * by_input + tap * by_tap); });
     }
 }
 

@@ -22,7 +22,8 @@ inline void attention(const std::vector<HeadsArgument>& tensors, std::array<int6
   const Attention task = {heads(0), heads(1), heads(2), heads(3), heads(4), heads(5), heads(6),
                           sizes[2], sizes[3], sizes[4], scale};
 #pragma omp parallel for schedule(static) num_threads(threads)
-  for (int64_t index = 0; index < sizes[0] * sizes[1]; ++index) active->attend(task, index / sizes[1], index % sizes[1]);
+  for (int64_t index = 0; index < sizes[0] * sizes[1]; ++index)
+    active->attend(task, index / sizes[1], index % sizes[1]);
 }
 
 inline void gelu(uintptr_t out, uintptr_t inputs, uintptr_t grads, int64_t count, int threads) {

@@ -64,7 +64,7 @@ def test_it_matches_float64(cpu, sizes, stride, dtype, layout, biased):
 def test_many_blocks_give_the_same_bits_on_any_number_of_threads(kernel, sizes, stride, layout):
     operands, results = problem(*sizes, layout), []
     assert check(operands, stride).is_contiguous(memory_format=layout)
-    for count in (1, 2, 3):
+    for count in (1, 2, 7):
         with threads(count):
             output = ck.conv3x3(*operands, stride=stride)
             results.append([output, *torch.autograd.grad(output, operands[:2], output)])
