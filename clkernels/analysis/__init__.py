@@ -2,6 +2,7 @@
 
 from clkernels.analysis.bounds import forgetting_bound, gap_bound, nonconvex_gap_bound
 from clkernels.analysis.metrics import accuracy_metrics
+from clkernels.analysis.score_matrix import lower_is_better, score_metrics
 from clkernels.analysis.tracker import ForgettingTracker
 
 __all__ = [
@@ -9,5 +10,7 @@ __all__ = [
     "accuracy_metrics",
     "forgetting_bound",
     "gap_bound",
+    "lower_is_better",
     "nonconvex_gap_bound",
+    "score_metrics",
 ]

@@ -5,7 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMappin
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+
+from clkernels.curvature.packing import IGNORED, unpacked
 
 Batches = Iterable[Any]
 Forward = Callable[[nn.Module, Any], tuple[Tensor, Tensor | None]]
@@ -74,6 +77,7 @@ def read_batches(
 
 
 def as_batch(batch: Any, forward: Forward | None) -> Batch:
+    batch = unpacked(batch)
     if forward is not None:
         sizes = {len(part) for part in tensors_of(batch) if part.dim()}
         return Batch(batch, sizes.pop() if len(sizes) == 1 else None)
@@ -119,7 +123,18 @@ def outputs_of(model: nn.Module, batch: Batch, forward: Forward | None) -> Outpu
             f"the model must return logits [{batch.size}, ...] with a row for each sample, not "
             f"{shape}: change it, {_USE_FORWARD}"
         )
-    return outputs
+    return outputs._replace(labels=_after_virtual_tokens(model, outputs.logits, outputs.labels))
+
+
+def _after_virtual_tokens(model: nn.Module, logits: Tensor, labels: Tensor | None) -> Tensor | None:
+    """Under peft's prompt tuning and p-tuning the logits start with those of the prompt."""
+    if labels is None or logits.dim() != 3 or labels.dim() != 2:
+        return labels
+    if (extra := logits.shape[1] - labels.shape[1]) > 0:
+        configs = (getattr(module, "active_peft_config", None) for module in model.modules())
+        if any(getattr(config, "num_virtual_tokens", 0) == extra for config in configs):
+            return F.pad(labels, (extra, 0), value=IGNORED)
+    return labels
 
 
 def call(model: nn.Module, inputs: Any, labels: Tensor | None) -> Any:

@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from clkernels.curvature.batches import Batch, Outputs, tensors_of
+from clkernels.curvature.packing import IGNORED
 
-IGNORED = -100
-"""The label of what is left out, as in torch's cross-entropy."""
 # Below this, a sample's weight times its squared gradient nears the end of fp32's range.
 _LEAST_LOG_WEIGHT = math.log(1e-25)
 # Labels are drawn for so many logits at a time, which stay in a CPU's cache.
@@ -195,13 +194,19 @@ def refuse_wrong_default(name: str, batch: Batch, outputs: Outputs) -> None:
                 "choose likelihood='bernoulli' for multi-label data, or 'gaussian' for a regression"
             )
     elif outputs.of_language_model and any(
-        part.shape == labels.shape and ((part == labels) | (labels == IGNORED)).all()
-        for part in tensors_of(batch.content[0])
+        _are_unshifted(labels, part) for part in tensors_of(batch.content[0])
     ):
         raise ValueError(
             "the labels of this language model are its inputs, not shifted: choose "
             "likelihood='next-token'"
         )
+
+
+def _are_unshifted(labels: Tensor, inputs: Tensor) -> bool:
+    if inputs.dim() != 2:
+        return False
+    labels = labels[..., -inputs.shape[1] :]  # A prompt's virtual tokens may come first.
+    return inputs.shape == labels.shape and bool(((inputs == labels) | (labels == IGNORED)).all())
 
 
 class Targets:

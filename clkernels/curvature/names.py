@@ -14,8 +14,8 @@ def current_names(model: nn.Module, names: Iterable[str]) -> dict[str, str]:
     """For each stored name, that of its parameter now. A name that matches none is left out."""
     current, by_bare_name = dict(model.named_parameters()), dict[str, list[str]]()
     for name in current:
-        by_bare_name.setdefault(_bare(name), []).append(name)
-    matches = {n: [n] if n in current else by_bare_name.get(_bare(n), []) for n in names}
+        by_bare_name.setdefault(bare_name(name), []).append(name)
+    matches = {n: [n] if n in current else by_bare_name.get(bare_name(n), []) for n in names}
     return {name: found[0] for name, found in matches.items() if len(found) == 1}
 
 
@@ -26,10 +26,10 @@ def renamed(model: nn.Module, by_name: Mapping[str, T]) -> dict[str, T]:
 
 
 def same_but_for_wrappers(first: str, second: str) -> bool:
-    return _bare(first) == _bare(second)
+    return bare_name(first) == bare_name(second)
 
 
-def _bare(name: str) -> str:
+def bare_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 

@@ -1,6 +1,6 @@
 """Curvature that is summed over tasks, in memory that does not grow with them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -79,6 +79,10 @@ class RunningDiagonal:
                 decayed = self.decay * fit(name, old, params[name])
                 new[name] = new[name].add_(decayed) if name in new else decayed
         self.fisher, self._fitted = new, {}
+
+    def forget(self, names: Collection[str]) -> None:
+        self.fisher = {name: part for name, part in self.fisher.items() if name not in names}
+        self._fitted = {}
 
     def coverage(self) -> dict[str, str]:
         """For each measured parameter, its kind of curvature."""

@@ -128,6 +128,11 @@ class RunningKFAC(RunningDiagonal):
             a, g = old_a.lerp(a, 1 / tasks), old_g.lerp(g, 1 / tasks)
         return Block.of(layer, tasks, a, g, self.rank, self.bf16_products, self.group)
 
+    def forget(self, names: Collection[str]) -> None:
+        super().forget(names)
+        self.blocks = {n: b for n, b in self.blocks.items() if b.layer.weight not in names}
+        self.fallbacks = {name: why for name, why in self.fallbacks.items() if name not in names}
+
     def coverage(self) -> dict[str, str]:
         kind = "ekfac" if self.corrected else "kfac"
         factored = {name: kind for block in self.blocks.values() for name in block.layer if name}

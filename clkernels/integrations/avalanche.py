@@ -27,7 +27,7 @@ class ContinualPlugin(SupervisedPlugin):
 
     Args:
         continual: the same object for every task.
-        test_stream: the benchmark's, which only the tracker needs.
+        test_stream: the benchmark's, for the tracker and for the scores that `out` asks for.
     """
 
     supports_distributed = True
@@ -41,9 +41,16 @@ class ContinualPlugin(SupervisedPlugin):
         self.continual, self.test_stream = continual, test_stream
         self._batch: Any = None
 
-    def before_training_exp(self, strategy: Any, *_: Any, **__: Any) -> None:
+    def before_train_dataset_adaptation(self, strategy: Any, *_: Any, **__: Any) -> None:
         if not any(part is self.continual.model for part in strategy.model.modules()):
             raise ValueError("Continual and the strategy need the same model")
+        test = None
+        if self.continual.out is not None and self.test_stream is not None:
+            test = self.test_stream[strategy.experience.current_experience]
+        settings = {"train_epochs": strategy.train_epochs, "train_mb_size": strategy.train_mb_size}
+        self.continual.take_up(test=test, settings=settings | {"strategy": type(strategy).__name__})
+
+    def before_training_exp(self, strategy: Any, *_: Any, **__: Any) -> None:
         own_loop = type(strategy).training_epoch is not SGDUpdate.training_epoch
         if own_loop and self.continual.repeats_batches:
             raise ValueError(
@@ -78,7 +85,17 @@ class ContinualPlugin(SupervisedPlugin):
         self.continual.end_task(
             lambda: _loader(strategy, experience),
             lambda: _loader(strategy, self.test_stream[experience.current_experience]),
+            lambda test: _score(strategy, test),
         )
+
+
+def _score(strategy: Any, experience: Any) -> dict[str, Any]:
+    """The evaluator's metrics of one experience, under names without its number."""
+    mark = f"/Exp{experience.current_experience:03}"
+    metrics = strategy.eval([experience]).items()
+    return {
+        name.split("/")[0]: x for name, x in metrics if "/eval_" in name and name.endswith(mark)
+    }
 
 
 def _repeat_passes(strategy: Any, kwargs: dict[str, Any]) -> None:

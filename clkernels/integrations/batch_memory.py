@@ -1,69 +1,70 @@
-"""A random part of a stream of batches, whatever their form."""
+"""A random part of the samples that pass by."""
 
+import bisect
 import random
 from collections.abc import Iterable
+from operator import itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from clkernels import distributed
-from clkernels.curvature.batches import map_parts, tensors_of
+from clkernels.integrations import collating
+
+Entry = tuple[float, int, Any]
+"""A random draw, a number of samples, and the piece of a batch that holds them."""
 
 
 class BatchMemory:
-    """Holds the batches that drew the least random numbers, on the CPU and alike on every rank.
-
-    Batches stay whole, because only their collator knows how to pad and join samples.
+    """Holds the samples that drew the least random numbers, on the CPU.
 
     Args:
-        samples: the most to hold. One batch is held even if it is larger.
+        samples: the most to hold. A batch that cannot be taken apart is held even if it is larger.
     """
 
-    def __init__(self, samples: int) -> None:
-        self.samples = samples
-        self.held: list[tuple[float, Any]] = []
-        """Each batch after its draw, in the order of the draws."""
+    def __init__(self, samples: int, entries: Iterable[Entry] = ()) -> None:
+        self.samples, self.size = samples, 0
+        self.held: list[Entry] = []
+        """In the order of the draws."""
+        for entry in entries:
+            self._insert(entry)
 
-    @property
-    def batches(self) -> list[Any]:
-        return [batch for _, batch in self.held]
+    def offer(self, batch: Any, draws: random.Random) -> None:
+        if not self.samples:
+            return
+        pieces = collating.pieces_of(batch)
+        for number, size in enumerate(pieces.sizes):
+            draw = draws.random()
+            if self.size + size <= self.samples or not self.held or draw < self.held[-1][0]:
+                piece = collating.copied_to(pieces.make(number), torch.device("cpu"))
+                self._insert((draw, size, piece))
 
-    def add(self, batches: Iterable[Any], draws: random.Random, group: distributed.Group) -> None:
-        """Offers each rank's own batches."""
-        new: list[tuple[float, Any]] = []
-        limit = 1.0
-        for batch in batches:
-            if (draw := draws.random()) < limit:
-                offered = [*new, (draw, copied_to(batch, torch.device("cpu")))]
-                new = self._least(offered)
-                if len(new) < len(offered):
-                    limit = sorted(draw for draw, _ in offered)[len(new)]
-        ranks = distributed.gathered(new, group)
-        self.held = self._least(self.held + [entry for entries in ranks for entry in entries])
+    def share(self, group: distributed.Group) -> None:
+        """Afterwards every rank holds the least draws of all."""
+        ranks = distributed.gathered(self.held, group)
+        merged = BatchMemory(self.samples, {e[0]: e for held in ranks for e in held}.values())
+        self.held, self.size = merged.held, merged.size
 
-    def _least(self, entries: list[tuple[float, Any]]) -> list[tuple[float, Any]]:
-        entries, samples = sorted(entries, key=lambda entry: entry[0]), 0
-        for place, (_, batch) in enumerate(entries):
-            samples += _size(batch)
-            if place and samples > self.samples:
-                return entries[:place]
-        return entries
+    def batches(self, batch_size: int, pad_token: int) -> list[Any]:
+        """All that it holds, collated anew."""
+        return [
+            collating.joined(alike[start : start + batch_size], pad_token)
+            if alike[1:]
+            else alike[0]
+            for alike in by_form(self.held)
+            for start in range(0, len(alike), batch_size)
+        ]
 
-
-def copied_to(batch: Any, device: torch.device) -> Any:
-    """A copy that a training step may change in place."""
-    return map_parts(
-        lambda part: part.detach().to(device, copy=True) if isinstance(part, Tensor) else part,
-        batch,
-    )
+    def _insert(self, entry: Entry) -> None:
+        bisect.insort(self.held, entry, key=itemgetter(0))
+        self.size += entry[1]
+        while self.size > self.samples and len(self.held) > bool(self.samples):
+            self.size -= self.held.pop()[1]
 
 
-def _size(batch: Any) -> int:
-    for tensor in tensors_of(batch):
-        if tensor.dim():
-            return len(tensor)
-    raise TypeError(
-        f"a {type(batch).__name__} cannot be stored as a batch: give tensors with a row for each "
-        "sample, alone or in tuples, lists and mappings"
-    )
+def by_form(entries: Iterable[Entry]) -> list[list[Any]]:
+    """The pieces, in lists of those that can be joined."""
+    forms: dict[object, list[Any]] = {}
+    for _, _, piece in entries:
+        forms.setdefault(collating.form_of(piece) or object(), []).append(piece)
+    return list(forms.values())

@@ -1,9 +1,12 @@
 """What a model remembers from task to task, and what that adds to each training step."""
 
 import itertools
+import logging
 import math
+import os
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,12 +14,25 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from clkernels import distributed
-from clkernels.analysis.preserve_state import unnoticed
+from clkernels.analysis.preserve_state import own_randomness, unnoticed
+from clkernels.analysis.score_matrix import score_metrics
 from clkernels.analysis.tracker import ForgettingTracker
 from clkernels.curvature.batches import Batches, Forward, outputs_of, read_batches
 from clkernels.curvature.likelihoods import likelihood_of, refuse_wrong_default
+from clkernels.curvature.names import current_names
 from clkernels.curvature.samples import Estimate
-from clkernels.integrations.batch_memory import BatchMemory, copied_to
+from clkernels.integrations import upgrade
+from clkernels.integrations.adapters import Adapters, trained_loras
+from clkernels.integrations.batch_memory import BatchMemory
+from clkernels.integrations.collating import copied_to, pieces_of
+from clkernels.integrations.fingerprint import fingerprint, has_length
+from clkernels.integrations.history import Checkpoint, EndOf, History, Start
+from clkernels.integrations.inflora import ProjectedLora
+from clkernels.integrations.olora import OrthogonalLora
+from clkernels.integrations.passing import Passing
+from clkernels.integrations.replay import Replay
+from clkernels.integrations.scores import Score, Scoreboard
+from clkernels.integrations.storable import decoded, encoded
 from clkernels.objective.penalty import WeightPenalty
 from clkernels.optim.refresh import Refresh
 
@@ -25,28 +41,34 @@ Backward = Callable[[Sequence[Any], bool], None]
 
 Its second argument says whether they are replayed ones.
 """
+Pass = Callable[[], Batches]
+"""Starts a pass over this rank's batches."""
 
-_STATE_FORMAT = 1
+_METHOD_KEYS = {"ewc", "refresh", "memory", "track", "olora", "inflora"}
 
 
 class Continual:
-    """EWC, refresh learning, replay and the tracker for one model, in any combination.
+    """EWC, refresh learning, replay, O-LoRA, InfLoRA and the tracker for one model.
 
-    Make one for the whole run, and give it to the trainer, callback or plug-in of every task. They
-    call `begin_task`, `complete_gradients` and `end_task`.
+    Make one for the whole run, and give it to the trainer, callback or plug-in of every task. For
+    each task they call `take_up` before the optimizer is made, then `begin_task`,
+    `complete_gradients` in each step, and `end_task` on the final weights.
 
     Args:
         model: the network, which returns logits.
         ewc: the weight of the penalty, as for `WeightPenalty`.
         refresh: True, or a mapping of `Refresh`'s options, such as {"lr": 0.01, "interval": 1}.
         replay: how many samples of earlier tasks to keep. Each micro-batch of a step is joined by
-            one stored batch, whose loss is added.
+            as many stored samples, whose loss is added.
+        olora: the weight of O-LoRA's penalty. Each task trains a LoRA adapter of its own.
+        inflora: the share of earlier tasks' inputs that each task's own adapter cannot reach.
         track: how many training samples, and as many test samples, of each task the tracker keeps.
         track_every: the tracker's `every`.
         curvature, rank, likelihood, forward: as for `Refresh`.
         fisher_kind, fisher_decay: those of EWC's Fisher.
         max_batches: the most batches that each rank reads of a task that has ended.
-        seed: of the noise, of the Fisher's labels, and of what is stored and replayed.
+        out: a folder for the tasks' scores, which `clkernels report` reads.
+        seed: of the noise, the Fisher's labels, new adapters, and what is stored and replayed.
     """
 
     def __init__(
@@ -56,6 +78,8 @@ class Continual:
         ewc: float = 0.0,
         refresh: bool | Mapping[str, Any] = False,
         replay: int = 0,
+        olora: float = 0.0,
+        inflora: float = 0.0,
         track: int = 0,
         track_every: int = 1,
         curvature: str = "diagonal",
@@ -65,10 +89,16 @@ class Continual:
         fisher_kind: str | None = None,
         fisher_decay: float = 1.0,
         max_batches: int | None = None,
+        out: str | os.PathLike[str] | None = None,
         seed: int = 0,
     ) -> None:
-        if not 0 <= ewc < math.inf:
-            raise ValueError(f"ewc must be finite and at least 0, not {ewc}")
+        for name, weight in (("ewc", ewc), ("olora", olora)):
+            if not 0 <= weight < math.inf:
+                raise ValueError(f"{name} must be finite and at least 0, not {weight}")
+        if isinstance(inflora, bool) or not 0 <= inflora <= 1:
+            raise ValueError(f"inflora must be a share from 0 to 1, such as 0.95, not {inflora}")
+        if olora and inflora:
+            raise ValueError("inflora fixes the matrices that olora would train: choose one")
         for name, samples in (("replay", replay), ("track", track)):
             if type(samples) is not int or samples < 0:
                 raise ValueError(f"{name} must be a number of samples, not {samples!r}")
@@ -77,9 +107,8 @@ class Continual:
         if not isinstance(refresh, bool | Mapping):
             raise TypeError(f"refresh must be True, False or a mapping of options, not {refresh!r}")
         self.model, self.ewc, self.max_batches, self.seed = model, ewc, max_batches, seed
+        self.olora, self.out = olora, None if out is None else Path(out).expanduser()
         self.estimate = Estimate(fisher_kind, likelihood, forward)
-        self.tasks = 0
-        """How many have ended."""
         self.task_steps = 0
         """The steps since the last task ended."""
         self.repeating = False
@@ -94,9 +123,17 @@ class Continual:
         self._refresh_options: dict[str, Any] | None = None
         if refresh is not False:
             self._refresh_options = shared | ({} if refresh is True else dict(refresh))
-        self._memory, self._track = BatchMemory(replay), track
+        self._olora = OrthogonalLora() if olora else None
+        self._inflora = ProjectedLora(inflora, forward) if inflora else None
+        self._replay, self._track = Replay(replay), track
         self._tracked: list[tuple[list[Any], list[Any]]] = []
-        self._generator, self._checked = torch.Generator(), False
+        self._history, self._adapters, self._scoreboard = History(), Adapters(), Scoreboard()
+        self._trained: list[str] = []
+        """The names of the parameters that any ended task has trained."""
+        self._passing: Passing | None = None
+        self._epoch: int | None = None
+        """The number of batches in one, or None for a stream."""
+        self._generator, self._checked, self._pad_token = torch.Generator(), False, 0
         self._build(None)
 
     def _build(self, group: distributed.Group) -> None:
@@ -112,23 +149,155 @@ class Continual:
             )
 
     @property
+    def tasks(self) -> int:
+        """How many have ended."""
+        return len(self._history.ended)
+
+    @property
     def repeats_batches(self) -> bool:
         """Whether a step runs the loop's forward and backward passes more than once."""
-        return self.refresh is not None or self._memory.samples > 0
+        return self.refresh is not None or self._replay.samples > 0
 
-    def begin_task(self, train: Batches, group: distributed.Group = None) -> None:
-        """Checks what can be checked before training. All ranks of the group must call it."""
+    def report(self) -> dict[str, dict[str, Any]]:
+        """For each of the loop's metrics: its `matrix`, its `final` mean and its `forgetting`."""
+        return score_metrics(self._scoreboard.rows)
+
+    def follow(self, model: nn.Module) -> bool:
+        """Moves to a new wrapper of the same weights, as after merging. Says whether it is one."""
+        if model is not self.model and {*model.parameters()}.isdisjoint(self.model.parameters()):
+            return False
+        self.model = model
+        return True
+
+    def take_up(
+        self,
+        data: Any = None,
+        test: Any = None,
+        *,
+        task: int | None = None,
+        checkpoint: Checkpoint | None = None,
+        end_of: EndOf = lambda _: None,
+        load_weights: Callable[[Checkpoint], None] = lambda _: None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> Start:
+        """Finds out which task this is, restores what it needs, and gives it its adapter.
+
+        Args:
+            data, test: the task's training set and its evaluation set, or their loaders.
+            task: its number, if the user gave one.
+            settings: the loop's own, for the report.
+        """
+        mark = fingerprint(data)
+        start = self._history.start(mark, task, checkpoint, end_of)
+        if start.weights is not None:
+            with own_randomness():
+                self._adapters.add(self.model, start.weights.state["adapters"]["added"])
+                load_weights(start.weights)
+        if start.state is not None:
+            self._follow_model()
+            self.load_state_dict(start.state.state)
+        if test is not None:
+            self._scoreboard.sets[start.task] = test
+        elif self.out is not None:
+            raise ValueError("out= reports the scores on each task: give it an evaluation set")
+        history = self._history
+        if checkpoint is not None:
+            history.known = len(checkpoint.ended)
+        if start.action == "skip":
+            if start.state is not None:
+                history.passed, history.has_weights = start.task + 1, True
+            return start
+        if start.action == "begin":
+            self._prepare_new_task()
+        history.current, history.passed, history.has_weights = mark, start.task, False
+        if self._inflora is not None:
+            self._inflora.freeze(self.model)
+        if not self._scoreboard.config:
+            self._scoreboard.config = self._config(settings or {})
+        if self.out is not None:
+            self._scoreboard.refuse_another_run(self.out)
+        return start
+
+    def _prepare_new_task(self) -> None:
+        if self.task_steps:
+            logging.getLogger("clkernels").warning(
+                f"Task {self.tasks} was broken off and is not resumed, so nothing of it is kept."
+            )
+        self.task_steps, self._passing = 0, None
+        if self._olora is not None or self._inflora is not None:
+            if not trained_loras(self.model):
+                raise ValueError("olora and inflora need a peft model with a LoRA that trains")
+            if self._adapters.holds_a_task(self.model):
+                with own_randomness(random.Random(f"{self.seed} {self.tasks}").getrandbits(62)):
+                    self._adapters.add(self.model, [f"task_{self.tasks}"])
+        fresh = {p for lora in self._adapters.restarted(self.model) for p in (lora.down, lora.up)}
+        params, forgotten = dict(self.model.named_parameters()), []
+        for method in filter(None, (self.penalty, self.refresh)):
+            names = current_names(self.model, measured := method.coverage())
+            forgotten += [n for n in measured if n not in names or params[names[n]] in fresh]
+        self._refuse_idle_ewc({*params.values()} - fresh)
+        for method in filter(None, (self.penalty, self.refresh)):
+            method.forget(forgotten)
+        self._follow_model()
+
+    def _follow_model(self) -> None:
+        if self.tracker is not None:
+            self.tracker.model = self.model
+        if any(part and part.model is not self.model for part in (self.penalty, self.refresh)):
+            self._rebuild(self._group)
+
+    def _rebuild(self, group: distributed.Group) -> None:
+        state = self._curvature_state()
+        self._build(group)
+        self._load_curvature(state)
+
+    def _config(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        methods: dict[str, Any] = {"ewc": self.ewc, "replay": self._replay.samples}
+        methods |= {"olora": self.olora, "inflora": self._inflora.energy if self._inflora else 0}
+        options = {name: value for name, value in methods.items() if value}
+        name = "+".join([*options, *(["refresh"] if self.refresh else [])]) or "finetune"
+        if self.penalty is not None:
+            options |= self._ewc_options
+        options |= {f"refresh_{key}": own for key, own in (self._refresh_options or {}).items()}
+        options["max_batches"] = self.max_batches
+        plain = {k: v for k, v in options.items() if isinstance(v, str | int | float)}
+        seed = self.seed or settings.get("seed", 0)
+        return {**settings, "method": name, "seed": seed, "method_options": plain}
+
+    def begin_task(
+        self, train: Batches, group: distributed.Group = None, read: Pass | None = None
+    ) -> None:
+        """Checks what can be checked before training. All ranks of the group must call it.
+
+        Args:
+            read: yields the batches as the model takes them, if `train` does not.
+        """
         distributed.refuse_sharded(self.model)
-        if self.max_batches is None and not _has_length(train):
+        self._epoch = len(train) if has_length(train) else None  # type: ignore[arg-type]
+        if self._epoch is None and self._inflora is not None:
+            raise ValueError("inflora reads a task before it trains, so its batches need a length")
+        if self._epoch is None and self._measures and self.max_batches is None:
             raise ValueError(
                 "the training batches have no length, and may never end: give Continual "
-                "max_batches, the number to read when the task is over"
+                "max_batches, the number to keep for the Fisher"
             )
         if group is not self._group:  # it seldom exists yet when this object is made
-            state = self.state_dict()
-            self._build(group)
-            self.load_state_dict(state)
+            self._rebuild(group)
+        if self.tracker is not None:  # the model may have moved to its device
+            self.tracker.load_state_dict(self.tracker.state_dict(), self._tracked)
+        if self._olora is not None:
+            self._olora.begin_task(self.model)
+        if self._inflora is not None and not self.task_steps:
+            with own_randomness(self._random("inputs").getrandbits(62), train):
+                self._inflora.begin_task(self.model, self._read(read or train.__iter__), group)
+        configs = (getattr(module, "config", None) for module in self.model.modules())
+        pads = (getattr(config, "pad_token_id", None) for config in configs)
+        self._pad_token = next((pad for pad in pads if isinstance(pad, int) and pad >= 0), 0)
         self._checked = False
+
+    @property
+    def _measures(self) -> bool:
+        return self.penalty is not None or self.refresh is not None
 
     def complete_gradients(
         self,
@@ -137,27 +306,38 @@ class Continual:
         backward: Backward,
         scaler: torch.amp.GradScaler | None = None,
     ) -> None:
-        """Adds replay and EWC to `.grad`, then refreshes it. Unscaling and clipping come after.
+        """Adds replay and the penalties to `.grad`, then refreshes it. Unscale and clip after.
 
         Args:
             batches: the step's micro-batches, whose backward passes have all run.
             scaler: the one that has scaled their losses.
         """
         if not self._checked:
-            self._check_reading(batches[0])
+            self._check_first_step(optimizer, batches[0])
         if self.tracker is not None:
             self.tracker.after_step()  # of the step before this one
             self.tracker.before_step()
-        device, stored = next(self.model.parameters()).device, self._memory.batches
-        replayed = self._random("replay").choices(stored, k=len(batches)) if stored else []
+        device, draws = next(self.model.parameters()).device, self._random("replay")
+        sizes = (sum(pieces_of(batch).sizes) for batch in batches if self._replay)
+        replayed = [self._replay.draw(size, draws, self._pad_token) for size in sizes]
+        if not self.task_steps:
+            self._passing = self._new_passing(batches[0])
+        if self._passing is not None:
+            self._passing.offer(batches, draws, self._epoch)
         self.task_steps += 1
+
+        def scaled(weight: float) -> float | Tensor:
+            if scaler is None:
+                return weight
+            return scaler.scale(torch.full((), weight, dtype=torch.float32, device=device))
 
         def add_memory() -> None:
             if replayed:
                 backward([copied_to(batch, device) for batch in replayed], True)
             if self.penalty is not None and self.tasks:
-                weight = torch.full((), self.ewc, dtype=torch.float32, device=device)
-                self.penalty.add_to_grads_(self.ewc if scaler is None else scaler.scale(weight))
+                self.penalty.add_to_grads_(scaled(self.ewc))
+            if self._olora is not None:
+                self._olora.add_to_grads_(scaled(self.olora))
 
         def whole_step() -> None:
             self.model.zero_grad()
@@ -174,38 +354,108 @@ class Continual:
         finally:
             self.repeating = False
 
-    def end_task(self, train: Callable[[], Batches], test: Callable[[], Batches]) -> None:
-        """Measures the Fisher, and stores batches. Each function starts a pass over this rank's."""
+    def _new_passing(self, first: Any) -> Passing:
+        sizes = {"replay": self._replay.next_share(), "track": self._track}
+        if self._epoch is None and self._measures:  # A stream may not be there for a second pass.
+            ranks = distributed.gathered(sum(pieces_of(first).sizes), self._group)
+            sizes["fisher"] = (self.max_batches or 0) * sum(ranks)
+        return Passing({purpose: size for purpose, size in sizes.items() if size})
 
-        def read(start: Callable[[], Batches]) -> Iterator[Any]:
-            return itertools.islice(start(), self.max_batches)
+    def share(self) -> None:
+        """Before a checkpoint within a task: gives every rank the samples that all have kept."""
+        if self._passing is not None:
+            self._passing.share(self._group)
 
+    def end_task(self, train: Pass, test: Pass, score: Score | None = None) -> None:
+        """Measures the Fisher at the weights as they are, keeps the samples, and scores."""
         self._generator.manual_seed(self._random("labels").getrandbits(62))
-        # A loader draws from the global generator, which must not change how training goes on.
-        with torch.random.fork_rng([]):
+        # A loader draws random numbers, which must not change how training goes on.
+        with own_randomness(self._random("order").getrandbits(62)):
+            passing = self._passing or self._read_again(train)
+            passing.share(self._group)
+            kept = {
+                purpose: memory.batches(passing.batch_size, self._pad_token)
+                for purpose, memory in passing.memories.items()
+                if purpose != "replay"
+            }
+            own = self._own_part(kept["fisher"]) if "fisher" in kept else None
             if self.penalty is not None:
-                self.penalty.update(read(train), generator=self._generator)
+                self.penalty.update(own or self._read(train), generator=self._generator)
             if self.refresh is not None:
-                self.refresh.update_curvature(read(train))
-            if self._memory.samples:
-                self._memory.add(read(train), self._random("stored"), self._group)
+                self.refresh.update_curvature(own or self._read(train))
+            if self._inflora is not None:
+                self._inflora.end_task(self.model, self._read(train), self._group)
             if self.tracker is not None:
-                kept = BatchMemory(self._track), BatchMemory(self._track)
-                for memory, start in zip(kept, (train, test), strict=True):
-                    memory.add(read(start), self._random("tracked"), self._group)
-                self.tracker.end_task(kept[0].batches, kept[1].batches)
-                self._tracked.append((kept[0].batches, kept[1].batches))
-        self.tasks, self.task_steps = self.tasks + 1, 0
+                tested = self._sample(test, self._track).batches(
+                    passing.batch_size, self._pad_token
+                )
+                self.tracker.end_task(kept["track"], tested)
+                self._tracked.append((kept["track"], tested))
+            if self._olora is not None:
+                self._olora.end_task(self.model)
+            stored = [*self._replay.tasks, passing.memories.get("replay", BatchMemory(0))]
+            self._replay = Replay(self._replay.samples, (memory.held for memory in stored))
+            self._adapters.end_task(self.model)
+            self._trained = self.trained_names()
+            history = self._history
+            history.ended, history.current = [*history.ended, history.current], None
+            history.passed, history.has_weights = self.tasks, True
+            self.task_steps, self._passing = 0, None
+            self._scoreboard.add_row(score)
+        if self.out is not None and not self._rank:
+            self._scoreboard.write(self.out)
+
+    def trained_names(self) -> list[str]:
+        """Of the parameters that train now, or did in an ended task."""
+        earlier, params = set(self._trained), self.model.named_parameters()
+        return [name for name, param in params if param.requires_grad or name in earlier]
+
+    def _read(self, start: Pass) -> Iterator[Any]:
+        return itertools.islice(start(), self.max_batches)
+
+    def _read_again(self, train: Pass) -> Passing:
+        """For a task whose first steps this object has not seen."""
+        sizes = {"replay": self._replay.next_share(), "track": self._track}
+        passing, draws = Passing({k: n for k, n in sizes.items() if n}), self._random("stored")
+        for batch in self._read(train) if passing.memories else ():
+            passing.offer([batch], draws, None)
+        return passing
+
+    def _sample(self, start: Pass, samples: int) -> BatchMemory:
+        memory, draws = BatchMemory(samples), self._random("tracked")
+        for batch in self._read(start):
+            memory.offer(batch, draws)
+        memory.share(self._group)
+        return memory
+
+    def _own_part(self, batches: list[Any]) -> list[Any]:
+        ranks = 1 if self._group is None else dist.get_world_size(self._group)
+        return batches[self._rank :: ranks] or batches[:1]
+
+    @property
+    def _rank(self) -> int:
+        return 0 if self._group is None else dist.get_rank(self._group)
 
     def _random(self, purpose: str) -> random.Random:
         """It depends on the counts alone, so the first rank's checkpoint serves every rank."""
-        rank = 0 if self._group is None else dist.get_rank(self._group)
-        return random.Random(f"{purpose} {self.seed} {self.tasks} {self.task_steps} {rank}")
+        return random.Random(f"{purpose} {self.seed} {self.tasks} {self.task_steps} {self._rank}")
 
-    def _check_reading(self, given: Any) -> None:
-        """A batch or a likelihood that does not suit should fail now, not when the task ends."""
+    def _check_first_step(self, optimizer: torch.optim.Optimizer, given: Any) -> None:
+        """What would do nothing, or fail when the task ends, should fail now."""
         self._checked = True
-        if self.penalty is None and self.refresh is None and self.tracker is None:
+        stepped = set(_trained_by(optimizer, self.model))
+        self._refuse_idle_ewc(stepped)
+        if not stepped.issuperset(lora.up for lora in trained_loras(self.model)) and self.tasks:
+            raise ValueError(
+                "the optimizer lacks this task's adapter: let the loop make a new optimizer for "
+                "each task"
+            )
+        if self._olora is not None and self.tasks and stepped.isdisjoint(self._olora.new):
+            raise ValueError(
+                "O-LoRA's penalty covers no trained parameter: this task must train the A of an "
+                "adapter in a layer that had one before"
+            )
+        if not self._measures and self.tracker is None:
             return
         device, forward = next(self.model.parameters()).device, self.estimate.forward
         for batch in read_batches([given], device, forward):
@@ -214,38 +464,88 @@ class Continual:
             refuse_wrong_default(self.estimate.likelihood, batch, outputs)
             likelihood_of(self.estimate.likelihood, outputs.logits, outputs.labels)
 
+    def _refuse_idle_ewc(self, among: Collection[Tensor]) -> None:
+        if self.penalty is None or not self.tasks:
+            return
+        params = dict(self.model.named_parameters())
+        measured = current_names(self.model, self.penalty.coverage()).values()
+        if not any(params[name].requires_grad and params[name] in among for name in measured):
+            raise ValueError(
+                "EWC's penalty covers no trained parameter, since none of them has a Fisher from "
+                "an earlier task. Keep training one adapter, or protect a new one with olora=, "
+                "inflora= or replay= in place of ewc="
+            )
+
     def state_dict(self) -> dict[str, Any]:
-        """The same on every rank. The options are not stored."""
-        state: dict[str, Any] = {"format": _STATE_FORMAT, "counts": (self.tasks, self.task_steps)}
+        """Between tasks the same on every rank. It holds neither the options nor the weights."""
+        state: dict[str, Any] = {
+            "format": upgrade.STATE_FORMAT,
+            "counts": (self.tasks, self.task_steps),
+            "data": {"ended": list(self._history.ended), "current": self._history.current},
+            "passing": None if self._passing is None else self._passing.state_dict(),
+            "adapters": self._adapters.state_dict(),
+            "trained": list(self._trained),
+            "scores": self._scoreboard.state_dict(),
+            **self._curvature_state(),
+        }
+        if self._replay.samples:
+            state["memory"] = encoded([memory.held for memory in self._replay.tasks])
+        if self.tracker is not None:
+            state["track"] = encoded((self.tracker.state_dict(), self._tracked))
+        for name, method in (("olora", self._olora), ("inflora", self._inflora)):
+            if method is not None:
+                state[name] = method.state_dict()
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Also gives the model the adapters that the stored run added, without their weights."""
+        state = upgrade.upgraded(state)
+        if differing := _METHOD_KEYS & (state.keys() ^ self.state_dict().keys()):
+            names = sorted("replay" if key == "memory" else key for key in differing)
+            raise ValueError(
+                f"the stored run and this one differ in whether they use {', '.join(names)}: "
+                "give Continual the options of the stored run"
+            )
+        added, self._adapters = self._adapters.added, Adapters(state["adapters"])
+        with own_randomness():
+            self._adapters.add(self.model, [*state["adapters"]["added"], *added])
+        self._load_curvature(state)
+        if self.tracker is not None:
+            tracked, self._tracked = decoded(state["track"])
+            self.tracker.load_state_dict(tracked, self._tracked)
+        for name, method in (("olora", self._olora), ("inflora", self._inflora)):
+            if method is not None:
+                method.load_state_dict(state[name])
+        self._replay = Replay(self._replay.samples, decoded(state.get("memory", ())))
+        self._passing = None
+        if state["passing"] is not None:
+            self._passing = Passing({})
+            self._passing.load_state_dict(state["passing"])
+        self._scoreboard.load_state_dict(state["scores"])
+        self._trained, (tasks, self.task_steps) = list(state["trained"]), state["counts"]
+        self._history = History(list(state["data"]["ended"]), state["data"]["current"], tasks)
+
+    def _curvature_state(self) -> dict[str, Any]:
+        state = {}
         if self.penalty is not None:
             state["ewc"] = self.penalty.state_dict()
         if self.refresh is not None:
             state["refresh"] = self.refresh.state_dict()["refresh"]
-        if self._memory.samples:
-            state["replay"] = list(self._memory.held)
-        if self.tracker is not None:
-            state["track"] = self.tracker.state_dict(), list(self._tracked)
         return state
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["format"] > _STATE_FORMAT:
-            raise ValueError(
-                f"this state has format {state['format']}: upgrade clkernels to load it"
-            )
-        if differing := sorted(state.keys() ^ self.state_dict().keys()):
-            raise ValueError(
-                f"the stored run and this one differ in whether they use {', '.join(differing)}: "
-                "give Continual the options of the stored run"
-            )
+    def _load_curvature(self, state: Mapping[str, Any]) -> None:
         if self.penalty is not None:
             self.penalty.load_state_dict(state["ewc"])
         if self.refresh is not None:
             self.refresh.load_state_dict(self.refresh.state_dict() | {"refresh": state["refresh"]})
-        if self.tracker is not None:
-            self.tracker.load_state_dict(*state["track"])
-            self._tracked = list(state["track"][1])
-        self._memory.held = list(state.get("replay", ()))
-        self.tasks, self.task_steps = state["counts"]
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        if "_history" in fields:
+            vars(self).update(fields)
+            return
+        arguments, state = upgrade.unpickled(fields)
+        vars(self).update(vars(Continual(**arguments)))
+        self.load_state_dict(state)
 
 
 def _trained_by(optimizer: torch.optim.Optimizer, model: nn.Module) -> list[Tensor]:
@@ -253,11 +553,3 @@ def _trained_by(optimizer: torch.optim.Optimizer, model: nn.Module) -> list[Tens
     places: dict[Tensor, int] = {param: place for place, param in enumerate(model.parameters())}
     params = (param for group in optimizer.param_groups for param in group["params"])
     return sorted(params, key=lambda param: places.get(param, len(places)))
-
-
-def _has_length(batches: Any) -> bool:
-    try:
-        len(batches)
-    except TypeError:  # also from a DataLoader whose data set has none
-        return False
-    return True

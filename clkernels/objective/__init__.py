@@ -1,6 +1,7 @@
 """The unified objective: L = CE + α·D_Φ(outputs, targets) + β·D_Ψ(θ, θ_old)."""
 
 from clkernels.objective.contrastive import relation_distillation, supervised_contrastive
+from clkernels.objective.orthogonality import orthogonality_penalty
 from clkernels.objective.penalty import WeightPenalty
 from clkernels.objective.potentials import (
     GaussianEntropy,
@@ -17,6 +18,7 @@ __all__ = [
     "Quadratic",
     "SquaredNorm",
     "WeightPenalty",
+    "orthogonality_penalty",
     "relation_distillation",
     "supervised_contrastive",
 ]

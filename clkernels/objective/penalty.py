@@ -1,7 +1,7 @@
 """Online EWC's penalty on a model's weights."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -72,6 +72,11 @@ class WeightPenalty:
         """For each measured parameter, its kind of curvature, and why if that is a fallback."""
         return self._curvature.coverage()
 
+    def forget(self, names: Collection[str]) -> None:
+        """Drops the Fisher and the anchors of parameters that were removed or started afresh."""
+        self._curvature.forget(names)
+        self._anchors = {name: old for name, old in self._anchors.items() if name not in names}
+
     def __call__(self, weight: float | Tensor = 1.0) -> Tensor:
         """The penalty, as a term of the loss."""
         operands = self._diagonal_operands()
@@ -117,8 +122,8 @@ class WeightPenalty:
         curvature = self._curvature
         return list(curvature.fitted().values()) if isinstance(curvature, RunningKFAC) else []
 
-    def _anchor(self, name: str) -> Tensor:
-        anchor, param = self._anchors[name], self._params[name]
+    def _anchor(self, name: str, param: Tensor) -> Tensor:
+        anchor = self._anchors[name]
         if anchor.shape != param.shape or anchor.device != param.device:
             anchor = self._anchors[name] = fit(name, anchor, param)
         return anchor
@@ -126,17 +131,19 @@ class WeightPenalty:
     def _diagonal_operands(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         if self._curvature.is_sharded:
             sharding.reshard(self.model)
-        names = [name for name in self._curvature.fisher if self._params[name].requires_grad]
-        params = [self._params[name] for name in names]
-        return params, list(map(self._anchor, names)), list(map(self._curvature.fisher_of, params))
+        found = ((name, self._params[name]) for name in self._curvature.fisher)
+        trained = {name: param for name, param in found if param.requires_grad}
+        params = list(trained.values())
+        anchors = list(map(self._anchor, trained, params))
+        return params, anchors, list(map(self._curvature.fisher_of, params))
 
     def _factored(self) -> Iterator[tuple[Tensor, Tensor, Block]]:
         """For each layer: ΔW with its bias as the last column, F·ΔW, and its block."""
         if not isinstance(curvature := self._curvature, RunningKFAC):
             return
         for block in self._blocks():
-            names = [name for name in block.layer if name]
-            moves = [self._params[n].to(block.a.dtype) - self._anchor(n) for n in names]
+            params = {name: self._params[name] for name in block.layer if name}
+            moves = [p.to(block.a.dtype) - self._anchor(name, p) for name, p in params.items()]
             moves[0] = block.as_out_by_in(moves[0])
             moved = torch.cat([move.reshape(len(move), -1) for move in moves], 1)
             pull = block.times(

@@ -1,7 +1,7 @@
 """Refresh learning (Wang, Li, Shen and Huang, 2024) around any torch optimizer."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -119,6 +119,10 @@ class Refresh(Optimizer):
     def coverage(self) -> dict[str, str]:
         """For each measured parameter, its kind of curvature, and why if that is a fallback."""
         return self._curvature.coverage()
+
+    def forget(self, names: Collection[str]) -> None:
+        """Drops the curvature of parameters that were removed or started afresh."""
+        self._curvature.forget(names)
 
     def step(self, closure: Closure | None = None, ascent_closure: Closure | None = None) -> Any:
         """One step. Returns what the first pass returned, which is at the original weights.
