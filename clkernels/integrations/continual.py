@@ -445,7 +445,8 @@ class Continual:
         self._checked = True
         stepped = set(_trained_by(optimizer, self.model))
         self._refuse_idle_ewc(stepped)
-        if not stepped.issuperset(lora.up for lora in trained_loras(self.model)) and self.tasks:
+        adapters = [lora.up for lora in trained_loras(self.model)]
+        if self.tasks and adapters and stepped.isdisjoint(adapters):
             raise ValueError(
                 "the optimizer lacks this task's adapter: let the loop make a new optimizer for "
                 "each task"

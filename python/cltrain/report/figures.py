@@ -5,7 +5,7 @@ import itertools
 import math
 import textwrap
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 
 from cltrain.output.display import DECOMPOSITION
 from cltrain.output.estimates import estimate
-from cltrain.report import classes, tables
+from cltrain.report import classes, loop_scores, tables
 from cltrain.report.runs import Group
 
 _WIDTH = 10
@@ -58,6 +58,13 @@ def build(groups: Sequence[Group]) -> dict[str, Picture]:
 
 
 def _drawn(groups: Sequence[Group]) -> Iterator[tuple[str, str, Figure]]:
+    if loop_scores.is_of_a_loop(groups[0].outcomes[0]):
+        names = loop_scores.metrics_of(run for group in groups for run in group.outcomes)
+        for number, name in enumerate(names, 1):
+            caption = f"The mean {name} on the tasks so far. A band is one standard deviation."
+            yield f"curve-{number}", caption, _curves(groups, {name: name}, loop_scores.matrix)
+        return
+    labels = {key: f"{title} accuracy (%)" for key, title in tables.titles(groups).items()}
     yield (
         "methods",
         "Each seed's final accuracy, and the mean with its standard deviation.",
@@ -66,7 +73,7 @@ def _drawn(groups: Sequence[Group]) -> Iterator[tuple[str, str, Figure]]:
     yield (
         "accuracy",
         "The mean accuracy on the tasks so far. A band is one standard deviation.",
-        _curves(groups),
+        _curves(groups, labels, lambda outcome, key: outcome["accuracy"][key]),
     )
     if any(run.get("anytime") for group in groups for run in group.outcomes):
         caption = "The accuracy on the classes seen so far, during training. Each line is a seed."
@@ -152,13 +159,18 @@ def _anytime(groups: Sequence[Group]) -> Figure:
     return figure
 
 
-def _curves(groups: Sequence[Group]) -> Figure:
-    figure, titles = _figure(3.6), tables.titles(groups)
+def _curves(
+    groups: Sequence[Group], titles: Mapping[str, str], matrix: Callable[[Any, str], Any]
+) -> Figure:
+    figure = _figure(3.6)
     panels = figure.subplots(1, len(titles), squeeze=False)[0]
     for axes, (key, title) in zip(panels, titles.items(), strict=True):
         for group, style in _styled(groups):
             curves = np.array(
-                [[np.mean(row) for row in outcome["accuracy"][key]] for outcome in group.outcomes]
+                [
+                    [np.array(row, float).mean() for row in matrix(run, key)]
+                    for run in group.outcomes
+                ]
             )
             tasks, mean = np.arange(1, curves.shape[1] + 1), curves.mean(0)
             axes.plot(tasks, mean, label=_label(group, 48), **style)
@@ -167,7 +179,7 @@ def _curves(groups: Sequence[Group]) -> Figure:
                 axes.fill_between(
                     tasks, mean - spread, mean + spread, color=style["color"], alpha=0.12, lw=0
                 )
-        axes.set(xlabel="After task", ylabel=f"{title} accuracy (%)")
+        axes.set(xlabel="After task", ylabel=title)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid()
     _legend_below(figure, panels[0], len(groups))

@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 
 from cltrain.errors import InputError
-from cltrain.report import bounds, choices, figures, pdf, tables
+from cltrain.report import bounds, choices, figures, loop_scores, pdf, tables
 from cltrain.report.paper import PaperTable
 from cltrain.report.runs import Comparison
 
@@ -81,7 +81,10 @@ def _page(
         pictures, sheets = figures.build(groups), tables.build(groups, constants)
         files |= _files([*pictures.values(), *sheets.values()])
         values |= {"first": groups[0].outcomes[0], "titles": tables.titles(groups)}
-        values |= {"pictures": pictures, "tables": sheets}
+        values |= {"pictures": pictures, "tables": sheets, "loop_metrics": []}
+        if loop_scores.is_of_a_loop(groups[0].outcomes[0]):
+            outcomes = (outcome for group in groups for outcome in group.outcomes)
+            values["loop_metrics"] = loop_scores.metrics_of(outcomes)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("cltrain", "report"),
         autoescape=True,

@@ -12,7 +12,7 @@ from cltrain.config.table import Layout
 from cltrain.output import results
 from cltrain.output.display import accuracy_titles
 from cltrain.output.estimates import Estimate, estimate
-from cltrain.report import tables
+from cltrain.report import loop_scores, tables
 from cltrain.report.runs import Comparison, Group, flat_options, shown
 
 # These change the problem and not the method, so each of their values gets a column.
@@ -98,7 +98,7 @@ def build(
     headings: list[tuple[str, list[str]]] = []
     cells: dict[str, list[Cell]] = {row: [] for row in by_row}
     for number, column in enumerate(columns):
-        titles = _metrics(column.groups[0].outcomes[0], layout)
+        titles = _metrics([run for group in column.groups for run in group.outcomes], layout)
         headings.append((_renamed(column.name, names), [names.get(t, t) for t in titles.values()]))
         for metric in titles:
             groups = [groups.get(number) for groups in by_row.values()]
@@ -191,8 +191,10 @@ def _squeezed(name: str) -> str:
     return re.sub(r"[\s=_-]+", " ", name.lower()).strip()
 
 
-def _metrics(outcome: dict[str, Any], layout: Layout) -> dict[str, str]:
+def _metrics(outcomes: list[dict[str, Any]], layout: Layout) -> dict[str, str]:
     """The title of each figure that a column shows."""
+    if loop_scores.is_of_a_loop(outcome := outcomes[0]):
+        return loop_scores.titles(outcomes)
     kinds = accuracy_titles(outcome["config"].get("scenario", "classes"))
     titles = _TITLES | {"class-il": kinds["class_il"]}
     usual = [*(kind.replace("_", "-") for kind in kinds), "time", "memory"]
@@ -220,17 +222,22 @@ def _cells(groups: Sequence[Group | None], metric: str) -> list[Cell]:
     """One figure of one column. Rows whose printed means are equal are all the best."""
     figures: list[Estimate | None] = []
     rivals: dict[int, float] = {}
+    is_cost = metric in _LOWER_IS_BETTER
     for row, group in enumerate(groups):
         if group is None:
             figures.append(None)
             continue
-        figure = estimate(_figure(outcome, metric) for outcome in group.outcomes)
+        if loop_scores.is_of_a_loop(group.outcomes[0]):
+            figure = loop_scores.summary(group.outcomes, metric)
+            is_cost = loop_scores.is_cost(metric)
+        else:
+            figure = estimate(_figure(outcome, metric) for outcome in group.outcomes)
         if metric in ("time", "memory"):
             figure = Estimate(figure.mean, None, 1)
         figures.append(figure)
         if figure.mean is not None and _options(group)["method"] != _UPPER_BOUND:
             rivals[row] = round(figure.mean, figure.digits)
-    best = (min if metric in _LOWER_IS_BETTER else max)(rivals.values(), default=None)
+    best = (min if is_cost else max)(rivals.values(), default=None)
     winners = {row for row, mean in rivals.items() if mean == best and len(rivals) > 1}
     return [Cell(figure, row in winners) for row, figure in enumerate(figures)]
 
@@ -245,6 +252,14 @@ def _note(columns: Sequence[_Column]) -> str:
         f"bold, {_UPPER_BOUND} training aside. Time is that of training, and memory is the size of "
         "all that a run keeps: its model, its optimizer's state, its buffer and the like."
     )
+    of_loops = [loop_scores.is_of_a_loop(group.outcomes[0]) for group in groups]
+    if all(of_loops):
+        note = (
+            f"The mean ± the standard deviation over seeds. Runs in a cell: {runs}. The best mean "
+            "is bold."
+        )
+    if any(of_loops):
+        note += f" {loop_scores.NOTE}"
     if uneven := [c.name for c in columns if len({frozenset(g.by_seed) for g in c.groups}) > 1]:
         note += f" The rows do not all have the same seeds and orders in: {'; '.join(uneven)}."
     return note

@@ -12,6 +12,7 @@ from cltrain.config.options import INCIDENTAL, ORDER, Config
 from cltrain.config.table import Layout
 from cltrain.errors import InputError, check_known
 from cltrain.output import notes, results
+from cltrain.report import loop_scores
 
 MOST_GROUPS = 100
 # These options change what a run learns at most by rounding, so they form no new group.
@@ -24,7 +25,7 @@ _ADDED_TO_PARTS = (
 
 
 class Run(NamedTuple):
-    """One `results.json`: its path and its contents."""
+    """One `results.json` or `scores.json`: its path and its contents."""
 
     file: Path
     results: dict[str, Any]
@@ -82,7 +83,8 @@ def gather(paths: Sequence[Path], baseline: str | None) -> list[Comparison]:
     noted = {file: notes.read(file.parent) for file in files.values()}
     # Tuning runs are reported on only if they are asked for alone.
     noted = {file: note for file, note in noted.items() if not note.is_trial} or noted
-    runs = [Run(file, results.read(file), note) for file, note in noted.items()]
+    runs = [Run(file, _read(file), note) for file, note in noted.items()]
+    _mark_unfinished_loops(runs)
     finished = [run for run in runs if run.results["status"] == "finished"]
     left_out = [
         (file, str(outcome.get("error", "it has not finished")))
@@ -91,13 +93,12 @@ def gather(paths: Sequence[Path], baseline: str | None) -> list[Comparison]:
     ]
     if not finished:
         raise InputError(f"no run has finished. {left_out[0][0]}: {left_out[0][1]}")
-    for run in finished:
-        _check_alike(finished[0], run, lambda r: {"samples scored": r.results["scored_on"]})
-    parts = sorted(_benchmarks(finished), key=lambda part: min(r.note.position for r in part))
-    comparisons = [
-        Comparison(_grouped(part), left_out, name)
-        for part, name in zip(parts, _benchmark_names(parts), strict=True)
-    ]
+    own = [run for run in finished if not loop_scores.is_of_a_loop(run.results)]
+    for run in own:
+        _check_alike(own[0], run, lambda r: {"samples scored": r.results["scored_on"]})
+    parts = sorted(_benchmarks(own), key=lambda part: min(r.note.position for r in part))
+    named = [*zip(_benchmark_names(parts), parts, strict=True), *_loops_by_tasks(finished).items()]
+    comparisons = [Comparison(_grouped(part), left_out, name) for name, part in named]
     if (most := max(len(comparison.groups) for comparison in comparisons)) > MOST_GROUPS:
         raise InputError(
             f"there are {most} settings on one data set, and a report takes at most {MOST_GROUPS}"
@@ -133,11 +134,36 @@ def _put_first(groups: list[Group], baseline: str) -> bool:
 def _files(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
-    if not (found := sorted(path.rglob("results.json"))):
-        raise InputError(
-            f"{path} holds no results.json" if path.is_dir() else f"{path} does not exist"
-        )
+    if not (found := sorted([*path.rglob("results.json"), *path.rglob(loop_scores.FILE)])):
+        lack = f"holds no results.json or {loop_scores.FILE}" if path.is_dir() else "does not exist"
+        raise InputError(f"{path} {lack}")
     return found
+
+
+def _read(file: Path) -> dict[str, Any]:
+    return (loop_scores.read if file.name == loop_scores.FILE else results.read)(file)
+
+
+def _mark_unfinished_loops(runs: list[Run]) -> None:
+    """A loop does not say how many tasks it has, so one that others went beyond is unfinished."""
+    loops = [run.results for run in runs if loop_scores.is_of_a_loop(run.results)]
+    for outcome, other in itertools.permutations(loops, 2):
+        done, more = outcome["tasks"], other["tasks"]
+        if len(done) < len(more) and done == more[: len(done)]:
+            outcome |= {"status": "unfinished", "error": f"it has only {len(done)} of the tasks"}
+
+
+def _loops_by_tasks(runs: list[Run]) -> dict[str, list[Run]]:
+    """The runs that were scored on the same sets in the same order, under a name for those."""
+    parts: dict[tuple[str | None, ...], list[Run]] = {}
+    for run in runs:
+        if loop_scores.is_of_a_loop(run.results):
+            parts.setdefault(tuple(run.results["tasks"]), []).append(run)
+    named = {}
+    for number, (tasks, part) in enumerate(parts.items(), 1):
+        name = f"{len(tasks)} task{'s' * (len(tasks) > 1)}"
+        named[f"{name}, sequence {number}" if len(parts) > 1 else name] = part
+    return named
 
 
 def dataset_name(outcome: dict[str, Any]) -> str:
@@ -260,7 +286,8 @@ def shown(value: Any) -> str:
 
 def flat_options(outcome: dict[str, Any]) -> dict[str, Any]:
     """A run's options with dotted keys. An option that is newer than the run gets its default."""
-    config = json.loads(json.dumps(vars(Config()))) | outcome["config"]
+    defaults = {} if loop_scores.is_of_a_loop(outcome) else vars(Config())
+    config = json.loads(json.dumps(defaults)) | outcome["config"]
     nested = {
         key.removesuffix("_options"): config.pop(key)
         for key in list(config)
@@ -269,7 +296,8 @@ def flat_options(outcome: dict[str, Any]) -> dict[str, Any]:
     nested |= nested.pop("add", {})
     for part, options in nested.items():
         config |= {f"{part}.{name}": value for name, value in options.items()}
-    config["terms"] = outcome.get("terms", [])
+    if defaults:
+        config["terms"] = outcome.get("terms", [])
     return {
         key: value
         for key, value in config.items()

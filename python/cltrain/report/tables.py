@@ -13,7 +13,7 @@ import scipy.stats
 from cltrain.output import results
 from cltrain.output.display import DECOMPOSITION, accuracy_titles
 from cltrain.output.estimates import Estimate, estimate
-from cltrain.report import bounds, classes
+from cltrain.report import bounds, classes, loop_scores
 from cltrain.report.runs import Group, flat_options
 
 _METRICS = {
@@ -59,16 +59,19 @@ def latex_number(text: str) -> str:
     return latex(text.replace("-", "−"))
 
 
-def paired(group: Group, baseline: Group, key: str) -> Estimate:
+def paired(group: Group, baseline: Group, key: str, digits: int = 2) -> Estimate:
     """The mean difference on the seeds and orders that both have, with Student's 95% interval."""
     seeds = sorted(group.by_seed.keys() & baseline.by_seed.keys())
-    finals = (
-        [final(side.by_seed[seed].results, key) for seed in seeds] for side in (group, baseline)
+    value = loop_scores.figure if loop_scores.is_of_a_loop(group.outcomes[0]) else final
+    pairs = (
+        [value(side.by_seed[seed].results, key) for side in (group, baseline)] for seed in seeds
     )
-    mean, spread, *_ = estimate(ours - theirs for ours, theirs in zip(*finals, strict=True))
+    mean, spread, *_ = estimate(
+        None if ours is None or theirs is None else ours - theirs for ours, theirs in pairs
+    )
     if spread is not None:
         spread *= float(scipy.stats.t.ppf(0.975, len(seeds) - 1)) / len(seeds) ** 0.5
-    return Estimate(mean, spread, interval=True)
+    return Estimate(mean, spread, digits, interval=True)
 
 
 def final(outcome: dict[str, Any], key: str) -> float:
@@ -140,6 +143,48 @@ class Table:
 
 def build(groups: Sequence[Group], constants: bounds.Constants | None = None) -> dict[str, Table]:
     """Makes all tables of the report, and returns them by stem."""
+    if loop_scores.is_of_a_loop(groups[0].outcomes[0]):
+        tables = _of_loops(groups)
+    else:
+        tables = _of_accuracies(groups, constants)
+    return {table.stem: table for table in (*tables, *_what_was_run(groups))}
+
+
+def _of_loops(groups: Sequence[Group]) -> list[Table]:
+    outcomes = [outcome for group in groups for outcome in group.outcomes]
+    names, tasks = loop_scores.metrics_of(outcomes), len(outcomes[0]["tasks"])
+    digits = {name: loop_scores.digits(outcomes, name) for name in names}
+    keys, compared = loop_scores.titles(outcomes), names if groups[1:] else []
+    rows: list[list[str | Estimate]] = [
+        [
+            group.name,
+            str(len(group.by_seed)),
+            *(loop_scores.summary(group.outcomes, key) for key in keys),
+            *(
+                "baseline"
+                if group is groups[0]
+                else paired(group, groups[0], f"final {name}", digits[name])
+                for name in compared
+            ),
+        ]
+        for group in groups
+    ]
+    head = ["Setting", "Seeds", *keys.values(), *(f"Δ {name}" for name in compared)]
+    note = f"{loop_scores.NOTE} Δ is the paired difference, with Student's 95% interval."
+    tables = [Table("methods", note, head, rows)]
+    for number, name in enumerate(names, 1):
+        rows = []
+        for group in groups:
+            matrices = [loop_scores.matrix(outcome, name) for outcome in group.outcomes]
+            for after, by_seed in enumerate(zip(*matrices, strict=True), 1):
+                cells = [estimate(cell, digits[name]) for cell in zip(*by_seed, strict=True)]
+                rows.append([group.name, str(after), *cells, *[""] * (tasks - after)])
+        head = ["Setting", "After task", *(f"Task {task}" for task in range(1, tasks + 1))]
+        tables.append(Table(f"matrix-{number}", f"{name} on each task after each.", head, rows))
+    return tables
+
+
+def _of_accuracies(groups: Sequence[Group], constants: bounds.Constants | None) -> list[Table]:
     tables = [_side_by_side(groups), *(_metrics(groups, *item) for item in titles(groups).items())]
     if analysed := [group for group in groups if analyses(group)]:
         tables.append(_decomposition(analysed))
@@ -147,18 +192,18 @@ def build(groups: Sequence[Group], constants: bounds.Constants | None = None) ->
             tables.append(table)
     if counted := [group for group in groups if classes.counted(group)]:
         tables.append(_by_class(counted))
-    tables.append(_tasks(groups))
+    return [*tables, _tasks(groups)]
+
+
+def _what_was_run(groups: Sequence[Group]) -> list[Table]:
     first, *others = (flat_options(group.outcomes[0]) for group in groups)
     shared = [
-        key
-        for key in first
-        if all(key in options and options[key] == first[key] for options in others)
+        key for key in first if all(key in other and other[key] == first[key] for other in others)
     ]
     rows: list[Any] = [[key, str(first[key])] for key in shared] or [["", ""]]
-    tables.append(Table("options", "", ["Option", "Value"], rows))
+    options = Table("options", "", ["Option", "Value"], rows)
     rows = [[g.name, str(seed), str(run.file)] for g in groups for seed, run in g.by_seed.items()]
-    tables.append(Table("runs", "", ["Setting", "Seed", "File"], rows))
-    return {table.stem: table for table in tables}
+    return [options, Table("runs", "", ["Setting", "Seed", "File"], rows)]
 
 
 def _tasks(groups: Sequence[Group]) -> Table:
