@@ -6,22 +6,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
 
 import clkernels as ck
 from cltrain.cli import main
 from tests.cltrain.experiments import as_folders, patterns
-from tests.helpers import flat, relative_error
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "python" / "examples"
 NEEDS = {
-    "avalanche_plugins": "avalanche",
-    "lightning_module": "lightning",
+    "intents_in_turn": "peft",
     "two_text_tasks": "transformers",
 }
-# This one downloads its model, so a test of its own gives it a small one.
-OFFLINE = sorted({path.stem for path in EXAMPLES.glob("*.py")} - {"two_text_tasks"})
+# These download their models, so tests of their own give them small ones.
+OFFLINE = sorted({path.stem for path in EXAMPLES.glob("*.py")} - NEEDS.keys())
 
 
 def example(name):
@@ -58,6 +55,25 @@ def test_ewc_forgets_less_of_the_first_text():
     assert forgetting["fine-tuning"] > 0.1
 
 
+def test_the_intents_example_makes_a_table_in_which_replay_forgets_less(tmp_path):
+    names = example("intents_in_turn")
+    from transformers import LlamaConfig, LlamaForCausalLM, default_data_collator
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=6, num_hidden_layers=1, initializer_range=0.3, **sizes)
+    tasks = [[{"input_ids": [n, n + 2], "labels": [-100, n + 2]}] * 80 for n in (1, 2)]
+    tasks, forgetting = [(task, task[:2]) for task in tasks], {}
+    for name in ("finetune", "replay"):
+        torch.manual_seed(0)
+        method = names["METHODS"][name] | {"out": tmp_path / name}
+        model = LlamaForCausalLM(config)
+        continual = names["learn_in_turn"](model, tasks, default_data_collator, 0, **method)
+        forgetting[name] = continual.report()["loss"]["forgetting"]
+    assert forgetting["replay"] < forgetting["finetune"] / 2
+    assert main(["report", str(tmp_path)]) == 0
+    assert f"{forgetting['replay']:z.3f}" in (tmp_path / "report" / "table.md").read_text()
+
+
 def test_the_readmes_code_runs_on_the_kernels():
     (code,), names = readme_blocks("python"), {}
     with ck.record_backends() as used:
@@ -83,51 +99,3 @@ def test_the_readmes_commands_run(tmp_path, monkeypatch, capsys):
     commands = [words[1:] for words in lines if words[:1] == ["clkernels"]]
     assert [main(words) for words in commands] == [0] * len(commands)
     assert f"new.png\t{label}" in capsys.readouterr().out
-
-
-def test_lightning_refreshes_every_second_step_and_tracks_each():
-    with ck.record_backends() as used:
-        learner, _ = example("lightning_module")["trained"]()
-    assert {"fisher_ascent_", "etf_loss", "multi_dot"} <= used.keys()
-    assert (learner.refresh.steps, int(learner.memory.state[2])) == (150, 150 * 32)
-    assert learner.tracker.state_dict()["counts"] == (100, 0)
-
-
-def test_the_avalanche_plugins_take_the_steps_of_a_plain_loop():
-    names = example("avalanche_plugins")
-    benchmark, tasks = names["made_up_benchmark"](), []
-
-    class Recording(names["SupervisedPlugin"]):
-        def before_training_exp(self, strategy, **_):
-            tasks.append(([], names["batches_of"](strategy.experience)))
-
-        def after_update(self, strategy, **_):
-            tasks[-1][0].append((strategy.mb_x, strategy.mb_y))
-
-    def started():
-        torch.manual_seed(1)
-        model = nn.Sequential(nn.Linear(20, 16), nn.Tanh(), nn.Linear(16, 6))
-        return model, {"lr": 0.2, "generator": torch.Generator().manual_seed(2)}
-
-    theirs, options = started()
-    analysis = names["TrackerPlugin"](theirs, benchmark.test_stream)
-    names["train"](
-        theirs, benchmark, [names["RefreshPlugin"](theirs, **options), analysis, Recording()]
-    )
-
-    ours, options = started()
-    optimizer = ck.optim.Refresh(torch.optim.SGD(ours.parameters(), 0.05), ours, **options)
-    tracker = ck.analysis.ForgettingTracker(ours)
-    tracker.watch(optimizer)
-    for (steps, whole), test in zip(tasks, benchmark.test_stream, strict=True):
-        for inputs, labels in steps:
-
-            def closure(inputs=inputs, labels=labels):
-                optimizer.zero_grad()
-                nn.functional.cross_entropy(ours(inputs), labels).backward()
-
-            optimizer.step(closure)
-        optimizer.update_curvature(whole)
-        tracker.end_task(whole, names["batches_of"](test))
-    assert relative_error(flat(theirs.parameters()), flat(ours.parameters())) < 1e-5
-    assert analysis.tracker.report()["cga"] == pytest.approx(tracker.report()["cga"], rel=1e-4)

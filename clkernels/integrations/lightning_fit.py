@@ -79,6 +79,7 @@ class Fit:
             (loop, "setup_data", self._setup_data),
             (loop.epoch_loop, "on_run_start", lambda *given: self.position.start_epoch(*given)),
             (loop.epoch_loop.val_loop, "run", _with_own_randomness),
+            (loop.epoch_loop.val_loop, "reset", _with_own_randomness),
         ]
         for wrapper in wrappers:
             undo.enter_context(replaced(*wrapper))

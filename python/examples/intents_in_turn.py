@@ -1,7 +1,7 @@
 """SmolLM2 learns to name three groups of intents in turn, with LoRA under `Trainer`.
 
 It compares fine-tuning, EWC, replay and O-LoRA, and downloads the model. The data is a folder with
-Banking77's train.csv and test.csv (Casanueva et al., 2020), which have the columns text and category.
+Banking77's train.csv and test.csv (Casanueva et al., 2020), with the columns text and category.
 """
 
 import argparse

@@ -10,6 +10,7 @@ import scipy.stats
 
 import cltrain
 from cltrain.cli import main
+from cltrain.errors import InputError
 from cltrain.report import classes, runs, tables
 
 NAMES = ["=1+1", "<script>alert(1)</script>", r"\input{x} 50% $a_b$", "a|b & c", "猫", "-"]
@@ -219,3 +220,56 @@ def test_tasks_of_unequal_size_also_show_the_share_of_right_answers(folder):
     cells = dict(zip(table.head, table.rows[0], strict=True))
     assert cells["Right answers"].mean == pytest.approx(71)
     assert cells["Average incremental"].mean == pytest.approx((80 + 6900 / 90 + 71) / 3)
+
+
+def loop_run(folder, method, seed, drop, tasks=("a", "b")):
+    """As `Continual(out=...)` writes it. The first task's scores get worse by `drop`."""
+    first = {"loss": 1.0, RUN_NAME: 90.0}
+    scores = [[first], [{"loss": 1.0 + drop, RUN_NAME: 90.0 - 10 * drop}, first]][: len(tasks)]
+    config = {"method": method, "seed": seed, "method_options": {}}
+    (folder := folder / method / f"seed-{seed}").mkdir(parents=True)
+    contents = {"format": 1, "config": config, "tasks": tasks, "scores": scores}
+    (folder / "scores.json").write_text(json.dumps(contents))
+    return folder / "scores.json"
+
+
+def test_the_scores_of_other_loops_are_compared_by_their_own_metrics(tmp_path, capsys):
+    for seed in range(2):
+        loop_run(tmp_path, "finetune", seed, 2 + seed)
+        loop_run(tmp_path, "replay", seed, seed)
+    loop_run(tmp_path, "replay", 2, 0, tasks=["a"])
+    assert main(["report", str(tmp_path)]) == 0
+    assert "only 1 of the tasks" in capsys.readouterr().out
+    assert (tmp_path / "report" / "table.md").read_text().splitlines()[2:] == [
+        "| finetune | 2.250 ± 0.354 | 2.500 ± 0.707 | 77.5 ± 3.5 | 25.0 ± 7.1 |",
+        "| replay | **1.250 ± 0.354** | **0.500 ± 0.707** | **87.5 ± 3.5** | **5.0 ± 7.1** |",
+    ]
+    page = Page(tmp_path / "report" / "index.html")
+    assert RUN_NAME in page.text
+    assert "b" not in page.tags
+    assert "-1.000 [-1.000, -1.000]" in page.text
+
+
+def test_loops_on_other_data_get_columns_of_their_own(folder):
+    loop_run(folder, "ewc", 0, 1)
+    file = loop_run(folder, "replay", 0, 1, tasks=["a", "c"])
+    edit(file, lambda stored: stored["scores"][1].__setitem__(0, None))
+    names = [part.name for part in runs.gather([folder], None)]
+    assert names[1:] == ["2 tasks, sequence 1", "2 tasks, sequence 2"]
+    assert main(["report", str(file)]) == 0
+    assert "undefined" in (file.parent / "report" / "table.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format": 2}, "newer format"),
+        ({"scores": [[{"loss": "1"}], [None, None]]}, "damaged"),
+        ({"tasks": ["a"]}, "damaged"),
+        ({"config": []}, "damaged"),
+    ],
+)
+def test_damaged_scores_are_named(tmp_path, change, message):
+    edit(loop_run(tmp_path, "ewc", 0, 1), lambda stored: stored.update(change))
+    with pytest.raises(InputError, match=rf"scores\.json.*{message}"):
+        runs.gather([tmp_path], None)

@@ -9,10 +9,10 @@ from tests.integrations.plain_loop import plain_loop
 
 
 def problem():
-    """The first task repeats one micro-batch of two, so whichever is replayed is known."""
+    """The first task repeats one sample, so whichever is replayed is known."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 3))
-    first = torch.randn(2, 5).repeat(8, 1), torch.arange(16) % 2
+    first = torch.randn(2, 5)[:1].repeat(16, 1), torch.zeros(16, dtype=torch.long)
     return model, [first, (torch.randn(16, 5), torch.arange(16) % 3)]
 
 

@@ -1,30 +1,11 @@
 import itertools
-import random
 import subprocess
 import sys
 
 import pytest
-import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from clkernels.integrations import Continual
-from clkernels.integrations.batch_memory import BatchMemory
 from tests.integrations.classifiers import problem
-
-
-@given(
-    st.lists(st.lists(st.integers(1, 6), max_size=8), min_size=1, max_size=3), st.integers(1, 20)
-)
-def test_the_memory_holds_the_batches_of_the_least_draws_that_fit(tasks, capacity):
-    memory, draws, twin = BatchMemory(capacity), random.Random(0), random.Random(0)
-    wanted = []
-    for sizes in tasks:
-        memory.add(({"ids": torch.zeros(size, 2)} for size in sizes), draws, None)
-        wanted = sorted(wanted + [(twin.random(), size) for size in sizes])
-        while len(wanted) > 1 and sum(size for _, size in wanted) > capacity:
-            wanted.pop()
-    assert [(draw, len(batch["ids"])) for draw, batch in memory.held] == wanted
 
 
 def test_an_endless_task_is_read_up_to_max_batches_or_refused():
@@ -35,13 +16,16 @@ def test_an_endless_task_is_read_up_to_max_batches_or_refused():
     continual.begin_task(itertools.repeat(task))
     continual.end_task(lambda: itertools.repeat(task), list)
     state = continual.state_dict()
-    assert (len(state["replay"]), state["refresh"]["curvature"]["samples"]) == (3, 48)
+    assert (len(state["memory"][0]), state["refresh"]["curvature"]["samples"]) == (48, 48)
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"ewc": -1}, "ewc must be"),
+        ({"olora": -1}, "olora must be"),
+        ({"inflora": True}, "share from 0 to 1"),
+        ({"olora": 1, "inflora": 0.9}, "choose one"),
         ({"replay": True}, "number of samples"),
         ({"track": 0.5}, "number of samples"),
         ({"max_batches": 0}, "at least 1"),

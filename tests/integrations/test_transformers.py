@@ -19,9 +19,9 @@ def _precision_is_not_kept(monkeypatch):
 
 
 def problem(make=gpt2):
-    """The first task repeats one micro-batch of two, so whichever is replayed is known."""
+    """The first task repeats one sample, so whichever is replayed is known."""
     torch.manual_seed(0)
-    first = {key: part.repeat(8, 1) for key, part in padded_batch(2, 5).items()}
+    first = {key: part[1:].repeat(16, 1) for key, part in padded_batch(2, 5).items()}
     return make(), [first, padded_batch(16, 7)]
 
 
