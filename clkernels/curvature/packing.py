@@ -110,5 +110,5 @@ def _with_bounds(batch: dict[str, Any], lengths: list[int]) -> dict[str, Any]:
     batch |= dict.fromkeys(batch.keys() & _LONGEST, max(lengths))
     if (numbers := batch.get("seq_idx")) is not None:
         counts = torch.tensor(lengths, device=numbers.device)
-        batch["seq_idx"] = counts.repeat_interleave().to(numbers.dtype)[None]
+        batch["seq_idx"] = torch.repeat_interleave(counts).to(numbers.dtype)[None]
     return batch

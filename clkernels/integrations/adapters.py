@@ -53,45 +53,57 @@ def base_marks(model: nn.Module) -> dict[str, Tensor]:
     for lora in loras_of(model):
         weight = getattr(getattr(lora.module, "base_layer", None), "weight", None)
         if weight is not None and not weight.requires_grad:
-            entries = weight.detach().flatten()
-            marks[lora.layer] = entries[:: 1 + len(entries) // _MARKED_ENTRIES].cpu().clone()
+            marks[lora.layer] = _mark(weight)
     return marks
 
 
 def changed_bases(model: nn.Module, marks: Mapping[str, Tensor]) -> set[str]:
-    """The layers whose frozen weight is not the one that was marked, in any precision."""
-
-    def is_same(old: Tensor, new: Tensor) -> bool:
-        coarser = min(old.dtype, new.dtype, key=lambda dtype: dtype.itemsize)
-        old, new = old.to(coarser).float(), new.to(coarser).float()
-        return old.shape == new.shape and torch.allclose(old, new, rtol=1e-5, atol=1e-8)
-
+    """The layers whose frozen weight is not the one that was marked."""
     now = base_marks(model)
-    return {layer for layer in now.keys() & marks.keys() if not is_same(marks[layer], now[layer])}
+    return {layer for layer in now.keys() & marks.keys() if not _is_same(marks[layer], now[layer])}
+
+
+def _mark(weight: Tensor) -> Tensor:
+    entries = weight.detach().flatten()
+    return entries[:: 1 + len(entries) // _MARKED_ENTRIES].to("cpu", copy=True)
+
+
+def _is_same(old: Tensor, new: Tensor) -> bool:
+    coarser = min(old.dtype, new.dtype, key=lambda dtype: dtype.itemsize)
+    old, new = (mark.to("cpu", coarser).float() for mark in (old, new))
+    return old.shape == new.shape and torch.allclose(old, new, rtol=1e-5, atol=1e-8)
 
 
 class Adapters:
     """Knows which adapters hold an ended task, and adds new ones."""
 
     def __init__(self, state: Mapping[str, Any] | None = None) -> None:
-        state = state or {"learned": [], "marks": {}, "added": []}
-        self.learned: list[str] = list(state["learned"])
-        self.marks: dict[str, Tensor] = dict(state["marks"])
+        state = state or {"learned": {}, "bases": {}, "added": []}
+        self.learned: dict[str, dict[str, Tensor]] = dict(state["learned"])
+        """For each adapter, a mark of its B in each layer."""
+        self.bases: dict[str, Tensor] = dict(state["bases"])
         self.added: list[str] = list(state["added"])
 
     def state_dict(self) -> dict[str, Any]:
-        return {"learned": list(self.learned), "marks": dict(self.marks), "added": list(self.added)}
+        return {"learned": dict(self.learned), "bases": dict(self.bases), "added": list(self.added)}
 
     def end_task(self, model: nn.Module) -> None:
-        loras = loras_of(model)
-        self.learned = sorted({lora.adapter for lora in loras if lora.up.any()})
-        self.marks = base_marks(model)
+        self.learned, self.bases = {}, base_marks(model)
+        for lora in loras_of(model):
+            if lora.up.any():
+                self.learned.setdefault(lora.adapter, {})[lora.layer] = _mark(lora.up)
 
     def restarted(self, model: nn.Module) -> list[Lora]:
         """Fresh adapters under the name of one that has learned, which was merged or reset."""
-        named = [lora for lora in loras_of(model) if lora.adapter in self.learned]
-        merged, alive = changed_bases(model, self.marks), {x.adapter for x in named if x.up.any()}
-        return [lora for lora in named if lora.layer in merged or lora.adapter not in alive]
+        merged = changed_bases(model, self.bases)
+
+        def is_fresh(lora: Lora) -> bool:
+            if (old := self.learned.get(lora.adapter, {}).get(lora.layer)) is None:
+                return False
+            # Merging and unmerging changes a base by rounding, but leaves B as it was.
+            return not lora.up.any() or (lora.layer in merged and not _is_same(old, _mark(lora.up)))
+
+        return list(filter(is_fresh, loras_of(model)))
 
     def holds_a_task(self, model: nn.Module) -> bool:
         """Whether training would overwrite an adapter of an ended task."""

@@ -179,6 +179,7 @@ class Continual:
         end_of: EndOf = lambda _: None,
         load_weights: Callable[[Checkpoint], None] = lambda _: None,
         settings: Mapping[str, Any] | None = None,
+        group: distributed.Group = None,
     ) -> Start:
         """Finds out which task this is, restores what it needs, and gives it its adapter.
 
@@ -187,7 +188,7 @@ class Continual:
             task: its number, if the user gave one.
             settings: the loop's own, for the report.
         """
-        mark = fingerprint(data)
+        mark = distributed.gathered(fingerprint(data), group)[0]  # Each rank may have a shard.
         start = self._history.start(mark, task, checkpoint, end_of)
         if start.weights is not None:
             with own_randomness():

@@ -122,6 +122,7 @@ class Fit:
             end_of=end_of,
             load_weights=self._load_weights,
             settings=settings | {"seed": int(os.environ.get("PL_GLOBAL_SEED", 0))},
+            group=self.group,
         )
         if self.continual.out is not None and self._scoring_call() is None:
             raise ValueError("out= reports what test_step or validation_step logs: define one")
@@ -184,11 +185,7 @@ class Fit:
         self._set_limits(self.spent)
         if start.action == "resume":
             return contents
-        if start.action == "skip" and start.state is not None:
-            states = start.state.contents["callbacks"]
-            for saver in self._savers():  # `test(ckpt_path="best")` may follow.
-                if saver.state_key in states:
-                    saver.load_state_dict(states[saver.state_key])
+        self._restore_savers(start, given)
         datamodule, precision = self.trainer.datamodule, self.trainer.precision_plugin
         dropped = (*_PROGRESS, type(datamodule).__qualname__, type(precision).__qualname__)
         kept = (start.weights or given).contents
@@ -197,6 +194,17 @@ class Fit:
             "optimizer_states": [],
             "lr_schedulers": [],
         }
+
+    def _restore_savers(self, start: Start, given: Checkpoint) -> None:
+        states = (start.state or given).contents["callbacks"]
+        for saver in (saver for saver in self._savers() if saver.state_key in states):
+            state = states[saver.state_key]
+            if start.action == "skip":  # `test(ckpt_path="best")` may follow.
+                saver.load_state_dict(state)
+            elif (
+                state["dirpath"] == saver.dirpath
+            ):  # Else last.ckpt would stay behind last-v1.ckpt.
+                saver.last_model_path = state["last_model_path"]
 
     def _set_limits(self, spent: dict[str, int]) -> None:
         loop = self.trainer.fit_loop

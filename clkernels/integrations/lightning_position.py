@@ -72,6 +72,8 @@ class Position:
         if isinstance(loader, Iterator):  # It cannot start again, and has had a batch taken.
             fetcher.fetched -= batches
         else:
+            if self.opened and getattr(loader, "persistent_workers", False):
+                loader._iterator = None  # Only a loader's first iterator draws the workers' seed.
             set_random_state(self.opened or self.epoch, loader)
             iter(fetcher)
             if self.opened:

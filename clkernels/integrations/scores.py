@@ -29,10 +29,11 @@ class Scoreboard:
 
     def add_row(self, score: Score | None) -> None:
         tasks = range(len(self.rows) + 1)
+        self.fingerprints.append(fingerprint(self.sets.get(tasks[-1])))
+        self.rows.append([None] * len(tasks))  # The task has ended even if scoring fails.
         given = {id(self.sets[task]): self.sets[task] for task in tasks if task in self.sets}
         scored = {key: _numbers(score(data)) for key, data in given.items()} if score else {}
-        self.fingerprints.append(fingerprint(self.sets.get(tasks[-1])) if scored else None)
-        self.rows.append([scored.get(id(self.sets.get(task))) for task in tasks])
+        self.rows[-1] = [scored.get(id(self.sets.get(task))) for task in tasks]
 
     def refuse_another_run(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

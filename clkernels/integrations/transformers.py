@@ -59,6 +59,7 @@ class ContinualTrainer(Trainer):
             end_of=lambda task: given and trainer_folder.end_of(Path(given.path), task),
             load_weights=self._load_weights,
             settings=settings | {"model": model_name},
+            group=self._group,
         )
         if start.action == "skip":
             return self._skip(start.state)

@@ -115,6 +115,18 @@ def test_a_head_for_each_task_gets_the_fisher_of_a_loop():
     assert relative_error(flat(map(fisher.get, params)), torch.stack(squares).mean(0)) < 1e-5
 
 
+def test_the_evaluators_metrics_are_kept_for_a_report(tmp_path):
+    model, tasks = problem()
+    continual, stream = everything(model, out=tmp_path), stream_of(tasks)
+    strategy = strategy_of(model, [integration.ContinualPlugin(continual, stream)])
+    metric = avalanche.evaluation.metrics.loss_metrics(experience=True)
+    strategy.evaluator.metrics += metric
+    strategy.train(stream)
+    wanted = [nn.functional.cross_entropy(model(x), y).item() for x, y in tasks]
+    assert continual.report()["Loss_Exp"]["matrix"][1] == pytest.approx(wanted, rel=1e-5)
+    assert (tmp_path / "scores.json").is_file()
+
+
 def on_each_rank():
     """For test_ranks.py."""
     model, tasks = problem()

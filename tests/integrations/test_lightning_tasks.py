@@ -144,6 +144,44 @@ def test_the_next_task_starts_from_the_last_ones_checkpoint(tmp_path, epochs, is
     assert trainer.max_epochs == epochs
 
 
+def test_o_lora_resumes_with_its_adapters_under_averaging(tmp_path):
+    peft = pytest.importorskip("peft")
+
+    def adapted():
+        module = Module()
+        module.net = peft.get_peft_model(module.net, peft.LoraConfig(r=2, target_modules=["0"]))
+        return module
+
+    def loop(folder, fuse):
+        continual, last = new_run(adapted, ewc=0, olora=0.5), folder / "last.ckpt"
+        for number in range(3):
+            callbacks = WeightAveraging(), killer(fuse), ModelCheckpoint(folder, save_last=True)
+            fit(continual, task(number), *callbacks, path=last if last.exists() else None)
+        return continual
+
+    whole = loop(tmp_path / "whole", counter := Fuse())
+    assert whole.model.net.active_adapters == ["default", "task_1", "task_2"]
+    for moment in (counter.calls // 3 + 1, counter.calls // 2, counter.calls - 1):
+        with pytest.raises(Killed):
+            loop(tmp_path / str(moment), Fuse(moment))
+        assert_same_run(loop(tmp_path / str(moment), Fuse()), whole)
+
+
+@pytest.mark.parametrize("moment", [2, 6], ids=["the first epoch", "the second"])
+def test_a_loader_with_persistent_workers_goes_on_where_it_was(tmp_path, moment):
+    def run(folder, fuse):
+        continual = new_run(ewc=0)
+        saver = ModelCheckpoint(folder, every_n_train_steps=1, save_last=True)
+        loader = DataLoader(task(0), 2, shuffle=True, num_workers=1, persistent_workers=True)
+        trainer = trainer_with(ContinualCallback(continual), killer(fuse), saver)
+        trainer.fit(continual.model, loader, ckpt_path="last")
+        return continual
+
+    with pytest.raises(Killed):
+        run(tmp_path / "broken", Fuse(moment))
+    assert_same_run(run(tmp_path / "broken", Fuse()), run(tmp_path / "whole", Fuse()))
+
+
 def test_a_checkpoint_that_would_lose_a_task_is_refused(tmp_path):
     continual = new_run()
     fit(continual, task(0), ModelCheckpoint(tmp_path / "run", "{epoch}", save_top_k=-1))

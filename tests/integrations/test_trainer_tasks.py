@@ -165,6 +165,15 @@ def test_ewc_on_a_fresh_adapter_is_refused_and_keeps_its_fisher(between):
     assert continual.penalty.coverage() == covered
 
 
+def test_ewc_holds_an_adapter_that_was_merged_only_for_a_while():
+    continual = Continual(peft.get_peft_model(llama().bfloat16(), lora_config()), ewc=1.0, **NEXT)
+    for number in range(2):
+        trainer_for(continual, task(number), None).train()
+        continual.model.merge_adapter()
+        continual.model.unmerge_adapter()
+    assert (continual.tasks, len(continual.penalty.coverage())) == (2, 4)
+
+
 def test_a_merged_run_cannot_resume_without_its_merges(tmp_path):
     the_docs_loop("merging", tmp_path, Fuse())
     with pytest.raises(ValueError, match="another base weight"):
