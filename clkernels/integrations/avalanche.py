@@ -27,7 +27,7 @@ class ContinualPlugin(SupervisedPlugin):
 
     Args:
         continual: the same object for every task.
-        test_stream: the benchmark's, for the tracker and for the scores that `out` asks for.
+        test_stream: the benchmark's, for the scores and the tracker.
     """
 
     supports_distributed = True
@@ -45,7 +45,7 @@ class ContinualPlugin(SupervisedPlugin):
         if not any(part is self.continual.model for part in strategy.model.modules()):
             raise ValueError("Continual and the strategy need the same model")
         test = None
-        if self.continual.out is not None and self.test_stream is not None:
+        if self.continual.scores and self.test_stream is not None:
             test = self.test_stream[strategy.experience.current_experience]
         settings = {"train_epochs": strategy.train_epochs, "train_mb_size": strategy.train_mb_size}
         self.continual.take_up(test=test, settings=settings | {"strategy": type(strategy).__name__})

@@ -67,7 +67,8 @@ class Continual:
         curvature, rank, likelihood, forward: as for `Refresh`.
         fisher_kind, fisher_decay: those of EWC's Fisher.
         max_batches: the most batches that each rank reads of a task that has ended.
-        out: a folder for the tasks' scores, which `clkernels report` reads.
+        scores: whether all tasks so far are scored whenever one ends, for `report`.
+        out: a folder to write those scores to, which `clkernels report` reads. It implies them.
         seed: of the noise, the Fisher's labels, new adapters, and what is stored and replayed.
     """
 
@@ -89,6 +90,7 @@ class Continual:
         fisher_kind: str | None = None,
         fisher_decay: float = 1.0,
         max_batches: int | None = None,
+        scores: bool = False,
         out: str | os.PathLike[str] | None = None,
         seed: int = 0,
     ) -> None:
@@ -108,6 +110,7 @@ class Continual:
             raise TypeError(f"refresh must be True, False or a mapping of options, not {refresh!r}")
         self.model, self.ewc, self.max_batches, self.seed = model, ewc, max_batches, seed
         self.olora, self.out = olora, None if out is None else Path(out).expanduser()
+        self.scores = scores or out is not None
         self.estimate = Estimate(fisher_kind, likelihood, forward)
         self.task_steps = 0
         """The steps since the last task ended."""
@@ -160,6 +163,8 @@ class Continual:
 
     def report(self) -> dict[str, dict[str, Any]]:
         """For each of the loop's metrics: its `matrix`, its `final` mean and its `forgetting`."""
+        if not self.scores:
+            raise ValueError("no task was scored: give Continual scores=True, or out=")
         return score_metrics(self._scoreboard.rows)
 
     def follow(self, model: nn.Module) -> bool:
@@ -168,6 +173,10 @@ class Continual:
             return False
         self.model = model
         return True
+
+    def has_outgrown(self, path: str) -> bool:
+        """Whether this process went on from that checkpoint, and has ended its tasks since."""
+        return self._history.has_outgrown(path)
 
     def take_up(
         self,
@@ -188,8 +197,13 @@ class Continual:
             task: its number, if the user gave one.
             settings: the loop's own, for the report.
         """
+        if self.scores and test is None:
+            raise ValueError(
+                "scores= and out= need each task's evaluation set: give it to the loop"
+            )
         mark = distributed.gathered(fingerprint(data), group)[0]  # Each rank may have a shard.
-        start = self._history.start(mark, task, checkpoint, end_of)
+        history = self._history
+        start = history.start(mark, task, checkpoint, end_of)
         if start.weights is not None:
             with own_randomness():
                 self._adapters.add(self.model, start.weights.state["adapters"]["added"])
@@ -197,20 +211,13 @@ class Continual:
         if start.state is not None:
             self._follow_model()
             self.load_state_dict(start.state.state)
-        if test is not None:
+        history.note(start, checkpoint, mark)
+        if self.scores:
             self._scoreboard.sets[start.task] = test
-        elif self.out is not None:
-            raise ValueError("out= reports the scores on each task: give it an evaluation set")
-        history = self._history
-        if checkpoint is not None:
-            history.known = len(checkpoint.ended)
         if start.action == "skip":
-            if start.state is not None:
-                history.passed, history.has_weights = start.task + 1, True
             return start
         if start.action == "begin":
             self._prepare_new_task()
-        history.current, history.passed, history.has_weights = mark, start.task, False
         if self._inflora is not None:
             self._inflora.freeze(self.model)
         if not self._scoreboard.config:
@@ -398,9 +405,7 @@ class Continual:
             self._replay = Replay(self._replay.samples, (memory.held for memory in stored))
             self._adapters.end_task(self.model)
             self._trained = self.trained_names()
-            history = self._history
-            history.ended, history.current = [*history.ended, history.current], None
-            history.passed, history.has_weights = self.tasks, True
+            self._history.end_task()
             self.task_steps, self._passing = 0, None
             self._scoreboard.add_row(score)
         if self.out is not None and not self._rank:
@@ -524,8 +529,8 @@ class Continual:
             self._passing = Passing({})
             self._passing.load_state_dict(state["passing"])
         self._scoreboard.load_state_dict(state["scores"])
-        self._trained, (tasks, self.task_steps) = list(state["trained"]), state["counts"]
-        self._history = History(list(state["data"]["ended"]), state["data"]["current"], tasks)
+        self._trained, self.task_steps = list(state["trained"]), state["counts"][1]
+        self._history.load(**state["data"])
 
     def _curvature_state(self) -> dict[str, Any]:
         state = {}

@@ -28,6 +28,7 @@ class Checkpoint:
         self.current: str | None = self.state["data"]["current"]
         self.steps: int = self.state["counts"][1]
         """Those of the task that it is within. It is 0 between tasks."""
+        self.tasks = [*self.ended, self.current] if self.steps else self.ended
 
 
 class Start(NamedTuple):
@@ -55,6 +56,30 @@ class History:
     """The tasks that the last checkpoint given has ended."""
     has_weights: bool = False
     """Whether the model is known to hold the weights with which the last task ended."""
+    used: dict[str, int] = field(default_factory=dict)
+    """For each checkpoint that a call has skipped or resumed with, the tasks that it knew."""
+
+    def load(self, ended: list[str | None], current: str | None) -> None:
+        self.ended, self.current = list(ended), current
+        self.passed, self.known, self.has_weights = len(ended), 0, False
+
+    def note(self, start: Start, given: Checkpoint | None, data: str | None) -> None:
+        """After the call has loaded what `start` names."""
+        if given is not None:
+            self.known = len(given.ended)
+            if start.action != "begin":
+                self.used[given.path] = len(given.tasks)
+        if start.action != "skip":
+            self.current, self.passed, self.has_weights = data, start.task, False
+        elif start.state is not None:
+            self.passed, self.has_weights = start.task + 1, True
+
+    def end_task(self) -> None:
+        self.ended, self.current = [*self.ended, self.current], None
+        self.passed, self.has_weights = len(self.ended), True
+
+    def has_outgrown(self, path: str) -> bool:
+        return self.has_weights and path in self.used and self.used[path] <= self.passed
 
     def start(
         self, data: str | None, number: int | None, given: Checkpoint | None, end_of: EndOf
@@ -64,6 +89,8 @@ class History:
             raise ValueError(f"task must be a whole number from 0, not {number!r}")
         if number is not None and number < len(self.ended) and number < self.passed:
             return _skip(number)
+        if given and self.has_outgrown(given.path) and len(given.tasks) <= self.passed:
+            given = None  # A loop may give every call the path that it was started with.
         start = Start("begin", len(self.ended))
         if given is not None:
             start = self._from(given, self._place(data, number, given), end_of)
@@ -96,7 +123,7 @@ class History:
         return task if given.current in (data, None, UNRECORDED) or data is None else None
 
     def _from(self, given: Checkpoint, place: int | None, end_of: EndOf) -> Start:
-        tasks = [*given.ended, given.current] if given.steps else given.ended
+        tasks = given.tasks
         if not _begins_with(tasks, self.ended):
             raise ValueError(
                 f"{given.path} lacks a task of the {len(self.ended)} that this Continual has "

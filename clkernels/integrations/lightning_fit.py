@@ -124,8 +124,8 @@ class Fit:
             settings=settings | {"seed": int(os.environ.get("PL_GLOBAL_SEED", 0))},
             group=self.group,
         )
-        if self.continual.out is not None and self._scoring_call() is None:
-            raise ValueError("out= reports what test_step or validation_step logs: define one")
+        if self.continual.scores and self._scoring_call() is None:
+            raise ValueError("the scores are what test_step or validation_step logs: define one")
         if params != {*self.module.parameters()}:  # Their copies lack the new adapter.
             for callback in self.trainer.callbacks:
                 if isinstance(callback, WeightAveraging | StochasticWeightAveraging):
@@ -251,7 +251,7 @@ class Fit:
         self.continual.end_task(
             lambda: self._read(self.trainer.train_dataloader),
             lambda: self._read(self.test, RunningStage.TESTING),
-            self._score if self._scoring_call() else None,
+            self._score,
         )
         self.module.to(device)
         if not self.trainer.fast_dev_run:

@@ -137,10 +137,14 @@ class ContinualTrainer(Trainer):
         return scores
 
     def _checkpoint(self, wanted: Any) -> Checkpoint | None:
+        if not wanted:
+            return None
         if wanted is not True:
-            return trainer_folder.read(Path(wanted)) if wanted else None
+            path = Path(wanted)
+            has_moved = not path.exists() and self.continual.has_outgrown(str(path))
+            return None if has_moved else trainer_folder.read(path)
         found = trainer_folder.latest(self._output, ends_only=self.args.save_only_model)
-        is_behind = found and len(found.ended) + bool(found.steps) < self.continual.tasks
+        is_behind = found and len(found.tasks) < self.continual.tasks
         return None if is_behind else found
 
     def _skip(self, end: Checkpoint | None) -> TrainOutput:

@@ -101,7 +101,7 @@ def the_docs_loop(folder, fuse, saving=None, **options):
     validates, averages, own_generator, streams = (
         options.pop(name, False) for name in ("validates", "averages", "own_generator", "streams")
     )
-    continual = new_run(max_batches=2, track=4 if validates else 0)
+    continual = new_run(max_batches=2, track=4 if validates else 0, scores=validates)
     generator = torch.Generator().manual_seed(1) if own_generator else None
     for number in (0, 1, 0):
         loader = DataLoader(task(number), 2, shuffle=True, generator=generator)
@@ -180,6 +180,16 @@ def test_a_loader_with_persistent_workers_goes_on_where_it_was(tmp_path, moment)
     with pytest.raises(Killed):
         run(tmp_path / "broken", Fuse(moment))
     assert_same_run(run(tmp_path / "broken", Fuse()), run(tmp_path / "whole", Fuse()))
+
+
+def test_every_fit_may_get_the_path_that_the_run_was_started_with(tmp_path):
+    whole = new_run()
+    for number in range(4):
+        fit(whole, task(number), ModelCheckpoint(tmp_path / str(number), "{epoch}", save_top_k=-1))
+    resumed, path = new_run(), tmp_path / "1" / "epoch=0.ckpt"
+    for number in range(4):
+        fit(resumed, task(number), path=path)
+    assert_same_run(resumed, whole)
 
 
 def test_a_checkpoint_that_would_lose_a_task_is_refused(tmp_path):

@@ -63,7 +63,7 @@ def add_an_adapter(model, number):
 P_TUNING = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 2, "encoder_hidden_size": 4}
 BEST = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
 LOOPS = {
-    "whole model": (lambda: new_run(ewc=0.1, replay=5), None, {"max_steps": 3}),
+    "whole model": (lambda: new_run(ewc=0.1, replay=5, scores=True), None, {"max_steps": 3}),
     "best o-lora": (
         lambda: new_run(lora_config(), olora=0.5),
         None,
@@ -117,6 +117,21 @@ def test_a_new_process_starts_the_next_task_from_the_last_ones_checkpoint(tmp_pa
         trainer_for(resumed, task(2), folder).train(str(copy))
 
 
+@pytest.mark.parametrize("samples", [4, 2], ids=["it is overwritten", "it moves"])
+def test_every_call_may_get_the_path_that_the_run_was_started_with(tmp_path, samples):
+    tasks, whole, broken = [task(0), task(1, 6), task(2, samples), task(1)], new_run(), new_run()
+    for data in tasks:
+        trainer_for(whole, data, None).train()
+    for data in tasks[:2]:
+        trainer_for(broken, data, tmp_path).train()
+    for later in ("task-1", "checkpoint-3"):
+        shutil.rmtree(tmp_path / later)
+    resumed = new_run()
+    for data in tasks:
+        trainer_for(resumed, data, tmp_path).train(tmp_path / "checkpoint-2")
+    assert_same_run(resumed, whole)
+
+
 def test_another_run_in_the_folder_is_set_aside_and_never_resumed(tmp_path):
     other = new_run(ewc=0.1)
     for number in range(2):
@@ -131,7 +146,7 @@ def test_another_run_in_the_folder_is_set_aside_and_never_resumed(tmp_path):
 
 
 def test_a_task_ends_on_the_best_model_and_is_scored_there(tmp_path):
-    continual, given = new_run(ewc=0.1), {"eval_dataset": task(1)}
+    continual, given = new_run(ewc=0.1, scores=True), {"eval_dataset": task(1)}
     trainer = trainer_for(continual, task(0), tmp_path, given=given, num_train_epochs=3, **BEST)
     trainer.train()
     assert trainer.state.best_global_step < 6
