@@ -139,6 +139,7 @@ def _add_adapter(model: nn.Module, name: str) -> None:
     active = [*owner.active_adapters, name]
     is_wide = trained[-1].up.dtype is torch.float32
     PeftModel.add_adapter(owner, name, config, autocast_adapter_dtype=is_wide)
-    owner.base_model.set_adapter(active)
+    tuner: Any = owner.base_model
+    tuner.set_adapter(active)
     for param, flag in flags.items():
         param.requires_grad_(flag)

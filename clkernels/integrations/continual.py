@@ -239,12 +239,13 @@ class Continual:
                 with own_randomness(random.Random(f"{self.seed} {self.tasks}").getrandbits(62)):
                     self._adapters.add(self.model, [f"task_{self.tasks}"])
         fresh = {p for lora in self._adapters.restarted(self.model) for p in (lora.down, lora.up)}
+        methods: list[Any] = [part for part in (self.penalty, self.refresh) if part is not None]
         params, forgotten = dict(self.model.named_parameters()), []
-        for method in filter(None, (self.penalty, self.refresh)):
+        for method in methods:
             names = current_names(self.model, measured := method.coverage())
             forgotten += [n for n in measured if n not in names or params[names[n]] in fresh]
         self._refuse_idle_ewc({*params.values()} - fresh)
-        for method in filter(None, (self.penalty, self.refresh)):
+        for method in methods:
             method.forget(forgotten)
         self._follow_model()
 

@@ -91,6 +91,7 @@ class Fit:
         self.continual.share()
         position = of_all_ranks(self.position.state(), self.group)
         self._shared = {"limits": self.limits, "spent": self.spent, "position": position}
+        self._shared["stops"] = self.trainer.should_stop
         return self._shared
 
     def last_state(self) -> dict[str, Any]:
@@ -175,13 +176,18 @@ class Fit:
         start, stored = self._take_up(given, read), given.state.get("lightning", {})
         if start.action == "resume":
             self.spent = stored.get("spent", self.spent)
+            self.trainer.should_stop = stored.get("stops", False)  # as by early stopping
             if "position" in stored:
                 self.position.stored = of_this_rank(stored["position"], self.group)
         elif start.action == "begin":
             # A limit that was raised counts on from the checkpoint's, as is usual in Lightning.
+            counted = {
+                "max_epochs": self.trainer.current_epoch,
+                "max_steps": self.trainer.global_step,
+            }
             for name, limit in stored.get("limits", {}).items():
                 if limit is not None and 0 < limit < (self.limits[name] or 0):
-                    self.spent[name] = limit
+                    self.spent[name] = max(0, limit - counted[name])  # The trainer may be reused.
         self._set_limits(self.spent)
         if start.action == "resume":
             return contents
@@ -296,16 +302,16 @@ class Fit:
             enable_model_summary=False,
             inference_mode=False,
         )
-        scorer.datamodule = self.trainer.datamodule  # for its transfer hooks
-        call = getattr(scorer, self._scoring_call() or "")
-        try:
-            with (
-                own_randomness(loader=loader),
-                replaced(self.module, "configure_callbacks", _nothing),
-            ):
-                results = call(self.module, loader, verbose=False)
-        finally:
-            self.module.trainer = self.trainer
+        with own_randomness(loader=loader), contextlib.ExitStack() as undo:
+            undo.callback(setattr, self.module, "trainer", self.trainer)
+            undo.enter_context(replaced(self.module, "configure_callbacks", _nothing))
+            if (datamodule := self.trainer.datamodule) is not None:
+                scorer.datamodule = datamodule  # It serves only with its transfer hooks.
+                for hook in ("prepare_data", "setup", "teardown"):
+                    undo.enter_context(replaced(datamodule, hook, _nothing))
+            results = getattr(scorer, self._scoring_call() or "")(
+                self.module, loader, verbose=False
+            )
         return {name: value for result in results for name, value in result.items()}
 
     def _savers(self) -> list[ModelCheckpoint]:
@@ -345,5 +351,5 @@ def _with_own_randomness(original: Callable[[], Any]) -> Any:
         return original()
 
 
-def _nothing(_: Any) -> list[Any]:
+def _nothing(*_: Any, **__: Any) -> list[Any]:
     return []

@@ -67,7 +67,7 @@ class ContinualTrainer(Trainer):
         resumed = given if start.action == "resume" else None
         self._trained_in = resumed.path if resumed and resumed.contents.get("is_trained") else None
         continual.begin_task(self.get_train_dataloader(), self._group)
-        output = super().train(resumed and resumed.path, *args, **kwargs)
+        output = super().train(resumed.path if resumed else None, *args, **kwargs)
         continual.end_task(
             lambda: map(dict, self.get_train_dataloader()),
             lambda: map(dict, self.get_eval_dataloader()),
@@ -161,11 +161,11 @@ class ContinualTrainer(Trainer):
 
     def _contents(self, **extra: Any) -> dict[str, Any]:
         """peft saves neither p-tuning's encoder nor a trained base weight, so this does."""
-        if adapters.peft_part(self.model) is not None:
-            names = {*self.continual.trained_names(), *dict(self.model.named_buffers())}
-            weights = self.model.state_dict().items()
+        if adapters.peft_part(self.continual.model) is not None:
+            names = {*self.continual.trained_names(), *dict(self.continual.model.named_buffers())}
+            weights = self.continual.model.state_dict().items()
             extra["weights"] = {n: part for n, part in weights if n in names or ".lora_" in n}
-            extra["marks"] = adapters.base_marks(self.model)
+            extra["marks"] = adapters.base_marks(self.continual.model)
         return self.continual.state_dict() | {"trainer": extra}
 
     def _make_room(self) -> None:
@@ -210,19 +210,19 @@ class ContinualTrainer(Trainer):
     def _load_weights(self, checkpoint: Checkpoint) -> None:
         if "weights" not in checkpoint.contents:
             return super()._load_from_checkpoint(checkpoint.path)
-        if merged := adapters.changed_bases(self.model, checkpoint.contents["marks"]):
+        if merged := adapters.changed_bases(self.continual.model, checkpoint.contents["marks"]):
             raise ValueError(
                 f"the adapters in {checkpoint.path} were trained on another base weight of "
                 f"{min(merged)}. If adapters are merged between tasks, run the loop from its "
                 "first task: it skips those that have ended, and merges them again"
             )
         weights = checkpoint.contents["weights"]
-        if unknown := sorted(weights.keys() - self.model.state_dict().keys()):
+        if unknown := sorted(weights.keys() - self.continual.model.state_dict().keys()):
             raise ValueError(
                 f"{checkpoint.path} holds {unknown[0]}, which the model lacks: add the earlier "
                 "tasks' adapters first"
             )
-        self.model.load_state_dict(weights, strict=False)
+        self.continual.model.load_state_dict(weights, strict=False)
         return None
 
     def _load_from_checkpoint(self, *_: Any, **__: Any) -> None:
@@ -230,7 +230,7 @@ class ContinualTrainer(Trainer):
 
     def _load_best_model(self) -> None:
         folder = Path(self.state.best_model_checkpoint or "")
-        if adapters.peft_part(self.model) is None or self.args.save_only_model:
+        if adapters.peft_part(self.continual.model) is None or self.args.save_only_model:
             return super()._load_best_model()
         return self._load_weights(trainer_folder.read(folder))
 

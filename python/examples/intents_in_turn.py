@@ -25,7 +25,7 @@ TASKS = (
 )
 METHODS: dict[str, dict[str, Any]] = {
     "finetune": {},
-    "ewc": {"ewc": 10.0, "max_batches": 4},
+    "ewc": {"ewc": 1000.0, "max_batches": 4},
     "replay": {"replay": 18},
     "olora": {"olora": 0.5},
 }
@@ -38,6 +38,8 @@ Samples = list[dict[str, list[int]]]
 def texts_by_intent(file: Path) -> dict[str, list[str]]:
     with file.open(encoding="utf-8-sig", newline="") as stream:
         rows = list(csv.DictReader(stream))
+    if not rows or not all(row.get("text") and row.get("category") for row in rows):
+        raise SystemExit(f"{file} needs the columns text and category, with commas between them")
     random.Random(0).shuffle(rows)
     texts: dict[str, list[str]] = {}
     for row in rows:
@@ -51,6 +53,8 @@ def samples_of(tokenizer: Any, texts: dict[str, list[str]], intents: Any, part: 
     samples = []
     for intent in intents:
         answer = tokenizer(f" {intent.replace('_', ' ')}\n")["input_ids"]
+        if not texts.get(intent, [])[part]:
+            raise SystemExit(f"the data has too few short texts of {intent}")
         for text in texts[intent][part]:
             prompt = tokenizer(f"{text}\nIntent:")["input_ids"]
             labels = [-100] * len(prompt) + answer

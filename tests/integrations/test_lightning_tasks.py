@@ -192,6 +192,40 @@ def test_every_fit_may_get_the_path_that_the_run_was_started_with(tmp_path):
     assert_same_run(resumed, whole)
 
 
+def test_a_trainer_that_is_reused_trains_each_task_for_its_added_epochs(tmp_path):
+    continual = new_run(replay=0)
+    trainer = trainer_with(ContinualCallback(continual), ModelCheckpoint(tmp_path, save_last=True))
+    for number in range(3):
+        trainer.fit(continual.model, DataLoader(task(number), 2), ckpt_path="last")
+        trainer.fit_loop.max_epochs += 2
+    assert (continual.tasks, continual.model.steps) == (3, 18)
+
+
+def test_a_fit_that_stopped_early_stays_stopped_and_scores_leave_its_datamodule_alone(tmp_path):
+    class Data(pl.LightningDataModule):
+        def setup(self, stage):
+            assert stage == "fit"
+
+        def train_dataloader(self):
+            return DataLoader(task(0), 2, shuffle=True)
+
+        val_dataloader = train_dataloader
+
+    def run(folder, fuse):
+        continual = new_run(scores=True)
+        stopping = pl.callbacks.EarlyStopping("loss", patience=1, min_delta=1)
+        callbacks = killer(fuse), stopping, ModelCheckpoint(folder, save_last=True)
+        own = ContinualCallback(continual, DataLoader(task(1), 2))
+        trainer_with(own, *callbacks, max_epochs=9).fit(continual.model, Data(), ckpt_path="last")
+        return continual
+
+    whole = run(tmp_path / "whole", counter := Fuse())
+    with pytest.raises(Killed):
+        run(tmp_path / "broken", Fuse(counter.calls - 1))
+    assert_same_run(run(tmp_path / "broken", Fuse()), whole)
+    assert whole.model.steps == 6
+
+
 def test_a_checkpoint_that_would_lose_a_task_is_refused(tmp_path):
     continual = new_run()
     fit(continual, task(0), ModelCheckpoint(tmp_path / "run", "{epoch}", save_top_k=-1))
