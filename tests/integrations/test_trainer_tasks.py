@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import clkernels as ck
-from clkernels.integrations import Continual
+from clkernels.integrations import Continual, trainer_folder
 from clkernels.integrations.adapters import loras_of
 from tests.curvature.language_models import bert, llama, transformers
 from tests.helpers import flat, relative_error
@@ -102,6 +102,23 @@ def test_a_run_killed_at_any_moment_and_run_again_ends_as_the_unbroken_one(tmp_p
         assert_equal(after_each, wanted)
     again, _ = the_docs_loop(name, tmp_path / "whole", counter := Fuse())
     assert (again.tasks, counter.calls) == (3, 0)
+
+
+@pytest.mark.parametrize("function", ["write", "_move"])
+def test_a_run_killed_between_two_of_its_files_ends_as_the_unbroken_one(
+    tmp_path, monkeypatch, function
+):
+    original = getattr(trainer_folder, function)
+
+    def run(folder, fuse):
+        monkeypatch.setattr(trainer_folder, function, lambda *given: (fuse(), original(*given)))
+        return the_docs_loop("merging", folder, Fuse())[0]
+
+    whole = run(tmp_path / "whole", counter := Fuse())
+    for moment in range(1, min(counter.calls, 8) + 1):
+        with pytest.raises(Killed):
+            run(tmp_path / str(moment), Fuse(moment))
+        assert_same_run(run(tmp_path / str(moment), Fuse()), whole)
 
 
 @pytest.mark.parametrize("source", ["its folder", "a copy of its last checkpoint"])

@@ -30,12 +30,14 @@ def read(file: Path) -> dict[str, Any]:
         is_whole = _is_whole(stored)
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from error
+    except json.JSONDecodeError as error:
+        raise InputError(f"{file} is damaged, and no JSON: {error}") from error
     except InputError:
         raise
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
         is_whole = False
     if not is_whole:
-        raise InputError(f"{file} is damaged, or holds no scores of clkernels")
+        raise InputError(f"{file} is damaged: its format, config, tasks or scores are malformed")
     metrics = score_metrics(stored["scores"])
     outcome = {"config": stored["config"], "tasks": stored["tasks"], "metrics": metrics}
     status = {"status": "finished"} if metrics else {"status": "", "error": "it has no scores"}
