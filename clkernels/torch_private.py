@@ -6,6 +6,7 @@ documented and every optimizer is built on it. Nothing here is public API of clk
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -89,9 +90,14 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def in_function_forward() -> bool:
-    """Whether this is within an `autograd.Function`'s forward, as in a reentrant checkpoint."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+def running_functions() -> Iterator[Any]:
+    """The node of each `autograd.Function` whose forward is running, such as a checkpoint."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_argcount:
+            first = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(first, torch.autograd.function.BackwardCFunction):
+                yield first
 
 
 def dlpack_exchange_api() -> Any:

@@ -127,6 +127,16 @@ def streaming_lda(loop):
     return lambda: [lda(features), ck.objective.supervised_contrastive(features, loop.labels)]
 
 
+def frozen_casts(loop):
+    casts = ck.nn.FrozenCasts(loop.model.requires_grad_(False), torch.bfloat16)
+
+    def step():
+        with casts:
+            return [loop.model(loop.inputs)]
+
+    return step
+
+
 def replay_buffer(loop):
     buffer = ck.nn.ReplayBuffer(12, generator=loop.generator)
     images = (40 * loop.inputs + 128).clamp(0, 255).byte()
@@ -194,7 +204,7 @@ def tracker(loop):
 CURVATURES = "diagonal", "kfac", "ekfac", "low rank"
 USES = [(use, kind) for use in (refresh, natural_gradient, weight_penalty) for kind in CURVATURES]
 USES += [(use,) for use in (schedules, potentials, replay_buffer, progressive_etf, koppa, tracker)]
-USES += [(streaming_lda,)]
+USES += [(streaming_lda,), (frozen_casts,)]
 
 
 def test_every_public_class_is_used_here():

@@ -91,19 +91,16 @@ def test_call_as_usual():
     assert torch_private.call_as_usual(layer, -torch.ones(1) * 3) == 1
 
 
-def test_in_function_forward():
-    found = []
+def test_running_functions():
+    found = list(torch_private.running_functions())
 
     def note(value):
-        found.append(torch_private.in_function_forward())
+        found.extend(torch_private.running_functions())
         return value + 1
 
-    for context in (torch.no_grad(), torch.inference_mode()):
-        with context:
-            note(0)
     one = torch.ones((), requires_grad=True)
-    torch.utils.checkpoint.checkpoint(note, one, use_reentrant=True).backward()
-    assert found == [False, False, True, False]
+    output = torch.utils.checkpoint.checkpoint(note, one, use_reentrant=True)
+    assert found == [output.grad_fn]
 
 
 def test_dispatch_mode_class():

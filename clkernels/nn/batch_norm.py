@@ -17,8 +17,6 @@ from clkernels.torch_private import BatchNorm
 # Within `batch_segments` a layer has these attributes, beside a `forward` of its instance: the
 # sizes of the segments, and the `forward` that the instance had before, which is usually None.
 _SIZES, _REPLACED = "_clkernels_segment_sizes", "_clkernels_replaced_forward"
-# A layer has this attribute from its pass within a reentrant checkpoint until that is repeated.
-_AWAITS_REPEAT = "_clkernels_awaits_repeat"
 
 
 @contextlib.contextmanager
@@ -34,7 +32,7 @@ def batch_segments(model: nn.Module, sizes: Sequence[int]) -> Iterator[None]:
     The layers' parameters, buffers and hooks stay as they are, and so does a layer in eval mode
     that has running statistics. A layer with a `forward` of its own, such as `SyncBatchNorm`, is
     called once for each segment. The backward pass may follow the block, unless activation
-    checkpointing repeats the forward pass in it, which then raises.
+    checkpointing repeats the forward pass in it: that raises outside a block.
 
     Args:
         model: a module whose BatchNorm layers get the samples along their first dimension.
@@ -48,7 +46,7 @@ def batch_segments(model: nn.Module, sizes: Sequence[int]) -> Iterator[None]:
             layers.append(module)
         elif isinstance(module, torch.jit.ScriptModule) and hasattr(module, "running_mean"):
             raise TypeError("a TorchScript BatchNorm cannot take segments: pass the Python model")
-    names, records = ("forward", _SIZES, _REPLACED, _AWAITS_REPEAT), torch.is_grad_enabled()
+    names = "forward", _SIZES, _REPLACED
     before = [
         {name: vars(layer)[name] for name in names if name in vars(layer)} for layer in layers
     ]
@@ -58,11 +56,6 @@ def batch_segments(model: nn.Module, sizes: Sequence[int]) -> Iterator[None]:
             state.setdefault(_REPLACED, state.get("forward"))
             state[_SIZES], state["forward"] = sizes, types.MethodType(_segmented_forward, layer)
         yield
-        if records and sizes[1:] and any(vars(layer).get(_AWAITS_REPEAT) for layer in layers):
-            raise RuntimeError(
-                "a checkpoint would repeat the model's pass without its segments, which gives a "
-                "wrong gradient: call backward within the batch_segments block"
-            )
     finally:
         for layer, earlier in zip(layers, before, strict=True):
             for name in names:
@@ -124,7 +117,7 @@ def _segmented_forward(norm: BatchNorm, input: Tensor, *more: Any, **keywords: A
     if _can_fuse(norm, input):
         return _fused(norm, input, sizes, None, False)
     _check_batch(input, sizes)
-    _note_checkpoint(norm)
+    _guard_checkpoint(norm)
     return torch.cat([forward(segment) for segment in input.split(sizes)])
 
 
@@ -158,7 +151,7 @@ def _fused(
 ) -> Tensor:
     torch_private.check_input_dimensions(norm, inputs)
     _check_batch(inputs, sizes)
-    _note_checkpoint(norm)
+    _guard_checkpoint(norm)
     tracks = norm.training and norm.track_running_stats and norm.running_mean is not None
     running = (norm.running_mean, norm.running_var, norm.num_batches_tracked) if tracks else ()
     return segment_batch_norm(
@@ -174,10 +167,24 @@ def _fused(
     )
 
 
-def _note_checkpoint(norm: BatchNorm) -> None:
-    """torch notices by itself when the other kind of checkpoint is repeated in another way."""
-    if not torch.compiler.is_compiling() and _SIZES in (state := vars(norm)):
-        state[_AWAITS_REPEAT] = torch_private.in_function_forward()
+def _guard_checkpoint(norm: BatchNorm) -> None:
+    """Makes a reentrant checkpoint refuse to repeat this pass without its segments.
+
+    With the other kind of checkpoint, torch notices by itself that the passes differ.
+    """
+    sizes = getattr(norm, _SIZES, ())
+    if not sizes[1:] or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return
+
+    def check(_: Any) -> None:
+        if getattr(norm, _SIZES, None) != sizes:
+            raise RuntimeError(
+                "a checkpoint would repeat the model's pass without its segments, which gives a "
+                "wrong gradient: call backward within the batch_segments block"
+            )
+
+    for node in torch_private.running_functions():
+        node.register_prehook(check)
 
 
 def _check_batch(inputs: Tensor, sizes: Sequence[int]) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from clkernels import torch_private
 from cltrain.models.network import Network
 
 _LAYERS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
@@ -40,16 +39,13 @@ class BatchStatistics:
         return min(sizes) >= self._least_size
 
 
-@torch.enable_grad()
+@torch.no_grad()
 def _shapes(model: nn.Module, inputs: Tensor, layers: nn.ModuleList) -> list[list[torch.Size]]:
     """For each layer, the shape of its output in each of its calls."""
     shapes: dict[nn.Module, list[torch.Size]] = {layer: [] for layer in layers}
-    outer = torch_private.saved_tensor_hooks()
 
     def note(layer: nn.Module, _: Any, output: Tensor) -> None:
-        # An activation checkpoint calls the layer again in the backward pass.
-        is_repeated = not torch.is_grad_enabled() or torch_private.saved_tensor_hooks() != outer
-        shapes[layer] += [output.shape] * (2 if is_repeated else 1)
+        shapes[layer].append(output.shape)
 
     modes = [(module, module.training) for module in model.modules()]
     with contextlib.ExitStack() as hooks:
