@@ -21,7 +21,7 @@ from bench.runs.protocol import ALPHA, BATCH, BETA, BUFFER, LR, TASKS, Job, Outc
 from cltrain.config.options import Config
 from cltrain.data import sources
 from cltrain.data.tasks import split
-from cltrain.engine.heap import keeping_freed_memory
+from cltrain.engine.heap import keeping_freed_memory, owning_process
 
 OURS: dict[str, dict[str, Any]] = {
     "clkernels": {},
@@ -77,7 +77,8 @@ def measure(name: str, data: dict[str, Any], method: str, seed: int) -> tuple[Ou
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     if name in OURS:
-        outcome = _ours(data, method, seed, OURS[name])
+        with owning_process():  # as under the command, and as the others get below
+            outcome = _ours(data, method, seed, OURS[name])
     elif name in PEERS:
         from bench.runs import peer
 

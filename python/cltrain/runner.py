@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from cltrain import models
+from cltrain.config import importing
 from cltrain.config.settings import Settings, with_preset
 from cltrain.data import continuing, sources, stages
 from cltrain.data.exhaustion import needing_memory
@@ -35,6 +36,7 @@ AnyPath = str | os.PathLike[str]
 _LESS_DATA = "Give --stream, or lower --train-per-class or --image-size"
 
 
+@importing.restoring_path()
 def run(
     *,
     model: nn.Module | str | None = None,

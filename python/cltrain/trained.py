@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from cltrain import exporting, runner
 from cltrain.classifier import Classifier
+from cltrain.config import importing
 from cltrain.data import unlabelled
 from cltrain.data.exhaustion import needing_memory
 from cltrain.data.form import Form
@@ -46,6 +47,7 @@ class Trained:
         self._path, self._module, self._device = path, model, device
         self._restore()
 
+    @importing.restoring_path()
     def _restore(self) -> None:
         stored, device = checkpoint.read(self._path), devices.pick(self._device)
         settings = resuming.settings_from(stored["options"], self._classes, None)

@@ -105,6 +105,8 @@ def test_mlflow_gets_one_run_until_it_is_overwritten(
         == outcome["accuracy"]
         == cltrain.run(dataset=arrays, **OPTIONS)["accuracy"]
     )
+    cltrain.run(dataset=arrays, out=tmp_path / "run", resume=True, mlflow="other")
+    assert len(client.search_runs([client.get_experiment_by_name("other").experiment_id])) == 1
 
 
 @pytest.mark.parametrize("name", ["wandb", "mlflow"])

@@ -91,3 +91,55 @@ def test_a_run_that_fails_does_not_stop_the_others_and_is_tried_again(monkeypatc
     monkeypatch.setattr(runner, "execute", execute)
     assert main(command) == 0
     assert capsys.readouterr().err.count("done already") == 1
+
+
+def test_other_seeds_of_other_options_are_another_sweep(capsys):
+    assert main(command := [*RUN, "--dataset", "data.npz"]) == 0
+    before = files()
+    for flags in (["--seeds", "2"], ["--seeds", "0", "--overwrite"]):
+        assert main([*command, "--lr", "0.01", *flags]) == 2
+        assert "another sweep: out has runs for lr 0.03, not 0.01" in capsys.readouterr().err
+    assert files() == before
+    assert main([*command, "--seeds", "2"]) == 0
+
+
+def test_a_sweep_may_grow_but_not_move_in_with_another(capsys):
+    def sweep(methods):
+        Path("s.yaml").write_text(f"dataset: data.npz\nsteps: 1\nsweep: {{method: [{methods}]}}")
+        return main(["run", "--config", "s.yaml", "--out", "out"])
+
+    assert sweep("er") == 0
+    assert sweep("der") == 2
+    assert "such as method=er" in capsys.readouterr().err
+    assert sweep("der, er") == 0
+
+
+def test_a_sweep_that_has_only_just_started_holds_its_folder(monkeypatch, capsys):
+    command, execute, codes = [*RUN, "--dataset", "data.npz"], runner.execute, []
+
+    def with_a_rival(request, **others):
+        monkeypatch.setattr(runner, "execute", execute)
+        codes.append(main([*command, "--seeds", "7", "--lr", "0.01"]))
+        return execute(request, **others)
+
+    monkeypatch.setattr(runner, "execute", with_a_rival)
+    assert (main(command), codes) == (0, [2])
+    assert "holds another sweep" in capsys.readouterr().err
+    assert sorted(file.name for file in Path("out").iterdir()) == ["seed-0", "seed-1"]
+
+
+def test_edited_code_is_refused_and_an_edited_comment_is_not(capsys):
+    Path("edited_weight.py").write_text("WEIGHT = 1\n")
+    source = "import cltrain, edited_weight\nclass Mine(cltrain.Strategy):\n    stores = True\n"
+    (file := Path("edited_method.py")).write_text(source)
+    assert main(command := [*RUN, "--dataset", "data.npz", "--method", f"{file}:Mine"]) == 0
+    file.write_text(f"# A comment.\n{source}")
+    assert main(command) == 0
+    file.write_text(source.replace("True", "False"))
+    assert main([*command, "--seeds", "0,1,2"]) == 2
+    assert "the code of edited_method was edited" in capsys.readouterr().err
+    file.write_text(source)
+    Path("edited_weight.py").write_text("WEIGHT = 2\n")
+    assert main([*command, "--seeds", "2"]) == 2
+    assert "the code of edited_weight was edited" in capsys.readouterr().err
+    assert not Path("out/seed-2").exists()

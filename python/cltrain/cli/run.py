@@ -63,10 +63,12 @@ def main(
 
 def _run_one(options: dict[str, Any], folder: Path, manner: _Manner) -> int:
     from cltrain import runner
+    from cltrain.engine import heap
     from cltrain.output import display
 
     try:
-        outcome = runner.execute(runner.Request(options, folder, **vars(manner)), progress=True)
+        with heap.owning_process():
+            outcome = runner.execute(runner.Request(options, folder, **vars(manner)), progress=True)
     except DivergedError as error:
         display.show_results(error.results, folder)
         raise

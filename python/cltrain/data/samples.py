@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from cltrain.data import workers
 from cltrain.errors import InputError
 
 Change = Callable[[Tensor], Tensor]
@@ -206,7 +207,7 @@ class Streamed(Samples):
             column[order.to(device, non_blocking=True)].split(size)[skip:]
             for column in self._annotations()
         ]
-        for inputs, *others in zip(loader, *annotations, strict=False):
+        for inputs, *others in zip(workers.started(loader), *annotations, strict=False):
             if isinstance(inputs, InputError):
                 raise inputs
             yield inputs.to(device, non_blocking=True), *others

@@ -10,6 +10,8 @@ import torch
 from cltrain.config.options import Config
 from cltrain.errors import InputError
 
+_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
+
 
 def available() -> list[torch.device]:
     """The CPU and every GPU."""
@@ -94,8 +96,10 @@ def tf32(device: torch.device, allowed: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _deterministic() -> Iterator[None]:
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     with contextlib.ExitStack() as stack:
+        if _WORKSPACE not in os.environ:
+            os.environ[_WORKSPACE] = ":4096:8"
+            stack.callback(os.environ.pop, _WORKSPACE, None)
         stack.callback(
             torch.use_deterministic_algorithms,
             torch.are_deterministic_algorithms_enabled(),

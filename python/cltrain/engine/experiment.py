@@ -104,6 +104,11 @@ class Experiment:
         """The tasks that have been trained and scored."""
         return self.tasks[: len(self.record.accuracy["class_il"])]
 
+    @property
+    def logged_steps(self) -> int:
+        """Where the run stands on the axis of its logs."""
+        return self.stepper.steps + self.record.idle_tasks
+
     def position(self, order: Tensor) -> dict[str, Any]:
         """Where the run stands, for a checkpoint. `order` is the state of the shuffle."""
         states = map(
@@ -136,7 +141,7 @@ class Experiment:
             Deferred(enabled=out is not None) as signals,
             ck.record_backends() as backends,
             display.progress_bar(shown=progress and self.ranks.writes) as bar,
-            loggers.opened(logs_to, self.settings, self.stepper.steps) as logs,
+            loggers.opened(logs_to, self.settings, self.logged_steps) as logs,
         ):
             watch = watching(self, out, signals, backends, bar, logs)
             for task in self.tasks[len(self.learned) :]:
@@ -163,9 +168,11 @@ class Experiment:
         config, record = self.settings.config, self.record
         if record.ahead and len(record.ahead["accuracy_before"]) == task.index:
             record.ahead["accuracy_before"] += self._accuracies_ahead([task])
+        steps_before = self.stepper.steps - (self.steps_in_task or 0)
         with watch.training(task):
             training.train_task(self.stepper, task, config, self.order, watch, self.steps_in_task)
         self.steps_in_task = None
+        record.idle_tasks += self.stepper.steps == steps_before
         if self.analysis is not None:
             self.analysis.end_task(task)
         with self._scoring():

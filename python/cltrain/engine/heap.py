@@ -1,6 +1,7 @@
 """Keeping the memory of one step's activations for the next step, on the CPU."""
 
 import contextlib
+import contextvars
 import ctypes
 import os
 import platform
@@ -11,6 +12,20 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 # glibc itself raises its thresholds as far as this and twice this, until either one is set.
 _LARGEST_IN_HEAP = 32 << 20
 _NEVER = 2**31 - 1
+
+IN_OWN_PROCESS = contextvars.ContextVar("in_own_process", default=False)
+"""Whether the process is ours. glibc's own tuning cannot be switched on again, so a run leaves
+the allocator of a user's program alone."""
+
+
+@contextlib.contextmanager
+def owning_process() -> Iterator[None]:
+    """Within the block, runs may tune the allocator. It is for the command and for its workers."""
+    token = IN_OWN_PROCESS.set(True)
+    try:
+        yield
+    finally:
+        IN_OWN_PROCESS.reset(token)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from cltrain.config.settings import Settings
 from cltrain.engine import lifecycle
 from cltrain.errors import InputError
 from cltrain.strategy.base import Strategy
+from cltrain.strategy.component import is_built_in
 
 _OWN_RATE, _FACTOR = "backbone_lr", "rate_factor"
 
@@ -68,7 +69,8 @@ def build(
         return (torch.optim.Adam if config.optimizer == "adam" else torch.optim.AdamW)(
             params, capturable=bool(config.fused) and strategy.device.type == "cuda", **common
         )
-    plain = not (
+    # A user's method may do anything with its optimizer, such as add hooks or set a momentum.
+    plain = all(is_built_in(type(part)) for part in (strategy, *strategy.plugins)) and not (
         config.fused or config.momentum or config.weight_decay or config.first_weight_decay
     )
     return (PlainSGD if plain else torch.optim.SGD)(

@@ -41,6 +41,8 @@ class Record:
     """The name of each class, by its label."""
     anytime: dict[str, Any] = field(default_factory=dict)
     """Under --eval-every, the state of `Anytime`."""
+    idle_tasks: int = 0
+    """How many tasks took no step. The logs count each as one, so that their points lie apart."""
 
     def __post_init__(self) -> None:
         # An older checkpoint lacks these names. Past its last class, they repeat.

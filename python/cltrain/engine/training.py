@@ -146,7 +146,7 @@ class _Epochs:
             stepper.training(),
             strategy.network.compiling(config.compile),
             devices.tf32(strategy.device, config.tf32),
-            heap.keeping_freed_memory(strategy.device.type == "cpu"),
+            heap.keeping_freed_memory(strategy.device.type == "cpu" and heap.IN_OWN_PROCESS.get()),
         ):
             yield step, rate
 

@@ -34,6 +34,9 @@ class Run(Protocol):
     origin: dict[str, Any]
     anytime: Anytime | None
 
+    @property
+    def logged_steps(self) -> int: ...
+
     def position(self, order: Tensor) -> dict[str, Any]: ...
 
     def results(self, status: str) -> dict[str, Any]: ...
@@ -72,7 +75,7 @@ class Watch(Observer):
     def progress(self, done: int, total: int, loss: float) -> None:
         description = f"{self.title}  loss {loss:.3f}"
         self.bar.update(self.row, completed=done, total=total, description=description)
-        self.loggers.log(self.run.learner.stepper.steps, {"loss": loss})
+        self.loggers.log(self.run.logged_steps, {"loss": loss})
 
     def stepped(self, labels: Tensor) -> None:
         learner, anytime = self.run.learner, self.run.anytime
@@ -101,7 +104,7 @@ class Watch(Observer):
     def scored(self) -> None:
         summary = {kind: statistics.fmean(rows[-1]) for kind, rows in self.record.accuracy.items()}
         if self.loggers.active:
-            self.loggers.log(self.run.learner.stepper.steps, self.outcome("unfinished")["summary"])
+            self.loggers.log(self.run.logged_steps, self.outcome("unfinished")["summary"])
         self.bar.remove_task(self.row)
         titles = display.accuracy_titles(self.run.learner.settings.config.scenario).items()
         figures = ", ".join(f"{title} {summary[key]:.1f}" for key, title in titles)

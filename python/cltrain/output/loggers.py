@@ -68,12 +68,13 @@ class _MLflow:
         from mlflow.entities import Param
 
         self.client = mlflow.MlflowClient()
+        experiment = self._experiment(str(settings.config.mlflow))
         if (stored := _stored_id(out / storage.MLFLOW_ID)) is not None:
             with contextlib.suppress(mlflow.MlflowException):  # It may be of another server.
-                self.client.update_run(stored, "RUNNING")
-                self.id = stored
-                return
-        experiment = self._experiment(str(settings.config.mlflow))
+                if self.client.get_run(stored).info.experiment_id == experiment:
+                    self.client.update_run(stored, "RUNNING")
+                    self.id = stored
+                    return
         self.id = self.client.create_run(experiment, run_name=_run_name(out)).info.run_id
         _store_id(out / storage.MLFLOW_ID, self.id)
         options = [Param(key, str(value)) for key, value in settings.flat().items()]

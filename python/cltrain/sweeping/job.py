@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from cltrain import runner
+from cltrain.engine import heap
 from cltrain.errors import DivergedError, RunError, StorageError
 from cltrain.output import display, locks, notes, results, storage
 from cltrain.strategy.resolving import resolve
-from cltrain.sweeping import reuse
+from cltrain.sweeping import code, reuse
 
 
 class Ending(NamedTuple):
@@ -39,9 +40,14 @@ class Job:
     options: dict[str, Any]
     folder: Path
     note: notes.Note
-    start: str
-    """Tells this start of the sweep from others."""
+    request: reuse.Request
+    """The options, weights and code as they were when the sweep started."""
     overwrite: bool
+
+    @property
+    def start(self) -> str:
+        """Tells this start of the sweep from others."""
+        return self.request["start"]
 
     def replaces(self) -> bool:
         """Whether what the folder holds is from before this start, and is to be overwritten."""
@@ -58,7 +64,9 @@ def carry_out(job: Job, *, progress: bool = False, device: str | None = None) ->
         except locks.FolderBusy:
             return Ending("busy")
         replaces = job.replaces()
-        if not replaces and (outcome := reuse.Reuse().ended(resolve(job.options), job.folder)):
+        if not replaces and (
+            outcome := reuse.Reuse().ended(resolve(job.options), job.request, job.folder)
+        ):
             return Ending.of(outcome, reused=True)
         return _train(job, lock, replaces, progress, device)
 
@@ -67,9 +75,11 @@ def _train(
     job: Job, lock: locks.FolderLock | None, replaces: bool, progress: bool, device: str | None
 ) -> Ending:
     settings = resolve(job.options)
+    if code.digests(settings, job.start) != job.request["code"]:
+        return Ending("failed", error="its code was edited while the sweep ran")
 
     def begin() -> None:
-        reuse.note_request(settings, job.folder, job.start)
+        reuse.note_request(job.request, job.folder)
         notes.write(job.note, job.folder)
 
     options = job.options
@@ -78,7 +88,8 @@ def _train(
     resumes = not replaces and storage.checkpoint_in(job.folder) is not None
     request = runner.Request(options, job.folder, overwrite=not resumes, resume=resumes, lock=lock)
     try:
-        return Ending.of(runner.execute(request, progress=progress, on_start=begin))
+        with heap.owning_process():
+            return Ending.of(runner.execute(request, progress=progress, on_start=begin))
     except DivergedError as error:
         return Ending.of(error.results)
     except StorageError:

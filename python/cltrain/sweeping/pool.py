@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -88,7 +89,10 @@ def _begin(places: Any, lifeline: Any) -> None:
 
 def _end_with_parent(lifeline: Any) -> None:
     multiprocessing.connection.wait([lifeline])
-    os.kill(os.getpid(), signal.SIGTERM)  # A run puts this off until its checkpoint is written.
+    # A run puts the signal off until its checkpoint is written, and drops it if that write fails.
+    while True:
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.5)
 
 
 def _work(job: "Job") -> tuple["Ending", list[tuple[str, type[Warning]]]]:

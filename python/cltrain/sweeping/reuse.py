@@ -15,26 +15,43 @@ from cltrain.data import sources
 from cltrain.data.form import Form
 from cltrain.errors import InputError, Notice
 from cltrain.output import checkpoint, results, storage
+from cltrain.sweeping import code
 
 # Beside a sweep's results: the options as they were asked for, before the data resolved the rest.
-_REQUEST = "request.json"
+REQUEST = "request.json"
+_NO_OPTIONS = "weight_files", "code", "start"
+_DEFAULTS = json.loads(json.dumps(vars(Config())))
 _MAY_DIFFER = INCIDENTAL - {"dataset", "preset"}
 _REMEDY = "choose another --out, or --overwrite"
 
+Request = dict[str, Any]
 
-def note_request(settings: Settings, folder: Path, start: str) -> None:
-    """Records what a run was asked for. `start` tells one start of a sweep from another."""
-    noted = settings.as_dict() | {"weight_files": _weight_files(settings.config), "start": start}
-    data = json.dumps(noted).encode()
-    storage.write(folder / _REQUEST, lambda stream: stream.write(data))
+
+def request_of(settings: Settings, start: str) -> Request:
+    """What a run is asked for. `start` tells one start of a sweep from another."""
+    sources = {
+        "weight_files": _weight_files(settings.config),
+        "code": code.digests(settings, start),
+    }
+    return json.loads(json.dumps(settings.as_dict() | sources | {"start": start}))
+
+
+def note_request(request: Request, folder: Path) -> None:
+    """Records the request in the run's folder."""
+    storage.write(folder / REQUEST, lambda stream: stream.write(json.dumps(request).encode()))
+
+
+def request_in(folder: Path) -> Request | None:
+    """The request that a sweep has left in a run's folder, if any."""
+    try:
+        return dict(json.loads((folder / REQUEST).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
 
 
 def began_in(folder: Path, start: str) -> bool:
     """Whether the folder's run began in this start of the sweep, as one that was requeued did."""
-    try:
-        return bool(json.loads((folder / _REQUEST).read_bytes())["start"] == start)
-    except (OSError, ValueError, TypeError, KeyError):
-        return False
+    return (request_in(folder) or {}).get("start") == start
 
 
 class Reuse:
@@ -43,11 +60,11 @@ class Reuse:
     def __init__(self) -> None:
         self._data: dict[tuple[Any, ...], tuple[dict[str, str], set[str]]] = {}
 
-    def ended(self, settings: Settings, folder: Path) -> dict[str, Any] | None:
+    def ended(self, settings: Settings, request: Request, folder: Path) -> dict[str, Any] | None:
         """The run's results, if it has ended. Those of another run are never taken for its own."""
         if not ((folder / storage.RESULTS).exists() or storage.checkpoint_in(folder)):
             return None
-        _check_request(settings, folder)
+        _check_request(request, folder)
         if not (folder / storage.RESULTS).exists():
             return None  # Resuming checks the data.
         outcome = results.read(folder / storage.RESULTS)
@@ -92,20 +109,25 @@ class Reuse:
         return self._data[key]
 
 
-def _check_request(settings: Settings, folder: Path) -> None:
-    try:
-        earlier = dict(json.loads((folder / _REQUEST).read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise InputError(f"{folder} holds results that no sweep left there: {_REMEDY}") from error
-    wanted = json.loads(json.dumps(settings.as_dict()))
-    earlier = json.loads(json.dumps(vars(Config()))) | earlier  # A later option had its default.
-    for key in sorted(earlier.keys() & wanted.keys() - _MAY_DIFFER):
+def _check_request(wanted: Request, folder: Path) -> None:
+    if (earlier := request_in(folder)) is None:
+        raise InputError(f"{folder} holds results that no sweep left there: {_REMEDY}")
+    if what := difference(earlier, wanted):
+        raise InputError(f"{folder} holds results {what}: {_REMEDY}")
+
+
+def difference(earlier: Request, wanted: Request, *ignored: str) -> str | None:
+    """The first thing that sets the earlier request apart, as words that follow "results"."""
+    earlier = _DEFAULTS | earlier  # A later option had its default.
+    for key in sorted(earlier.keys() & wanted.keys() - _MAY_DIFFER - {*_NO_OPTIONS, *ignored}):
         if _differ(earlier[key], wanted[key]):
-            raise InputError(
-                f"{folder} holds results for {key} {earlier[key]}, not {wanted[key]}: {_REMEDY}"
-            )
-    if "weight_files" in earlier and earlier["weight_files"] != _weight_files(settings.config):
-        raise InputError(f"the model's weights have changed since the run in {folder}: {_REMEDY}")
+            return f"for {key} {earlier[key]}, not {wanted[key]}"
+    if earlier.get("weight_files", wanted["weight_files"]) != wanted["weight_files"]:
+        return "from before the model's weights have changed"
+    before, now = earlier.get("code", wanted["code"]), wanted["code"]
+    if edited := sorted(name for name in before | now if before.get(name) != now.get(name)):
+        return f"from before the code of {', '.join(edited)} was edited"
+    return None
 
 
 def _differ(earlier: Any, wanted: Any) -> bool:

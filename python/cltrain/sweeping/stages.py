@@ -12,9 +12,9 @@ from cltrain.config.tuning import Search, TuneOptions
 from cltrain.errors import InputError
 from cltrain.output import display, locks, notes, results
 from cltrain.strategy.resolving import resolve
-from cltrain.sweeping import pool, slurm
+from cltrain.sweeping import pool, sharing, slurm
 from cltrain.sweeping.job import Ending, Job, carry_out
-from cltrain.sweeping.reuse import Reuse
+from cltrain.sweeping.reuse import Reuse, request_of
 from cltrain.sweeping.study import Study
 
 Launcher = Callable[[Sequence[Job]], Generator[tuple[Job, Ending], None, None]]
@@ -63,12 +63,16 @@ class Sweep:
     ) -> dict[Path, Ending]:
         """Sees every run to its end, whichever process does it."""
         jobs = [
-            Job(run.options, self.root / run.folder, noted[run.folder], self.start, self.overwrite)
+            Job(run.options, self.root / run.folder, noted[run.folder], request, self.overwrite)
             for run in runs
+            for request in [request_of(run.settings, self.start)]
         ]
         planned = {job.folder: run for job, run in zip(jobs, runs, strict=True)}
         endings: dict[Path, Ending] = {}
-        with display.progress_bar(shown=not self.is_serial and bool(jobs)) as bar:
+        with (
+            sharing.claimed(self.root, jobs, are_trials=title == "tuning"),
+            display.progress_bar(shown=not self.is_serial and bool(jobs)) as bar,
+        ):
             row = bar.add_task(title, total=len(jobs))
             console = self.console if bar.disable else bar.console
 
@@ -104,7 +108,9 @@ class Sweep:
         return endings
 
     def _ended(self, job: Job, run: Planned) -> Ending | None:
-        outcome = None if job.replaces() else self.reuse.ended(run.settings, job.folder)
+        if job.replaces():
+            return None
+        outcome = self.reuse.ended(run.settings, job.request, job.folder)
         return None if outcome is None else Ending.of(outcome, reused=True)
 
     def _one_by_one(self, jobs: Sequence[Job]) -> Generator[tuple[Job, Ending], None, None]:
