@@ -14,6 +14,7 @@ from torch import nn
 
 from cltrain import models
 from cltrain.config import importing
+from cltrain.config.choosing import PHOTO_MODEL
 from cltrain.config.settings import Settings, with_preset
 from cltrain.data import continuing, sources, stages
 from cltrain.data.exhaustion import needing_memory
@@ -25,12 +26,14 @@ from cltrain.engine.experiment import Experiment, plan_of
 from cltrain.engine.learner import Learner
 from cltrain.engine.record import Record
 from cltrain.engine.watch import Watch
-from cltrain.errors import InputError, Notice
+from cltrain.errors import InputError, Notice, notify
 from cltrain.methods.unified import Term
+from cltrain.models import padding
 from cltrain.output import checkpoint, display, loggers, storage
 from cltrain.output.checkpoint import Checkpoint
 from cltrain.output.locks import FolderLock
-from cltrain.strategy.resolving import group_of, resolve, why_no_relearning
+from cltrain.strategy import suiting
+from cltrain.strategy.resolving import group_of, why_no_relearning
 
 AnyPath = str | os.PathLike[str]
 _LESS_DATA = "Give --stream, or lower --train-per-class or --image-size"
@@ -123,6 +126,7 @@ def execute(
 ) -> dict[str, Any]:
     """Carries out a request. `on_start` is called once its input has been found good."""
     with contextlib.ExitStack() as stack:
+        stack.enter_context(padding.putting_back(request.model))
         if request.out is not None and request.lock is None:
             lock = stack.enter_context(FolderLock(request.out))
             request = dataclasses.replace(request, lock=lock)
@@ -139,7 +143,7 @@ def _execute(
     source = out if resumes else request.continue_from
     stored = None if source is None else checkpoint.read(source)
     if stored is None:
-        settings = resolve(request.options, request.terms)
+        settings = suiting.resolve(request.options, request.terms, request.data)
     else:
         settings = _going_on(request, stored, new_tasks=not resumes)
     device = devices.pick(settings.config.device)
@@ -147,7 +151,7 @@ def _execute(
     shared = devices.shared_by_ranks(settings.config.device)
     ranks = Ranks.join(device, repr(dataclasses.replace(settings.config, device="")), shared)
     loggers.check_usable(settings.config, out)
-    if request.model is None:
+    if request.model is None and settings.described is None:
         models.check_name(settings.config.model)
     with devices.forked_random_state(device), devices.configured(settings.config, device):
         # First, since building the model already calls kernels.
@@ -217,22 +221,39 @@ def _going_on(request: Request, stored: Checkpoint, *, new_tasks: bool) -> Setti
 
 
 def with_model(settings: Settings, stored: Checkpoint, model: nn.Module | None) -> Settings:
-    """The settings, with a name by which the stored model can be found from this folder."""
-    name = settings.config.model
-    if name.startswith("<") and model is None:
-        raise InputError(f"the run's model came from Python: pass a new {name[1:-1]} as model=")
-    if model is not None or Path(name).expanduser().is_dir():
-        return settings
-    config = dataclasses.replace(settings.config, model=stored["model_source"])
-    return dataclasses.replace(settings, config=config)
+    """The settings, with all that is needed to build the stored model again."""
+    config, described = settings.config, stored.get("model_description")
+    if config.model.startswith("<") and model is None:
+        raise InputError(
+            f"the run's model came from Python: pass a new {config.model[1:-1]} as model="
+        )
+    if model is None and not Path(config.model).expanduser().is_dir():
+        config = dataclasses.replace(config, model=stored["model_source"])
+    if "model_description" not in stored and (
+        described := models.describe(config, model, may_guess=True)
+    ):
+        # An older checkpoint needs the model's folder or the hub, but knows its own size.
+        size = stored["options"]["resolved"]["image_size"]
+        described["images"] = (size, *described["images"][1:])
+    return dataclasses.replace(settings, config=config, described=described)
 
 
 def _new(request: Request, settings: Settings, device: torch.device, ranks: Ranks) -> Experiment:
-    config, given = settings.config, "tasks" in with_preset(request.options)
-    needs = models.needs(config, request.model)
+    asked, given = with_preset(request.options), "tasks" in with_preset(request.options)
+    if settings.config.model == PHOTO_MODEL and "model" not in asked:
+        notify(f"these images get the pretrained model {PHOTO_MODEL}: --model names another")
+    described = models.describe(settings.config, request.model)
+    config = models.with_own_preprocessing(settings.config, described, asked)
+    needs = models.needs(config, request.model, described)
     dataset = sources.load(config, request.data, needs=needs)
-    config = dataset.form.with_image_defaults(config, needs)
-    settings = dataclasses.replace(settings, config=config)
+    config = dataset.form.with_defaults(config, needs)
+    # Mirrored, a user's left arrow is a right one.
+    names_flips = "augment_policy" in asked and config.augment_policy == "crop-flip"
+    if config.flip is None and not (
+        sources.name_of(config.dataset) or config.preset or names_flips
+    ):
+        config = dataclasses.replace(config, flip=False)
+    settings = dataclasses.replace(settings, config=config, described=described)
     loaded, tasks = stages.load(
         [stages.first(dataset, config, tasks_given=given)], dataset, config, device
     )
@@ -248,6 +269,7 @@ def _new(request: Request, settings: Settings, device: torch.device, ranks: Rank
     experiment.origin = {
         "options": resuming.stored_options(decided, experiment.settings),
         "model_source": stages.findable(config.model) if in_folder else config.model,
+        "model_description": described,
         "stages": loaded,
     }
     return experiment
@@ -307,6 +329,7 @@ def _restored(
     experiment.origin = {
         "options": options,
         "model_source": stored["model_source"],
+        "model_description": settings.described,
         "stages": loaded,
     }
     experiment.go_to(stored["position"])

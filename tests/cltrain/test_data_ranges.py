@@ -165,7 +165,8 @@ def test_integers_stay_integers_if_the_model_takes_them(tmp_path, embeds):
 def test_numbers_in_an_unusual_range_are_named(arrays, tmp_path):
     features = with_inputs(arrays, lambda x: x.reshape(-1, 64)[:, :10] + 0.5)
     with pytest.warns(Notice, match="reach the model unscaled"):
-        cltrain.run(dataset=features, lr=1e-5, out=tmp_path, **QUICK)
+        cltrain.run(dataset=features, model=torch.nn.Linear(10, 6), lr=1e-5, **QUICK)
+    assert cltrain.run(dataset=features, out=tmp_path, **QUICK)["config"]["standardize"]
     with pytest.warns(Notice, match="check that the units are the same"):
         cltrain.load(tmp_path).predict(features["x_test"] / 255)
     with pytest.warns(Notice, match="nearly black"):

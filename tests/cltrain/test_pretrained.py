@@ -1,14 +1,18 @@
 import json
+import shutil
 
 import huggingface_hub
+import numpy as np
 import pytest
 import timm
 import torch
-from safetensors.torch import save_file
+from PIL import Image
+from safetensors.torch import load_file, save_file
 
 import cltrain
 from cltrain import models
 from cltrain.config.options import Config
+from tests.cltrain.experiments import of_classes, save_image
 from tests.helpers import relative_error
 
 IMAGES = torch.randint(256, (2, 3, 32, 32), generator=torch.Generator().manual_seed(0)).byte()
@@ -150,3 +154,91 @@ def test_the_real_dinov2_tells_unseen_clothes_apart():
         "method_options": {"train_first": False},
     }
     assert cltrain.run(**options)["summary"]["class_il"] > 60
+
+
+def as_timm_saves_it(folder, classes=1000):
+    source = timm.create_model("test_resnet", num_classes=classes)
+    save_file(source.state_dict(), folder / "model.safetensors")
+    settings = {"input_size": [3, 32, 32], "mean": [0.5] * 3, "std": [0.5] * 3, "crop_pct": 0.8}
+    settings |= {"classifier": "fc", "first_conv": "conv1.0"}
+    config = {"architecture": "test_resnet", "num_classes": classes, "pretrained_cfg": settings}
+    (folder / "config.json").write_text(json.dumps(config))
+    return source
+
+
+@pytest.mark.parametrize("save", [as_timm_saves_it, lambda f: as_transformers_saves_it(f, "vit")])
+def test_a_run_needs_nothing_of_its_models_folder(tmp_path, arrays, save):
+    (folder := tmp_path / "model").mkdir()
+    save(folder)
+    first = of_classes(arrays, [0, 1])
+    cltrain.run(dataset=first, model=str(folder), out=tmp_path / "a", device="cpu")
+    expected = cltrain.load(tmp_path / "a").predict_proba(first["x_test"])
+    (folder / "config.json").write_text("{}")
+    assert torch.equal(cltrain.load(tmp_path / "a").predict_proba(first["x_test"]), expected)
+    shutil.rmtree(folder)
+    trained = cltrain.load(tmp_path / "a")
+    assert torch.equal(trained.predict_proba(first["x_test"]), expected)
+    assert trained.learn(arrays, out=tmp_path / "b")["class_names"] == list("012345")
+
+
+def test_the_head_is_new_also_where_the_old_one_would_fit(tmp_path):
+    source = as_timm_saves_it(tmp_path, classes=4)
+    model = prepare(model=str(tmp_path))[0].model
+    assert torch.equal(model.conv1[0].weight, source.conv1[0].weight)
+    assert not torch.equal(model.fc.weight, source.fc.weight)
+
+
+PROCESSORS = {
+    "BitImageProcessor": {"size": {"shortest_edge": 40}, "crop_size": {"height": 32, "width": 32}},
+    "ViTImageProcessor": {"size": {"height": 32, "width": 32}, "do_normalize": False},
+}
+
+
+@pytest.mark.parametrize("as_files", [True, False])
+@pytest.mark.parametrize("kind", PROCESSORS)
+def test_images_reach_a_model_as_its_own_processor_makes_them(tmp_path, kind, as_files):
+    processor = getattr(pytest.importorskip("transformers"), kind)(**PROCESSORS[kind])
+    as_transformers_saves_it(tmp_path, "vit")
+    processor.save_pretrained(tmp_path)
+    coarse = np.random.default_rng(0).integers(60, 200, (8, 8, 12, 3), dtype=np.uint8)
+    photos = [Image.fromarray(own).resize((120, 80), Image.Resampling.BICUBIC) for own in coarse]
+    for number, photo in enumerate(photos):
+        save_image(tmp_path / "photos" / "ab"[number % 2] / f"{number}.png", photo)
+    dataset = tmp_path / "photos" if as_files else (np.stack(photos), np.arange(8) % 2)
+    cltrain.run(dataset=dataset, model=str(tmp_path), out=tmp_path / "run", device="cpu")
+    trained, seen = cltrain.load(tmp_path / "run"), []
+    trained.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    trained.predict(photos if as_files else dataset[0])
+    if not as_files:
+        trained.classifier(torch.tensor(dataset[0]))
+    expected = processor(photos, return_tensors="pt")["pixel_values"]
+    assert max(relative_error(inputs, expected) for inputs in seen) < 0.02
+
+
+def test_sharded_weights_are_read(tmp_path):
+    as_transformers_saves_it(tmp_path, "vit")
+    expected, state = features(model=str(tmp_path)), load_file(tmp_path / "model.safetensors")
+    shards = {key: f"part{number % 2}.safetensors" for number, key in enumerate(state)}
+    for name in set(shards.values()):
+        save_file({key: state[key] for key in state if shards[key] == name}, tmp_path / name)
+    (tmp_path / "model.safetensors").unlink()
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    assert torch.equal(features(model=str(tmp_path)), expected)
+
+
+def test_offline_a_preprocessor_that_was_never_fetched_is_not_guessed(
+    tmp_path, monkeypatch, arrays
+):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    repository, commit = tmp_path / "models--someone--dino", "1" * 40
+    for folder in ("refs", f"snapshots/{commit}", f".no_exist/{commit}"):
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    as_transformers_saves_it(snapshot := repository / "snapshots" / commit, "dinov2")
+    (snapshot / "preprocessor_config.json").unlink()
+    with pytest.raises(cltrain.InputError, match=r"preprocessor_config\.json is not in the cache"):
+        cltrain.run(dataset=arrays, model="someone/dino")
+    (repository / ".no_exist" / commit / "preprocessor_config.json").touch()
+    results = cltrain.run(dataset=arrays, model="someone/dino")
+    assert results["environment"]["model_revision"] == commit

@@ -9,7 +9,7 @@ from typing import Any
 from cltrain.config import sweep
 from cltrain.errors import DivergedError, InputError
 from cltrain.strategy.registry import class_name
-from cltrain.strategy.resolving import resolve
+from cltrain.strategy.suiting import resolve
 from cltrain.sweeping import pool, study
 
 

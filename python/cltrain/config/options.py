@@ -21,7 +21,7 @@ Policy = Literal[
 ]
 Side = Annotated[int, "between 1 and 4096", lambda value: 1 <= value <= 4096]
 
-BUILT_IN_MODELS = "mlp", "convnet", "alexnet", "resnet18", "slim-resnet18", "resnet32"
+BUILT_IN_MODELS = "mlp", "identity", "convnet", "alexnet", "resnet18", "slim-resnet18", "resnet32"
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Config:
 
     method: str = "derpp"
     """The continual-learning method: a name, or your own class as my_file:MyClass. A pretrained
-    model with no option of training gets ncm."""
+    model gets ncm, unless an option such as --epochs or --lr asks for training."""
     add: tuple[str, ...] = ()
     """Plug-ins for the method: pronc, cpr, ova for a prompt method, or my_file:MyPlugin."""
     refresh: Literal["none", "diagonal", "kfac", "ekfac"] = "none"
@@ -40,6 +40,8 @@ class Config:
     dataset: str = "fashion-sample"
     """fashion-sample (built in), mnist, fashion-mnist, cifar10, cifar100, tiny-imagenet,
     mini-imagenet, imagenet-r, domainnet; or an npz file, an image folder or a CSV manifest."""
+    label_column: str | None = None
+    """The heading of a manifest's column of labels. If not given: label, class or the like."""
     data_dir: str = "~/.cache/clkernels"
     """Where a named data set lies or is downloaded to; or a folder of MNIST's four .gz files."""
     stream: bool | None = None
@@ -79,7 +81,10 @@ class Config:
     shots: Count | None = None
     """After the first task, keep only so many training samples of each class."""
     augment: bool | None = None
-    """Random crops and flips. If not given: on for colour images, unless --freeze."""
+    """Random crops. If not given: on for colour images, unless --freeze."""
+    flip: bool | None = None
+    """Whether augmentation also mirrors images. If not given: only for a named data set, a preset
+    or --augment-policy crop-flip."""
     augment_policy: Policy = "crop-flip"
     """crop-flip; brightness, which adds a change of brightness; resized-crop; contrastive, which
     adds colour jitter to that; or one of torchvision's four policies."""
@@ -88,16 +93,26 @@ class Config:
     crop_area: Share = 0.08
     """The least share of the area that a resized crop keeps."""
     crop_share: Share = 1.0
-    """Without augmentation, keep this central share of each side, and resize it."""
+    """Without augmentation, keep this central share of each side, and resize it. If not given: a
+    pretrained model's own."""
+    interpolation: Literal["bicubic", "bilinear"] = "bicubic"
+    """How images are resized. If not given: as a pretrained model's own preprocessing does."""
+    aspect: Literal["crop", "stretch"] | None = None
+    """How an oblong image is made square. If not given: as a pretrained model's own preprocessing
+    does, or else files are cropped and arrays stretched."""
     standardize: bool | None = None
-    """Zero mean and unit variance in each channel. If not given: on for colour images."""
+    """Zero mean and unit variance in each channel or column. If not given: on for colour images,
+    and for a built-in model on feature vectors."""
     mean: tuple[float, ...] = ()
     """Each channel's mean, to standardize by. If not given: the model's, or the first task's."""
     std: tuple[Positive, ...] = ()
     """Each channel's standard deviation, to go with --mean."""
     model: str = "mlp"
-    """mlp, convnet, alexnet, resnet18, slim-resnet18, resnet32, a timm name, a hub name, a folder,
-    or package.module:factory."""
+    """mlp, identity, convnet, alexnet, resnet18, slim-resnet18, resnet32, a timm name, a hub name,
+    a folder, or package.module:factory. If not given, photos get facebook/dinov2-small, and feature
+    vectors get identity under a method on frozen features."""
+    mask_padding: bool | None = None
+    """Hide the padding of token ids from a transformers model. If not given: on."""
     weights: str = "pretrained"
     """For a model from timm, the hub or a folder: pretrained, random, or a file."""
     image_size: Side | None = None

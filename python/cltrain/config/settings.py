@@ -27,6 +27,8 @@ class Settings:
     """Each plug-in's class, under the keys of `added`."""
     terms: Sequence[Any] = ()
     """The terms of the method unified."""
+    described: Any = None
+    """The `Description` of a model from timm, the hub or a folder, once it has been read."""
 
     def parts(self) -> dict[str, Any]:
         """The options behind each word before a dot. Those of a part that is off are None."""

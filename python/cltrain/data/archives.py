@@ -42,12 +42,7 @@ def read_npz(path: Path) -> dict[str, Any]:
 def _spooled(archive: Any, name: str) -> Spool | np.ndarray:
     """Unpacks an array of samples piece by piece, without holding it in memory."""
     with archive.zip.open(_member(archive, name)) as member:
-        version = np.lib.format.read_magic(member)
-        shape, in_fortran_order, dtype = (
-            np.lib.format.read_array_header_1_0
-            if version == (1, 0)
-            else np.lib.format.read_array_header_2_0
-        )(member)
+        shape, in_fortran_order, dtype = _header(member)
         if len(shape) < 2 or 0 in shape or dtype.kind not in "biufc":
             return archive[name]  # It is refused later, with the cause.
         spool = Spool(shape[1:], dtype)
@@ -60,6 +55,19 @@ def _spooled(archive: Any, name: str) -> Spool | np.ndarray:
     if spool.shape != shape:
         raise ValueError(f"{name} does not hold the {shape[0]} samples that its header gives")
     return spool
+
+
+def _header(member: Any) -> tuple[tuple[int, ...], bool, np.dtype]:
+    if np.lib.format.read_magic(member) == (1, 0):
+        return np.lib.format.read_array_header_1_0(member)
+    return np.lib.format.read_array_header_2_0(member)
+
+
+def shape_and_dtype(archive: Any, name: str) -> tuple[tuple[int, ...], np.dtype]:
+    """Those of an array in an open npz file, which is not unpacked for it."""
+    with archive.zip.open(_member(archive, name)) as member:
+        shape, _, dtype = _header(member)
+    return shape, dtype
 
 
 def _member(archive: Any, name: str) -> zipfile.ZipInfo:

@@ -24,7 +24,8 @@ def _hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
 
 
-def _files_in(folder: Path) -> Iterator[str]:
+def files_in(folder: Path) -> Iterator[str]:
+    """Yields the files at any depth that are not hidden."""
     visited = set()
     for parent, children, files in os.walk(folder, onerror=_raise, followlinks=True):
         if (real := os.path.realpath(parent)) in visited:  # a link may lead in a circle
@@ -38,7 +39,7 @@ def _files_in(folder: Path) -> Iterator[str]:
 def images_in(folder: Path) -> list[str]:
     """The image files at any depth, sorted so that the file system's order does not matter."""
     found, others = [], []
-    for path in _files_in(folder):
+    for path in files_in(folder):
         if is_image(Path(path)):
             found.append(path)
         elif Path(path).suffix.lower() not in _SIDECARS:
@@ -62,7 +63,7 @@ def _holds_images(folder: Path) -> bool:
 
 def _with_images(folder: Path) -> list[Path]:
     """The subfolders that have images at any depth."""
-    return [c for c in subfolders(folder) if any(is_image(Path(path)) for path in _files_in(c))]
+    return [c for c in subfolders(folder) if any(is_image(Path(path)) for path in files_in(c))]
 
 
 def levels_down(root: Path) -> Iterator[Path]:
@@ -193,7 +194,7 @@ def _note_other_splits(levels: list[Path]) -> None:
     files = [
         str(file)
         for place in places
-        for file in sorted(place.iterdir() if place in levels else map(Path, _files_in(place)))
+        for file in sorted(place.iterdir() if place in levels else map(Path, files_in(place)))
         if file.suffix.lower() in _LISTS and not _hidden(file.name) and _names_a_split(file)
     ]
     if files:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -122,6 +122,8 @@ class Decoder:
     levels: Mapping[str, Levels]
     """For deep images. One of a kind that is not listed is scaled by its own values."""
     as_floats: bool = False
+    interpolation: str = "bicubic"
+    stretches: bool = False
 
     def __call__(self, image: Image.Image) -> np.ndarray:
         """The image as CHW: upright, white where transparent, scaled and cropped to the shape."""
@@ -137,7 +139,8 @@ class Decoder:
             image = Image.alpha_composite(white, image.convert("RGBA"))
         image = image.convert("L" if channels == 1 else "RGB")
         if image.size != (width, height):
-            image = ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
+            resize: Any = Image.Image.resize if self.stretches else ImageOps.fit
+            image = resize(image, (width, height), Image.Resampling[self.interpolation.upper()])
         pixels = np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
         return pixels / np.float32(255) if self.as_floats else pixels
 
@@ -156,8 +159,11 @@ def decoder_for(
     needs: Needs | None = None,
 ) -> tuple[Decoder, Form]:
     """The decoder for images with these headers, and the form that it gives them."""
+    needs = needs or Needs()
     form = like or Form(
-        torch.empty(0, *_common_shape(found, image_size, needs or Needs()), dtype=torch.uint8)
+        torch.empty(0, *_common_shape(found, image_size, needs), dtype=torch.uint8),
+        interpolation=needs.interpolation,
+        stretches=needs.stretches,
     )
     example = form.example
     is_image = example.dtype == torch.uint8 or form.scaled
@@ -173,13 +179,15 @@ def decoder_for(
         kind: levels.choose(f"the {kind} images", span, form.levels.get(kind))
         for kind, span in spans.items()
     }
-    return Decoder(tuple(example.shape[1:]), scales, bool(form.scaled)), form.remembering(scales)
+    shape, as_floats = tuple(example.shape[1:]), bool(form.scaled)
+    decoder = Decoder(shape, scales, as_floats, form.interpolation, form.stretches)
+    return decoder, form.remembering(scales)
 
 
 def _common_shape(found: Sequence[Header], image_size: int | None, needs: Needs) -> Shape:
     """The images' own shape if they share it and the model takes as much, or else a square."""
     channels = 3 if any(header.colour for header in found) else 1
-    most = image_size or needs.side or _USUAL_SIDE
+    most = needs.side or image_size or _USUAL_SIDE
     sizes = {(header.height, header.width) for header in found}
     if len(sizes) == 1 and max(next(iter(sizes))) <= most:
         return channels, *sizes.pop()

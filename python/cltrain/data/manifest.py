@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from cltrain.config import limits
 from cltrain.config.text import read_text
-from cltrain.data import file_lists, parts
+from cltrain.data import file_lists, label_columns, parts
 from cltrain.data.file_lists import IMAGE_NAME
 from cltrain.data.form import Form
 from cltrain.data.listing import Entry, Listing, as_label
@@ -45,15 +45,15 @@ class Row(NamedTuple):
     cells: dict[str, str]
 
 
-def read_with_test_list(file: Path, revision: int) -> Listing:
+def read_with_test_list(file: Path, revision: int, label_column: str | None = None) -> Listing:
     """Reads a manifest. If it is train.txt, the test.txt or val.txt beside it is the test part."""
-    listing = read(file, revision=revision)
+    listing = read(file, revision=revision, label_column=label_column)
     if revision == 1 or any(entry.part != "train" for entry in listing.entries):
         return listing
     classes, is_split = {entry.label for entry in listing.entries}, False
     for other in parts.counterparts(file):
         try:
-            scored = [] if is_split else read(other).entries
+            scored = [] if is_split else read(other, label_column=label_column).entries
         except InputError as error:
             parts.note_unused(other, str(error))
             continue
@@ -68,10 +68,15 @@ def read_with_test_list(file: Path, revision: int) -> Listing:
     return listing
 
 
-def read(file: Path, images: Path | None = None, revision: int = Form.revision) -> Listing:
+def read(
+    file: Path,
+    images: Path | None = None,
+    revision: int = Form.revision,
+    label_column: str | None = None,
+) -> Listing:
     """Reads a manifest. A relative path starts at `images`, or else at the manifest's folder."""
     try:
-        rows = _rows(file)
+        rows = _rows(file, label_column, revision)
         if not rows:
             raise InputError("it has no rows below its header")
         labels = _labels(file, rows, revision)
@@ -93,14 +98,22 @@ def read(file: Path, images: Path | None = None, revision: int = Form.revision) 
     return Listing(entries, tasks=tasks)
 
 
-def _rows(file: Path) -> list[Row]:
+def _rows(file: Path, label_column: str | None, revision: int) -> list[Row]:
     if not (size := file.stat().st_size):
         raise InputError("it is empty")
     limits.check("bytes", size, limits.MANIFEST_BYTES)
     text = read_text(file)
     for separator in ",;\t| ":
         if (line := _header_line(text, separator)) is not None:
-            return list(_below_header(file, text, separator, line))
+            return _below_header(file, text, separator, line, label_column)
+    for separator in ",;\t|":
+        if (found := _own_header(text, separator)) is not None:
+            line, width, path = found
+            # Up to revision 2, a header of two columns was skipped as a title.
+            if revision > 2 or width > 2 or label_column:
+                return _below_header(file, text, separator, line, label_column, path)
+    if label_column:
+        raise InputError("--label-column needs a header row that names the columns")
     listed = [Row(n, {"path": path, "label": label}) for n, path, label in file_lists.rows(text)]
     if not any(row.cells["label"] for row in listed):
         raise InputError(_NEEDS_HEADER)
@@ -135,32 +148,69 @@ def _is_row(line: str, separator: str) -> bool:
     return sum(map(bool, cells)) > 1 and any(ends)
 
 
-def _below_header(file: Path, text: str, separator: str, header_line: int) -> Iterator[Row]:
+def _own_header(text: str, separator: str) -> tuple[int, int, int] | None:
+    """For a header in the user's own words: its line, its width, and the place of the paths.
+
+    It lies right above the first image, and has as many cells.
+    """
+    above: tuple[int, list[str]] = 0, []
+    for number, line in enumerate(
+        itertools.islice(io.StringIO(text, newline=None), _LINES_ABOVE), 1
+    ):
+        cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
+        if paths := [place for place, cell in enumerate(cells) if IMAGE_NAME.search(cell)]:
+            header = above[1]
+            if len(header) != len(cells) or sum(bool(cell.strip()) for cell in header) < 2:
+                return None
+            return above[0], len(header), _places(header).get("path", paths[0])
+        if any(cell.strip() for cell in cells) and not re.match(r"#\s", line):
+            above = number, cells
+    return None
+
+
+def _below_header(
+    file: Path,
+    text: str,
+    separator: str,
+    header_line: int,
+    label_column: str | None,
+    path: int | None = None,
+) -> list[Row]:
     lines = itertools.islice(io.StringIO(text, newline=None), header_line - 1, None)
     records = _records(lines, separator, header_line)
-    places = _places(header := next(records)[1])
-    # The other columns, for as long as all of their cells are names of parts.
-    splits = {place: set[str]() for place in range(len(header)) if place not in places.values()}
+    named = _places(header := next(records)[1])
+    places = named if path is None else named | {"path": path}
+    if label_column:
+        label = label_columns.place_of(label_column, header)
+        places = {name: p for name, p in places.items() if p != label or name == "path"}
+        places["label"] = label
+    table = {}
     for line, cells in records:
         cells = [cell.strip() for cell in cells]
-        if not any(cells) or _places(cells) == places:
+        is_header = (
+            _places(cells) == named if path is None else cells == list(map(str.strip, header))
+        )
+        if not any(cells) or is_header:
             continue
         if any(cells[len(header) :]):
             raise InputError(
                 f"line {line} has more cells than the header: put quotes around a cell that holds "
                 "the separator"
             )
-        cells += [""] * (len(header) - len(cells))
-        splits = {
-            p: seen | {part} for p, seen in splits.items() if (part := parts.part_in(cells[p]))
-        }
-        yield Row(line, {name: cells[place] for name, place in places.items()})
-    for place, heading in enumerate(header) if "split" not in places else ():
-        if place not in places.values() and (
-            len(splits.get(place, ())) > 1 or parts.suggests_split(heading)
-        ):
+        table[line] = cells + [""] * (len(header) - len(cells))
+    rows = [Row(n, {name: cells[p] for name, p in places.items()}) for n, cells in table.items()]
+    free = [place for place in range(len(header)) if place not in places.values()]
+    if "label" not in places:
+        labels, used = label_columns.labels(header, table, free)
+        free = [place for place in free if place not in used]
+        for row, found in zip(rows, labels, strict=True):
+            row.cells["label"] = found
+    for place in free if "split" not in places else ():
+        split = {parts.part_in(value) for value in {cells[place] for cells in table.values()}}
+        if (len(split) > 1 and None not in split) or parts.suggests_split(header[place]):
             remedy = "call it split, and fill it with train and test"
-            parts.note_unused(f"the column {heading.strip()} of {file}", remedy)
+            parts.note_unused(f"the column {header[place].strip()} of {file}", remedy)
+    return rows
 
 
 def _records(lines: Iterator[str], separator: str, first: int) -> Iterator[tuple[int, list[str]]]:
@@ -180,7 +230,7 @@ def _records(lines: Iterator[str], separator: str, first: int) -> Iterator[tuple
 
 
 def _places(cells: list[str]) -> dict[str, int]:
-    plain = [re.sub(r"[\W_]", "", cell).lower() for cell in cells]
+    plain = list(map(label_columns.plain, cells))
     found = {name: [h for h in known if h in plain] for name, known in _HEADINGS.items()}
     if found["path"] and found["label"]:
         for heading in (h[0] for h in found.values() if h and plain.count(h[0]) > 1):

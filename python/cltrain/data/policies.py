@@ -24,8 +24,15 @@ class Policy:
     """Changes a batch of stored images at random. `Transform` calls it in each step."""
 
     def __init__(
-        self, name: str, least_area: float, some: Tensor, generator: torch.Generator
+        self,
+        name: str,
+        least_area: float,
+        some: Tensor,
+        generator: torch.Generator,
+        *,
+        flips: bool = True,
     ) -> None:
+        self._flips = flips
         self.name, self.least_area, self.generator = name, least_area, generator
         self.crops = name in ("resized-crop", "contrastive")
         """Whether it crops and flips by itself."""
@@ -74,7 +81,10 @@ class Policy:
             (2 * torch.arange(side, device=images.device) + 1) / side - 1
             for side in images.shape[2:]
         )
-        x = torch.outer(width.copysign(flip), columns) + (across * (1 - width))[:, None]
+        x = (
+            torch.outer(width.copysign(flip) if self._flips else width, columns)
+            + (across * (1 - width))[:, None]
+        )
         y = torch.outer(height, rows) + (down * (1 - height))[:, None]
         grid = torch.stack(torch.broadcast_tensors(x[:, None], y[:, :, None]), 3)
         return F.grid_sample(images, grid, padding_mode="border", align_corners=False)

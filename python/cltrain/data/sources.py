@@ -47,9 +47,10 @@ def load(
         if name in _TORCHVISION:
             path, found = data_dir, read_named(name, data_dir)
         elif name in BENCHMARKS:
-            path, found = _read_benchmark(name, data_dir)
+            path = place_of_benchmark(name, data_dir)
+            found = BENCHMARKS[name].read(path) if path.is_dir() else archives.read_npz(path)
         else:
-            found = _read_path(path, (like or Form).revision)
+            found = _read_path(path, (like or Form).revision, config.label_column)
     except RunError:
         raise
     except OSError as error:
@@ -62,7 +63,7 @@ def load(
         raise InputError(error if str(path) in str(error) else f"{path}: {error}") from None
 
 
-def _read_path(path: Path, revision: int) -> Listing | dict[str, Any]:
+def _read_path(path: Path, revision: int, label_column: str | None) -> Listing | dict[str, Any]:
     if path.is_dir():
         for folder in folders.levels_down(path):
             for benchmark in BENCHMARKS.values():
@@ -74,7 +75,7 @@ def _read_path(path: Path, revision: int) -> Listing | dict[str, Any]:
             check_known("data set", str(path), DATASETS)
         raise InputError(f"{path} does not exist")
     if path.suffix.lower() in manifest.SUFFIXES:
-        return manifest.read_with_test_list(path, revision)
+        return manifest.read_with_test_list(path, revision, label_column)
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
         raise InputError(f"{path} is a workbook: save its sheet as CSV")
     if path.suffix.lower() in (".zip", ".tar", ".gz", ".tgz"):
@@ -84,13 +85,14 @@ def _read_path(path: Path, revision: int) -> Listing | dict[str, Any]:
     return archives.read_npz(path)
 
 
-def _read_benchmark(name: str, data_dir: Path) -> tuple[Path, Listing | dict[str, Any]]:
+def place_of_benchmark(name: str, data_dir: Path) -> Path:
+    """The folder or the npz file that holds one of `BENCHMARKS`."""
     if root := benchmarks.locate(name, data_dir):
-        return root, BENCHMARKS[name].read(root)
+        return root
     if (packed := Path(f"{name}.npz")).is_file():
-        return packed, archives.read_npz(packed)
+        return packed
     if root := benchmarks.locate(name, Path()):
-        return root, BENCHMARKS[name].read(root)
+        return root
     raise InputError(
         f"{name} is not in {data_dir}, and is not downloaded: unpack it to "
         f"{data_dir / BENCHMARKS[name].folders[0]}, or give --data-dir the folder that holds it"

@@ -53,6 +53,7 @@ def stage_of(
 ) -> Stage:
     """A stage that has these tasks of the data set."""
     options = {name: getattr(config, name) for name in OPTIONS}
+    options["label_column"] = config.label_column
     named = config.dataset == FROM_PYTHON or sources.name_of(config.dataset)
     for name in ["data_dir"] if named else ["dataset"]:
         options[name] = findable(options[name])

@@ -73,6 +73,11 @@ def read(parts: list[Any], config: Config, like: Form | None, needs: Needs) -> D
     return _read(parts, config, form, needs, decoder)
 
 
+def first_input(dataset: Any) -> Any:
+    """The input of a `Dataset`'s first item."""
+    return _pair(next(_items(dataset)))[0]
+
+
 def _is_image(value: Any) -> bool:
     return isinstance(value, Image.Image)
 

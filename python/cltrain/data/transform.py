@@ -9,14 +9,13 @@ from torch import Tensor
 
 import clkernels as ck
 from cltrain.config.options import Config
+from cltrain.data.form import LARGE
 from cltrain.data.generators import generator_state, restore_generator
 from cltrain.data.levels import DARK
 from cltrain.data.policies import Policy
 from cltrain.errors import InputError, notify
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# Inputs of a larger magnitude than this make training with the usual learning rates unstable.
-_LARGE = 100
 
 
 class ImageFormat(NamedTuple):
@@ -75,9 +74,11 @@ class Transform:
         self._rng = torch.tensor([seed, 0], device=some.device)
         self.generator = torch.Generator(some.device).manual_seed(seed)
         """Crops images that are not bytes, which the fused op does not take."""
-        self._policy = None
+        self._policy, self._flips = None, config.flip is not False
         if self.augments and config.augment_policy != "crop-flip":
-            self._policy = Policy(config.augment_policy, config.crop_area, some, self.generator)
+            self._policy = Policy(
+                config.augment_policy, config.crop_area, some, self.generator, flips=self._flips
+            )
         self._mean = self._spread = None
         if self.standardizes and config.mean:
             given = _statistics(config, self._channels or some.shape[1])
@@ -88,9 +89,12 @@ class Transform:
             values = _scaled(some).float()
             spread, self._mean = torch.std_mean(values, (0, *range(2, values.dim())), correction=0)
             self._spread = torch.where(spread > 0, spread, 1)
+            if values.dim() == 2:
+                self._spread = _spreads_of_columns(values, spread, config.model == "identity")
         self.size = config.image_size if expected is None else expected.size
         self._resizes = self.size is not None and some.shape[2:] != (self.size, self.size)
-        self._share = config.crop_share
+        self._share, self._mode = config.crop_share, config.interpolation
+        self._squares = self._resizes and config.aspect == "crop"
         if self._share < 1:
             if self.size is None:
                 raise InputError("--crop-share needs an --image-size to resize the crop to")
@@ -106,7 +110,7 @@ class Transform:
                 f"the images are nearly black: their bytes range from {low:g} to {high:g} of 255. "
                 "If they have a smaller range or bit depth, scale them to 0 to 255"
             )
-        elif some.dtype != torch.uint8 and max(-low, high) > _LARGE and not self._chose_scaling:
+        elif some.dtype != torch.uint8 and max(-low, high) > LARGE and not self._chose_scaling:
             notify(
                 f"the inputs range from {low:g} to {high:g}, and reach the model unscaled. Scale "
                 "them or give --standardize true, or --standardize false if that is meant"
@@ -124,15 +128,19 @@ class Transform:
         if not self._resizes or self.size is None:
             return inputs
         # Resizing is linear, and runtimes differ in their own, so it is stored as two matrices.
-        rows, columns = (_resizing(side, self.size).to(inputs) for side in inputs.shape[2:])
+        rows, columns = (
+            _resizing(side, self.size, self._mode).to(inputs) for side in inputs.shape[2:]
+        )
         return rows @ inputs @ columns.T
 
     def augmented(self, stores: list[Tensor], rows: list[Tensor | None]) -> Tensor:
         """The given rows of each store, augmented and joined into one batch for a training step."""
+        if self._squares and self.augments and stores[0].shape[2] != stores[0].shape[3]:
+            stores, rows = [self._centre(_gathered(stores, rows), 1)], [None]
         if (policy := self._policy) is not None:
             changed = policy(_gathered(stores, rows))
             return self._assembled([changed], [None], not policy.crops, self._dtype)
-        if self._share < 1 and not self.augments:
+        if not self.augments and (self._share < 1 or self._squares):
             stores, rows = [self._centre(_gathered(stores, rows))], [None]
         return self._assembled(stores, rows, bool(self.augments), self._dtype)
 
@@ -150,11 +158,13 @@ class Transform:
         self._rng.copy_(state["rng"])
         restore_generator(self.generator, state["generator"])
 
-    def _centre(self, images: Tensor) -> Tensor:
-        if self._share == 1:
+    def _centre(self, images: Tensor, share: float | None = None) -> Tensor:
+        share = share or self._share
+        if share == 1 and not self._squares:
             return images
+        short = min(images.shape[2:])
         for axis, side in enumerate(images.shape[2:], 2):
-            kept = max(1, round(self._share * side))
+            kept = max(1, round(share * (short if self._squares else side)))
             images = images.narrow(axis, (side - kept) // 2, kept)
         return images.contiguous()
 
@@ -170,7 +180,7 @@ class Transform:
                 mean=self._mean,
                 std=self._spread,
                 padding=self._margin if random else 0,
-                flip=random,
+                flip=random and self._flips,
                 rng=self._rng if random else None,
                 dtype=torch.float32 if self._resizes else dtype,
                 memory_format=self._format,
@@ -179,8 +189,8 @@ class Transform:
                 return inputs
         else:
             inputs = self._in_plain_torch(stores, rows, random)
-        if self._resizes:
-            inputs = F.interpolate(inputs, self.size, mode="bicubic", antialias=True)
+        if self._resizes and inputs.shape[2:] != (self.size, self.size):
+            inputs = F.interpolate(inputs, self.size, mode=self._mode, antialias=True)
         if inputs.dim() == 4:
             inputs = inputs.contiguous(memory_format=self._format)
         # Other inputs, such as features of any range, are left for autocast to round.
@@ -204,6 +214,8 @@ class Transform:
         top, left = torch.randint(2 * margin + 1, (2, count), generator=generator, device=device)
         windows = F.pad(images, [margin] * 4).unfold(2, height, 1).unfold(3, width, 1)
         crops = windows[torch.arange(count, device=device), :, top, left]
+        if not self._flips:
+            return crops
         flipped = torch.rand(count, 1, 1, 1, generator=generator, device=device) < 0.5
         return torch.where(flipped, crops.flip(3), crops)
 
@@ -221,13 +233,27 @@ def _statistics(config: Config, channels: int) -> Tensor:
     return (given if channels > 1 else given.mean(1, keepdim=True)).expand(2, channels).clone()
 
 
-def _resizing(before: int, after: int) -> Tensor:
-    """The matrix [after, before] of antialiased bicubic resizing along one axis."""
+def _spreads_of_columns(values: Tensor, spreads: Tensor, keeps_distances: bool) -> Tensor:
+    """A column that is nearly always the same in the first task may vary widely in a later one.
+
+    Its own spread would blow those values up, so it gets that of a usual column, or else 1.
+    With `keeps_distances`, columns of like spreads, as an embedding has, share one.
+    """
+    is_sparse = (values == values.median(0).values).float().mean(0) > 0.9
+    usual = spreads[~is_sparse].median().nan_to_num(1).clamp(max=1)
+    spreads = torch.where(is_sparse, spreads.maximum(usual), spreads)
+    if keeps_distances and len(spreads) >= 32 and spreads.max() < 10 * spreads.min():
+        return spreads.square().mean().sqrt().expand_as(spreads).clone()
+    return spreads
+
+
+def _resizing(before: int, after: int, mode: str = "bicubic") -> Tensor:
+    """The matrix [after, before] of antialiased resizing along one axis."""
     scale = before / after
     centres = (torch.arange(after, dtype=torch.float64)[:, None] + 0.5) * scale
     x = (torch.arange(before, dtype=torch.float64) + 0.5 - centres).abs() / max(scale, 1)
     near, far = (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2
-    weights = torch.where(x < 1, near, far * (x < 2))
+    weights = torch.where(x < 1, near, far * (x < 2)) if mode == "bicubic" else (1 - x).relu()
     return weights / weights.sum(1, keepdim=True)
 
 

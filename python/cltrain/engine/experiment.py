@@ -215,6 +215,8 @@ class Experiment:
                 "eager": record.eager,
             },
         }
+        if revision := (self.settings.described or {}).get("revision"):
+            contents["environment"]["model_revision"] = revision
         if self.settings.config.shots and not first:
             contents["summary"] |= results.base_and_new(record.accuracy, contents["test_samples"])
         if record.continues is not None:

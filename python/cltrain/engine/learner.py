@@ -72,6 +72,7 @@ class Learner:
                 seeds.crops,
                 pretrained,
                 own_head=settings.strategy.own_head,
+                described=settings.described,
             )
             self.encoder, seen_by_method = None, (network, transform)
             if config.freeze and not transform.augments and network.trains_head_only():
@@ -103,6 +104,7 @@ class Learner:
             device=str(some.device),
             image_size=transform.size,
             augment=transform.augments,
+            flip=config.flip if transform.augments else None,
             standardize=transform.standardizes,
             fused=fusable and some.is_cuda if config.fused is None else config.fused,
         )

@@ -1,7 +1,8 @@
 """Building a model, and checking that it suits the data."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -9,13 +10,17 @@ from torch import Tensor, nn
 from cltrain.config.options import BUILT_IN_MODELS, Config
 from cltrain.data.exhaustion import raise_if_exhausted
 from cltrain.data.form import Needs
-from cltrain.data.transform import PRECISIONS, Transform
+from cltrain.data.transform import PRECISIONS, ImageFormat, Transform
 from cltrain.errors import InputError
-from cltrain.models import adapting, factory
+from cltrain.models import adapting, factory, padding
+from cltrain.models.identity import identity
 from cltrain.models.network import Network, logits_in
 from cltrain.models.resnet import resnet18
 from cltrain.models.resnet32 import resnet32
 from cltrain.models.small import alexnet, convnet, mlp
+
+if TYPE_CHECKING:
+    from cltrain.models.description import Description
 
 CONVOLUTIONAL: dict[str, Callable[[Sequence[int], int], nn.Module]] = {
     "convnet": convnet,
@@ -37,15 +42,35 @@ def check_name(name: str) -> None:
         pretrained.check_name(name, BUILT_IN)
 
 
-def needs(config: Config, given: nn.Module | None) -> Needs:
-    """What the data's readers must know about the model, found without building it."""
-    if given is not None or factory.is_named(config.model):
-        return Needs(is_users=True)
-    if config.model in BUILT_IN:
-        return Needs()
+def describe(
+    config: Config, given: nn.Module | None, *, may_guess: bool = False
+) -> "Description | None":
+    """What a model from timm, the hub or a folder says of itself. Any other model gives None."""
+    if given is not None or factory.is_named(config.model) or config.model in BUILT_IN:
+        return None
     from cltrain.models import pretrained
 
-    return Needs(side=pretrained.input_side(config.model))
+    return pretrained.describe(config.model, may_guess=may_guess)
+
+
+def with_own_preprocessing(
+    config: Config, described: "Description | None", given: Collection[str]
+) -> Config:
+    """The options that pretrained weights come with, unless they were given or a preset rules."""
+    if described is None or config.weights == "random" or config.preset:
+        return config
+    own = {name: value for name, value in described["preprocessing"].items() if name not in given}
+    return dataclasses.replace(config, **own)
+
+
+def needs(config: Config, given: nn.Module | None, described: "Description | None" = None) -> Needs:
+    """What the data's readers must know about the model, found without building it."""
+    resizing = config.interpolation, config.aspect == "stretch"
+    if (described := described or describe(config, given)) is None:
+        return Needs(given is not None or config.model not in BUILT_IN, None, *resizing)
+    size = config.image_size or ImageFormat(*described["images"]).size
+    # With --aspect, images are stored so large that their central crop has the model's size.
+    return Needs(False, round(size / config.crop_share) if config.aspect else size, *resizing)
 
 
 def prepare(
@@ -57,14 +82,15 @@ def prepare(
     loads_weights: bool = True,
     *,
     own_head: bool = False,
+    described: "Description | None" = None,
 ) -> tuple[Network, Transform]:
     """The model on the device of `some` samples, and what turns such samples into its inputs."""
     model, expected = given, None
-    if given is None and config.model not in BUILT_IN and not factory.is_named(config.model):
+    if described := described or describe(config, given):
         from cltrain.models import pretrained
 
         chosen = config if loads_weights else dataclasses.replace(config, weights="random")
-        model, expected = pretrained.build(chosen, classes)
+        model, expected = pretrained.build(chosen, classes, described)
     elif config.weights != Config.weights:
         raise InputError("--weights needs a --model from timm, the hub or a folder")
     transform = Transform(some, config, seed, expected)
@@ -73,6 +99,8 @@ def prepare(
         model = build(config.model, example.shape[1:], classes)
     model = factory.build(config.model, classes) if model is None else model
     _check_whole(model)
+    if config.mask_padding:
+        padding.mask(model)
     if config.channels_last or (config.channels_last is False and config.model in CONVOLUTIONAL):
         layout = torch.channels_last if config.channels_last else torch.contiguous_format
         model.to(memory_format=layout)
@@ -90,8 +118,8 @@ def prepare(
 
 def build(name: str, sample_shape: Sequence[int], classes: int) -> nn.Module:
     """A built-in model with random weights."""
-    if name == "mlp":
-        return mlp(sample_shape, classes)
+    if name in ("mlp", "identity"):
+        return (mlp if name == "mlp" else identity)(sample_shape, classes)
     if len(sample_shape) != 3:
         raise InputError(
             f"{name} needs images, not samples of {tuple(sample_shape)}: use --model mlp"

@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import json
 import pickle
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,10 @@ from torch import Tensor, nn
 from cltrain.config.options import Config
 from cltrain.data.transform import ImageFormat
 from cltrain.errors import InputError
-from cltrain.models import transformers_layout
+from cltrain.models import description, transformers_layout
+from cltrain.models.description import Description
 
+_PREPROCESSOR = "preprocessor_config.json"
 _UNREADABLE = (
     OSError,
     ValueError,
@@ -42,51 +45,85 @@ def check_name(name: str, built_in: list[str]) -> None:
     )
 
 
-def input_side(name: str) -> int:
-    """The side of the images that the model was trained on, which `build` also finds."""
+def describe(name: str, *, may_guess: bool = False) -> Description:
+    """Reads the model's settings. `may_guess` does without a file that the hub cannot supply."""
     with _reading(name):
+        # timm would take "someone/resnet50" for its own resnet50.
         if timm.is_model(name) and "/" not in name:
-            known = timm.models.get_pretrained_cfg(name)
-            return 224 if known is None else int(known.input_size[-1])
-        described = _json(name, "config.json")
-        if "architecture" in described:
-            return int(described.get("pretrained_cfg", described).get("input_size", [224])[-1])
-        preprocessor = _find(name, "preprocessor_config.json")
-        settings = json.loads(preprocessor.read_bytes()) if preprocessor else {}
-        return transformers_layout.image_format({"model_type": None} | described, settings).size
+            known = timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+            return description.of_timm(known.to_dict(), None)
+        config = _json(file := _file(name, "config.json"))
+        revision = None if Path(name).expanduser().is_dir() else file.parent.name
+        if "architecture" in config:
+            found = description.of_timm(config.get("pretrained_cfg", config), config)
+        else:
+            preprocessor = _find(name, _PREPROCESSOR, revision)
+            if not (preprocessor or may_guess or _is_known_to_lack(name, revision)):
+                raise FileNotFoundError(
+                    f"its {_PREPROCESSOR} is not in the cache, and the hub cannot be reached"
+                )
+            found = description.of_transformers(config, _json(preprocessor) if preprocessor else {})
+    return found | {"revision": revision}
 
 
-def build(config: Config, classes: int) -> tuple[nn.Module, ImageFormat]:
+def _is_known_to_lack(name: str, revision: str | None) -> bool:
+    """The cache notes a file that the hub has said it lacks."""
+    return revision is None or (
+        huggingface_hub.try_to_load_from_cache(name, _PREPROCESSOR, revision=revision) is not None
+    )
+
+
+def build(config: Config, classes: int, described: Description) -> tuple[nn.Module, ImageFormat]:
     """The model with a new head, set up for --image-size, and the images that it expects."""
     model: Any
     name, published = config.model, config.weights == "pretrained"
-    file = None if config.weights in ("pretrained", "random") else Path(config.weights).expanduser()
+    settings, revision = described["config"], described["revision"]
+    files = [] if published or config.weights == "random" else [Path(config.weights).expanduser()]
     with _reading(name):
-        # timm would take "someone/resnet50" for its own resnet50.
-        described = None if timm.is_model(name) and "/" not in name else _json(name, "config.json")
-        if described is None or "architecture" in described:
-            folder = Path(name).expanduser()
-            source = f"local-dir:{folder}" if folder.is_dir() else f"hf-hub:{name}"
-            model = timm.create_model(source if described else name, published, num_classes=classes)
-            data = timm.data.resolve_model_data_config(model)
-            images = ImageFormat(data["input_size"][-1], data["mean"], data["std"])
+        if settings is None or "architecture" in settings:
+            with _timm_source(name, described, published) as source:
+                model = timm.create_model(source, published, num_classes=classes)
+            if published and model.pretrained_cfg.get("num_classes") == classes:
+                model.reset_classifier(classes)  # timm has kept the head, since it fits.
         else:
-            model = transformers_layout.build(described, classes)
-            preprocessor = _find(name, "preprocessor_config.json")
-            images = transformers_layout.image_format(
-                described, json.loads(preprocessor.read_bytes()) if preprocessor else {}
-            )
-            if published:
-                file = _find(name, "model.safetensors") or _file(name, "pytorch_model.bin")
+            model = transformers_layout.build(settings, classes)
+            files = _weight_files(name, revision) if published else files
+    images = ImageFormat(*described["images"])
     size = config.image_size or images.size
     if hasattr(model, "set_input_size") and hasattr(model, "blocks"):
         patch = model.patch_embed.patch_size[0]
         size = patch * max(1, round(size / patch))
-    if hasattr(model, "set_input_size"):
+    # At its own size, some versions of timm would give a Swin V2 other windows.
+    built_for = getattr(getattr(model, "patch_embed", None), "img_size", None)
+    if hasattr(model, "set_input_size") and built_for != (size, size):
         model.set_input_size((size, size))  # resamples the position embedding, with antialiasing
-    if file is not None:  # only now, so that its position embedding is resampled at most once
-        _load_weights(model, file)
+    if files:  # only now, so that its position embedding is resampled at most once
+        _load_weights(model, files)
     return model, images._replace(size=size)
+
+
+@contextlib.contextmanager
+def _timm_source(name: str, described: Description, with_weights: bool) -> Iterator[str]:
+    """What `timm.create_model` takes. Without weights, it needs neither the folder nor the hub."""
+    if described["config"] is None:
+        yield name
+    elif not with_weights:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(described["config"]))
+            yield f"local-dir:{folder}"
+    elif described["revision"] is None:
+        yield f"local-dir:{Path(name).expanduser()}"
+    else:
+        yield f"hf-hub:{name}@{described['revision']}"
+
+
+def _weight_files(name: str, revision: str | None) -> list[Path]:
+    if whole := _find(name, "model.safetensors", revision):
+        return [whole]
+    if index := _find(name, "model.safetensors.index.json", revision):
+        shards = sorted(set(_json(index).get("weight_map", {}).values()))
+        return [_file(name, shard, revision) for shard in shards]
+    return [_file(name, "pytorch_model.bin", revision)]
 
 
 @contextlib.contextmanager
@@ -99,11 +136,12 @@ def _reading(source: object) -> Iterator[None]:
         cause = " ".join(str(error).split())[:300] or type(error).__name__
         raise InputError(
             f"{source} could not be loaded ({cause}). Without a network, give --model a folder, "
-            "or a timm name and --weights FILE"
+            "or a timm name and --weights FILE. --model convnet needs no download, and learns from "
+            "scratch"
         ) from error
 
 
-def _find(source: str, name: str) -> Path | None:
+def _find(source: str, name: str, revision: str | None = None) -> Path | None:
     folder = Path(source).expanduser()
     if folder.is_file():
         raise InputError(
@@ -114,32 +152,39 @@ def _find(source: str, name: str) -> Path | None:
     if folder.is_absolute() or source.startswith("."):
         raise InputError(f"the model's folder {source} does not exist")
     try:
-        return Path(huggingface_hub.hf_hub_download(source, name))
+        return Path(huggingface_hub.hf_hub_download(source, name, revision=revision))
     except huggingface_hub.errors.EntryNotFoundError:
         return None
 
 
-def _file(source: str, name: str) -> Path:
-    if (path := _find(source, name)) is None:
+def _file(source: str, name: str, revision: str | None = None) -> Path:
+    if (path := _find(source, name, revision)) is None:
         raise FileNotFoundError(f"its {name} is missing, or the hub cannot be reached")
     return path
 
 
-def _json(source: str, name: str) -> dict[str, Any]:
-    contents = json.loads(_file(source, name).read_bytes())
+def _json(file: Path) -> dict[str, Any]:
+    contents = json.loads(file.read_bytes())
     if not isinstance(contents, dict):
-        raise ValueError(f"its {name} holds no settings")
+        raise ValueError(f"its {file.name} holds no settings")
     return contents
 
 
-def _load_weights(model: Any, file: Path) -> None:
+def _state_in(file: Path) -> dict[str, Tensor]:
     if not file.is_file():
         raise InputError(f"--weights must be pretrained, random or a file, and {file} is no file")
     with _reading(file):
         try:
-            state = transformers_layout.renamed(timm.models.load_state_dict(str(file)))
+            state = timm.models.load_state_dict(str(file))
+            return {key: value for key, value in state.items() if isinstance(key, str)}
         except (AttributeError, TypeError) as error:
             raise ValueError("it holds no state dict") from error
+
+
+def _load_weights(model: Any, files: list[Path]) -> None:
+    state = transformers_layout.renamed(
+        {key: value for file in files for key, value in _state_in(file).items()}
+    )
     if isinstance(model, vision_transformer.VisionTransformer):
         # Brings other layouts and sizes to the model's. What it cannot convert is named below.
         with contextlib.suppress(RuntimeError, ValueError, KeyError, AssertionError):
@@ -154,7 +199,7 @@ def _load_weights(model: Any, file: Path) -> None:
         {key: value for key, value in weights.items() if not key.startswith(prefixes)}
         for weights in (state, model.state_dict())
     )
-    _check_fit(file, given, wanted)
+    _check_fit(files[0], given, wanted)
     model.load_state_dict(given, strict=False)
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cltrain.config import fields, limits, pretrained
+from cltrain.config import choosing, fields, limits, pretrained
 from cltrain.config.options import Config, FisherOptions, NaturalOptions, RefreshOptions
 from cltrain.config.settings import Settings, with_preset
 from cltrain.errors import InputError, check_known
@@ -21,7 +21,7 @@ def resolve(given: Mapping[str, Any], terms: Sequence[Any] = ()) -> Settings:
     The options of a part are dotted keys, such as "method.alpha". "method" and "add" may hold
     classes as well as names.
     """
-    values = pretrained.with_default_method(with_preset(given))
+    values = choosing.with_method(with_preset(given))
     if "method" not in values:
         values.setdefault("refresh", "diagonal")
     name, strategy = registry.find(values.get("method", Config.method), METHOD)

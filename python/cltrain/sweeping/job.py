@@ -9,7 +9,7 @@ from cltrain import runner
 from cltrain.engine import heap
 from cltrain.errors import DivergedError, RunError, StorageError
 from cltrain.output import display, locks, notes, results, storage
-from cltrain.strategy.resolving import resolve
+from cltrain.strategy.suiting import resolve
 from cltrain.sweeping import code, reuse
 
 

@@ -98,7 +98,7 @@ def _end_with_parent(lifeline: Any) -> None:
 def _work(job: "Job") -> tuple["Ending", list[tuple[str, type[Warning]]]]:
     import torch
 
-    from cltrain.strategy.resolving import resolve
+    from cltrain.strategy.suiting import resolve
     from cltrain.sweeping.job import carry_out
 
     with warnings.catch_warnings(record=True) as caught, contextlib.ExitStack() as stack:

@@ -99,7 +99,14 @@ class Reuse:
     def _summary(self, config: Config, like: Form | None) -> tuple[dict[str, str], set[str]]:
         """The checksums and the class names of the data as it is now."""
         form = like and (like.example.shape, like.example.dtype, repr(like.stored()))
-        key = config.dataset, config.data_dir, config.model, config.image_size, form
+        key = (
+            config.dataset,
+            config.data_dir,
+            config.label_column,
+            config.model,
+            config.image_size,
+            form,
+        )
         if key not in self._data:
             models.check_name(config.model)
             with warnings.catch_warnings():

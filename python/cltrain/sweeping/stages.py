@@ -11,7 +11,7 @@ from cltrain.config.sweep import Planned
 from cltrain.config.tuning import Search, TuneOptions
 from cltrain.errors import InputError
 from cltrain.output import display, locks, notes, results
-from cltrain.strategy.resolving import resolve
+from cltrain.strategy.suiting import resolve
 from cltrain.sweeping import pool, sharing, slurm
 from cltrain.sweeping.job import Ending, Job, carry_out
 from cltrain.sweeping.reuse import Reuse, request_of

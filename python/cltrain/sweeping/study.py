@@ -8,7 +8,8 @@ from cltrain.config import fields, sweep, tuning
 from cltrain.config.launching import Launch, SlurmOptions
 from cltrain.config.table import Layout, names_from
 from cltrain.errors import InputError
-from cltrain.strategy.resolving import group_of, listed, resolve
+from cltrain.strategy.resolving import group_of, listed
+from cltrain.strategy.suiting import resolve
 
 
 @dataclass(frozen=True)
