@@ -1,6 +1,7 @@
 """Modules to drop into a network."""
 
 from clkernels.nn.batch_norm import batch_norm_act, batch_segments
+from clkernels.nn.confidence import Familiarity, calibrating_scale
 from clkernels.nn.etf import ProgressiveETF
 from clkernels.nn.growth import grow_linear
 from clkernels.nn.lda import StreamingLDA
@@ -10,6 +11,7 @@ from clkernels.nn.prompts import PromptPool
 from clkernels.nn.replay import ReplayBuffer
 
 __all__ = [
+    "Familiarity",
     "OVAHead",
     "PrefixViT",
     "ProgressiveETF",
@@ -18,5 +20,6 @@ __all__ = [
     "StreamingLDA",
     "batch_norm_act",
     "batch_segments",
+    "calibrating_scale",
     "grow_linear",
 ]

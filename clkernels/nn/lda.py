@@ -16,7 +16,9 @@ class StreamingLDA(nn.Module):
 
     Args:
         width: d, the number of features.
-        shrinkage: ε, above 0 and at most 1.
+        shrinkage: ε, above 0 and at most 1. With None, the data chooses it by the oracle
+            approximation of Chen et al. (2010), and I is scaled to the mean variance. A fixed
+            small ε fails wherever the samples are not many more than d.
     """
 
     counts: Tensor
@@ -25,9 +27,9 @@ class StreamingLDA(nn.Module):
     weight: Tensor
     bias: Tensor
 
-    def __init__(self, width: int, shrinkage: float = 1e-4) -> None:
+    def __init__(self, width: int, shrinkage: float | None = None) -> None:
         super().__init__()
-        if not 0 < shrinkage <= 1:
+        if shrinkage is not None and not 0 < shrinkage <= 1:
             raise ValueError(f"shrinkage must be above 0 and at most 1, not {shrinkage}")
         self.shrinkage = shrinkage
         shapes = {"counts": (0,), "means": (0, width), "scatter": (width, width)}
@@ -58,12 +60,28 @@ class StreamingLDA(nn.Module):
         between = (counts[:, None] * shares * shifts).T @ shifts
         self.scatter = self.scatter + centred.T @ centred + between
         self.means = means + shares * shifts
-        covariance = (1 - self.shrinkage) / self.counts.sum() * self.scatter
-        covariance.diagonal().add_(self.shrinkage)
-        self.weight = torch.linalg.solve(covariance, self.means.T).T.contiguous()
+        self.weight = torch.linalg.solve(self._covariance(), self.means.T).T.contiguous()
         self.bias = (-0.5 * (self.weight * self.means).sum(1)).masked_fill(
             self.counts == 0, -torch.inf
         )
+
+    def _covariance(self) -> Tensor:
+        share, variance = (self.shrinkage, 1.0) if self.shrinkage else self._chosen_shrinkage()
+        covariance = (1 - share) / self.counts.sum() * self.scatter
+        covariance.diagonal().add_(share * variance)
+        return covariance
+
+    def _chosen_shrinkage(self) -> tuple[float, float]:
+        """The identity's share, and the variance that it is scaled to."""
+        trace, squares = float(self.scatter.trace()), float(self.scatter.square().sum())
+        width, count = len(self.scatter), float(self.counts.sum())
+        if trace == 0:  # No class has any spread yet.
+            return 1.0, 1.0
+        freedom = count - int(self.counts.count_nonzero())
+        unevenness = (freedom + 1 - 2 / width) * (squares - trace**2 / width)
+        noise = (1 - 2 / width) * squares + trace**2
+        share = noise / unevenness if unevenness > noise else 1.0
+        return max(share, 1e-6), trace / (width * count)
 
     def forward(self, features: Tensor) -> Tensor:
         """The scores [N, classes]: log-densities, up to a term that all classes share."""

@@ -2,16 +2,18 @@
 
 import importlib.util
 import json
+import tempfile
 from pathlib import Path
 
 import torch
 
 import clkernels as ck
-from cltrain.classifier import Classifier
-from cltrain.errors import InputError
-from cltrain.output import storage
+from cltrain.classifier import Classifier, WithConfidence
+from cltrain.errors import InputError, StorageError
+from cltrain.output import checkpoint, storage
 
-_CLASS_NAMES = "class_names"
+# One ONNX file holds at most 2 GiB. Larger weights go to FILE.data beside it.
+_MOST_ONNX_BYTES = 2_000_000_000
 
 
 def check_target(file: Path, *, overwrite: bool) -> None:
@@ -26,27 +28,39 @@ def check_target(file: Path, *, overwrite: bool) -> None:
         raise InputError("an .onnx file needs its packages: pip install onnx onnxscript")
 
 
-def write(classifier: Classifier, file: Path) -> None:
-    """Writes it for any batch size, with the class names as a JSON list."""
-    program, names = _traced(classifier), json.dumps(classifier.class_names)
+def write(classifier: Classifier, file: Path, *, confidence: bool = False) -> None:
+    """Writes it for any batch size, with the class names and a description of its input."""
+    program = _traced(
+        WithConfidence(classifier) if confidence else classifier, classifier.example()
+    )
+    notes = {"class_names": classifier.class_names, "input": classifier.input_description()}
     if file.suffix.lower() == ".pt2":
-        extra = {f"{_CLASS_NAMES}.json": names}
+        extra = {f"{key}.json": json.dumps(value) for key, value in notes.items()}
         storage.write(file, lambda stream: torch.export.save(program, stream, extra_files=extra))
         return
-    labels = {"input_names": ["samples"], "output_names": ["probabilities"]}
-    converted = torch.onnx.export(program, verbose=False, **labels)  # type: ignore[arg-type]
+    outputs = ["probabilities", "confidence"] if confidence else ["probabilities"]
+    converted = torch.onnx.export(
+        program, verbose=False, input_names=["samples"], output_names=outputs
+    )
     assert converted is not None
-    converted.model.metadata_props[_CLASS_NAMES] = names
-    storage.write(file, lambda stream: stream.write(converted.model_proto.SerializeToString()))
+    converted.model.metadata_props.update({key: json.dumps(value) for key, value in notes.items()})
+    if checkpoint.size_of([program.state_dict, program.constants]) < _MOST_ONNX_BYTES:
+        storage.write(file, lambda stream: stream.write(converted.model_proto.SerializeToString()))
+        return
+    try:
+        with tempfile.TemporaryDirectory(dir=file.parent) as folder:
+            converted.save(Path(folder, file.name), external_data=True)
+            for part in sorted(Path(folder).iterdir(), reverse=True):  # the weights first
+                part.replace(file.with_name(part.name))
+    except OSError as error:
+        raise StorageError(f"cannot write {file}: {error.strerror}") from error
 
 
 @torch.no_grad()
-def _traced(classifier: Classifier) -> torch.export.ExportedProgram:
+def _traced(module: torch.nn.Module, example: torch.Tensor) -> torch.export.ExportedProgram:
     batch = torch.export.Dim.DYNAMIC
     try:
-        program = torch.export.export(
-            classifier, (classifier.example(),), dynamic_shapes=({0: batch},)
-        )
+        program = torch.export.export(module, (example,), dynamic_shapes=({0: batch},))
         return program.run_decompositions(ck.export_decompositions())
     except (RuntimeError, ValueError) as error:
         cause = " ".join(str(error).split())[:400]

@@ -330,6 +330,7 @@ def _restored(
         "options": options,
         "model_source": stored["model_source"],
         "model_description": settings.described,
+        "calibration": stored.get("calibration"),
         "stages": loaded,
     }
     experiment.go_to(stored["position"])

@@ -21,7 +21,7 @@ from cltrain.engine.record import Record
 from cltrain.errors import InputError
 from cltrain.models.network import Outputs
 from cltrain.output import checkpoint
-from cltrain.strategy.base import predictions, scores_of
+from cltrain.strategy.base import predictions
 
 
 class Trained:
@@ -61,7 +61,8 @@ class Trained:
         self.class_names = Record(**stored["record"]).class_names[: strategy.past_classes]
         self.model, self.results = self._learner.model.eval(), stored["results"]
         self._form = Form.restored(self._learner.example, stored["stages"][-1])
-        self.classifier = Classifier(self._learner, self.class_names, self._form.scaled)
+        calibration = stored.get("calibration") if self.results["status"] == "finished" else None
+        self.classifier = Classifier(self._learner, self.class_names, self._form, calibration)
 
     def predict(self, inputs: Any, *, batch_size: int | None = None) -> list[str]:
         """Each sample's class name, by the method's own classifier, among all classes.
@@ -76,20 +77,35 @@ class Trained:
     def predict_proba(self, inputs: Any, *, batch_size: int | None = None) -> Tensor:
         """Probabilities [N, classes] on the CPU, for inputs as `predict` takes them.
 
-        They are the softmax of the method's own scores, in the order of `class_names`. They rank
-        the classes as `predict` does, but are not calibrated.
+        They are in the order of `class_names`, and rank the classes as `predict` does. A finished
+        run has calibrated them on the samples that it was scored on.
         """
-        strategy = self._learner.strategy
-        found = self._by_batch(
-            inputs, batch_size, lambda o: scores_of(strategy, o).softmax(1).cpu()
-        )
-        return torch.cat([torch.empty(0, len(self.class_names)), *found])
+        return self.predict_with_confidence(inputs, batch_size=batch_size)[0]
 
-    def export(self, file: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    def predict_with_confidence(
+        self, inputs: Any, *, batch_size: int | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The probabilities, and for each sample the confidence that its class is a known one.
+
+        The confidence falls with the distance from the known classes. A threshold of 0.8 turns
+        away about 7% of the right answers.
+        """
+
+        def both(outputs: Outputs) -> Tensor:
+            parts = self.classifier.probabilities(outputs), self.classifier.confidence(outputs)
+            return torch.column_stack(parts).cpu()
+
+        none = torch.empty(0, len(self.class_names) + 1)
+        found = torch.cat([none, *self._by_batch(inputs, batch_size, both)])
+        return found[:, :-1].contiguous(), found[:, -1].contiguous()
+
+    def export(
+        self, file: str | os.PathLike[str], *, overwrite: bool = False, confidence: bool = False
+    ) -> None:
         """Writes `classifier` as a .pt2 or .onnx file, as `clkernels export` does."""
         target = Path(file).expanduser()
         exporting.check_target(target, overwrite=overwrite)
-        exporting.write(self.classifier, target)
+        exporting.write(self.classifier, target, confidence=confidence)
 
     @torch.no_grad()
     def _by_batch(

@@ -139,6 +139,6 @@ def test_predict_shows_the_best_classes_or_says_unknown(run_of, arrays, tmp_path
     expected = [
         str(int(c)) if p >= middle else "unknown" for (p, _), (c, _) in zip(*best, strict=True)
     ]
-    assert [name for (name,) in lines(f"--min-confidence={middle}")] == expected
+    assert [name for (name,) in lines(f"--min-probability={middle}")] == expected
     for flag in ("--top-k=0", "--min-confidence=90"):
         assert main(["predict", str(run_of("ncm")), str(file), flag]) == 2

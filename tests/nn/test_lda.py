@@ -33,3 +33,16 @@ def test_a_class_without_samples_is_never_predicted_and_bad_input_changes_nothin
     with pytest.raises(ValueError, match="must be finite"):
         lda.update(torch.full((1, 2), torch.nan), torch.tensor([1]))
     assert lda(torch.randn(3, 2)).isinf().all(0).tolist() == [False, True, False]
+
+
+@given(st.sampled_from([1e-4, 1.0, 1e4]), st.sampled_from([1, 2, 15]))
+def test_the_chosen_shrinkage_does_about_as_well_as_the_means_with_few_samples(unit, each):
+    torch.manual_seed(0)
+    centres, labels = 0.4 * torch.randn(10, 128), torch.arange(1000) % 10
+    features, count = centres[labels] + torch.randn(1000, 128), 10 * each
+    lda = StreamingLDA(128)
+    lda.update(unit * features[:count], labels[:count])
+    nearest = torch.cdist(unit * features[count:].double(), lda.means).argmin(1)
+    found = lda(unit * features[count:]).argmax(1)
+    ours, theirs = ((own == labels[count:]).float().mean() for own in (found, nearest))
+    assert ours > theirs - 0.02

@@ -82,12 +82,18 @@ def _add_other_commands(commands: Any) -> argparse.ArgumentParser:
     predict.add_argument("--device", default="auto", metavar="X", help="Default: a GPU, if any.")
     predict.add_argument("--top-k", metavar="K", help="Show K classes, with their probabilities.")
     predict.add_argument(
-        "--min-confidence", metavar="P", help='Answer "unknown" below this probability.'
+        "--min-confidence",
+        metavar="P",
+        help='Answer "unknown" far from the known classes: try 0.8.',
+    )
+    predict.add_argument(
+        "--min-probability", metavar="P", help='Answer "unknown" below this probability.'
     )
     export = commands.add_parser("export", help="write a run's classifier as .pt2 or .onnx")
     export.add_argument("folder", metavar="DIR", help="The run's --out, or a checkpoint file.")
     export.add_argument("file", metavar="FILE", help="Its ending chooses the format.")
     export.add_argument("--overwrite", action="store_true", help="Replace FILE.")
+    export.add_argument("--confidence", action="store_true", help="Also return the confidence.")
     for command in (predict, export):
         command.add_argument("--method", metavar="X", help="Where the run's own method lies now.")
         command.add_argument("--add", metavar="X", help="Where the run's own plug-ins lie now.")

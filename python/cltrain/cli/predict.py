@@ -6,11 +6,12 @@ import sys
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 from cltrain import trained
 from cltrain.config import fields
 from cltrain.config.fields import Count
+from cltrain.config.options import Unit
 from cltrain.data import folders, unlabelled
 from cltrain.errors import InputError, Notice
 
@@ -20,7 +21,8 @@ _UNKNOWN = "unknown"
 @dataclass(frozen=True)
 class _Options:
     top_k: Count | None = None
-    min_confidence: Annotated[float, "between 0 and 1", lambda p: 0 <= p <= 1] | None = None
+    min_confidence: Unit | None = None
+    min_probability: Unit | None = None
 
 
 def main(
@@ -29,12 +31,14 @@ def main(
     device: str = "auto",
     top_k: str | None = None,
     min_confidence: str | None = None,
+    min_probability: str | None = None,
     **classes: str | None,
 ) -> int:
     """Classifies the samples of each file with a trained run."""
-    options = fields.build(_Options, {"top_k": top_k, "min_confidence": min_confidence})
+    least = {"min_confidence": min_confidence, "min_probability": min_probability}
+    options = fields.build(_Options, {"top_k": top_k} | least)
     run = trained.load(folder, device=device, **classes)  # type: ignore[arg-type]
-    if options.min_confidence and _UNKNOWN in run.class_names:
+    if (options.min_confidence or options.min_probability) and _UNKNOWN in run.class_names:
         warnings.warn(f"one of the run's classes is called {_UNKNOWN} too", Notice, stacklevel=2)
     lines = csv.writer(sys.stdout, delimiter="\t", lineterminator="\n")
     paths = [Path(file).expanduser() for file in files]
@@ -58,11 +62,16 @@ def _answers(run: trained.Trained, inputs: Any, options: _Options) -> list[list[
     """For each sample its class, or with --top-k, the best classes, each with its probability."""
     if options == _Options():
         return [[name] for name in run.predict(inputs)]
-    best = run.predict_proba(inputs).topk(min(options.top_k or 1, len(run.class_names)))
+    scores, confidence = run.predict_with_confidence(inputs)
+    best = scores.topk(min(options.top_k or 1, len(run.class_names)))
+    is_known = confidence >= (options.min_confidence or 0)
+    is_known &= best.values[:, 0] >= (options.min_probability or 0)
     answers = []
-    for probabilities, numbers in zip(best.values.tolist(), best.indices.tolist(), strict=True):
+    for probabilities, numbers, known in zip(
+        best.values.tolist(), best.indices.tolist(), is_known.tolist(), strict=True
+    ):
         names = [run.class_names[number] for number in numbers]
-        if probabilities[0] < (options.min_confidence or 0):
+        if not known:
             answers.append([_UNKNOWN])
         elif options.top_k is None:
             answers.append(names)

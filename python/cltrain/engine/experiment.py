@@ -24,6 +24,7 @@ from cltrain.engine.record import Record
 from cltrain.engine.signals import Deferred
 from cltrain.engine.watch import Watch
 from cltrain.errors import DivergedError, NearChance
+from cltrain.evaluation import calibration
 from cltrain.evaluation.accuracy import Scorer, evaluate_ahead
 from cltrain.evaluation.analysis import Analysis
 from cltrain.evaluation.anytime import Anytime
@@ -156,6 +157,8 @@ class Experiment:
             outcome["state_bytes"] = checkpoint.size_of(self.learner.state_dict())
             if self.analysis is not None:
                 outcome["analysis"] = self.analysis.report()
+            if out is not None and watch.has_trained:
+                self._calibrate()
             outcome = watch.finish(outcome)
         classes, pretrained = self.strategy.past_classes, is_pretrained(outcome["config"])
         if self.ranks.writes and (
@@ -178,6 +181,12 @@ class Experiment:
         with self._scoring():
             record.score(self.scorer, [*self.learned, task])
         watch.scored()
+
+    def _calibrate(self) -> None:
+        earlier, batch_size = self.origin.get("calibration"), self.scorer.batch_size
+        with self._scoring():
+            found = calibration.fit(self.strategy, self.tasks, batch_size, earlier)
+        self.origin["calibration"] = found
 
     def _accuracies_ahead(self, tasks: list[Task]) -> list[dict[str, float]]:
         with self._scoring():

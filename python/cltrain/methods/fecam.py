@@ -1,5 +1,6 @@
 """FeCAM (Goswami et al., 2023)."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,22 +17,31 @@ from cltrain.strategy.context import StrategyContext
 class FeCAM(FrozenFeatures):
     """A Mahalanobis distance for each class, on frozen features.
 
-    If the first task's features are never negative, it works on their square roots.
+    If the first task's features are never negative, it works on their square roots. Otherwise it
+    follows the authors' recipe for a ViT: it normalises them, and shrinks only once.
     """
+
+    @dataclass(frozen=True)
+    class Options(FrozenFeatures.Options):
+        resnet_recipe: bool = False
+        """Treat features with negative values as those of a ResNet are, but for the roots."""
 
     name = "fecam"
     score_scale = 10.0  # With no correlations, its scores are twice the cosines, minus 2.
 
     def __init__(self, context: StrategyContext, options: Any) -> None:
         super().__init__(context, options)
+        self.forget()
+        self.takes_roots, self.knows_vit_recipe = False, not options.resnet_recipe
+
+    def forget(self) -> None:
         self.moments = ClassMoments.empty(self.network.use_features(), self.device)
         self.sums, self.precisions = self.moments.means, self.moments.scatters
-        self.takes_roots = False
 
     def transformed(self, features: Tensor) -> Tensor:
-        """The features, or their square roots."""
+        """The features as the covariances are taken of them."""
         if not self.takes_roots:
-            return features
+            return F.normalize(features) if self.knows_vit_recipe else features
         # The floor keeps the root's gradient finite for --analyze.
         return features.clamp(min=1e-20).sqrt() * (features > 0)
 
@@ -43,13 +53,15 @@ class FeCAM(FrozenFeatures):
         )
         if not self.tasks_done:
             self.takes_roots = bool(features.min() >= 0)
+        if as_vit := self.knows_vit_recipe and not self.takes_roots:
+            features = F.normalize(features)
         self.moments = self.moments.added(self.transformed(features), labels, self.seen_classes)
         self.sums = F.pad(self.sums, (0, 0, 0, grown)).index_put_(
             (labels,), features, accumulate=True
         )
         self.precisions = F.pad(self.precisions, (0, 0, 0, 0, 0, grown))
         for label in task.classes:
-            correlation = shrunk_correlation(self.moments.covariance(label))
+            correlation = shrunk_correlation(self.moments.covariance(label), as_vit=as_vit)
             self.precisions[label] = torch.linalg.inv(correlation).to(self.precisions)
 
     def scores(self, outputs: Outputs) -> Tensor:
@@ -61,20 +73,25 @@ class FeCAM(FrozenFeatures):
         return self.label_loss.loss(labels, self.scores(outputs))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"classifier": (self.sums, self.precisions, self.takes_roots, *self.moments)}
+        classifier = self.sums, self.precisions, self.takes_roots, *self.moments
+        return {"classifier": classifier, "knows_vit_recipe": self.knows_vit_recipe}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.sums, self.precisions, self.takes_roots, *moments = state["classifier"]
         self.moments = ClassMoments(*moments)
+        self.knows_vit_recipe = state.get("knows_vit_recipe", False)
 
 
-def shrunk_correlation(covariance: Tensor) -> Tensor:
-    """Twice adds the diagonal's mean to it, and the other non-zero entries' mean to the rest."""
+def shrunk_correlation(covariance: Tensor, *, as_vit: bool = False) -> Tensor:
+    """Twice adds the diagonal's mean to it, and the other non-zero entries' mean to the rest.
+
+    For a ViT, it adds the diagonal's mean once, and nothing else.
+    """
     identity = torch.eye(len(covariance), dtype=covariance.dtype)
     covariance = covariance + 1e-12 * identity  # A class of one sample has no spread at all.
-    for _ in range(2):
+    for _ in range(1 if as_vit else 2):
         others = covariance * (1 - identity)
-        mean = others.sum() / others.count_nonzero().clamp(min=1)
+        mean = 0 if as_vit else others.sum() / others.count_nonzero().clamp(min=1)
         covariance = covariance + covariance.diagonal().mean() * identity + mean * (1 - identity)
     scales = covariance.diagonal().rsqrt()
     return covariance * scales.outer(scales)

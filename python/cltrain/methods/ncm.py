@@ -36,6 +36,9 @@ class NearestClassMean(FrozenFeatures, MeanClassifier):
     def task_loss(self, outputs: Outputs, labels: Tensor) -> Tensor:
         return self.label_loss.loss(labels, ck.etf_logits(outputs.features, self.means))
 
+    def forget(self) -> None:
+        self.means, self.lengths = self.means[:0], self.lengths[:0]
+
     def end_task(self, task: Task) -> None:
         new = class_sums(self.features(task.train), task.train.labels, self.seen_classes)
         padding, in_task = (0, 0, 0, len(task.new_classes)), self.context.in_task[:, None]

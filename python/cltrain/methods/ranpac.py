@@ -45,9 +45,12 @@ class RanPAC(FrozenFeatures):
             vit_adapters.adapt(self.model, options.adapter)
         shape = self.network.use_features(), options.width
         self.projection = torch.randn(shape, generator=context.generator).to(self.device)
-        rows = self.projection.new_empty(0, options.width, dtype=torch.float64)
+        self.forget()
+
+    def forget(self) -> None:
+        rows = self.projection.new_empty(0, self.options.width, dtype=torch.float64)
         self.ridge = Ridge(rows, rows.new_empty(0, 0))
-        self.readout = self.projection.new_empty(options.width, 0)
+        self.readout = self.projection.new_empty(self.options.width, 0)
 
     def trains_first(self) -> bool:
         return bool(self.options.adapter) or super().trains_first()

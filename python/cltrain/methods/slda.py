@@ -21,8 +21,8 @@ class StreamingLDA(FrozenFeatures):
 
     @dataclass(frozen=True)
     class Options(FrozenFeatures.Options):
-        shrinkage: Share = 1e-4
-        """The identity's share in the covariance."""
+        shrinkage: Share | None = None
+        """The identity's share in the covariance. If not given: the data chooses it."""
 
     name = "slda"
 
@@ -31,6 +31,9 @@ class StreamingLDA(FrozenFeatures):
         self.lda = ck.nn.StreamingLDA(self.network.use_features(), options.shrinkage).to(
             self.device
         )
+
+    def forget(self) -> None:
+        self.lda = ck.nn.StreamingLDA(len(self.lda.scatter), self.lda.shrinkage).to(self.device)
 
     def end_task(self, task: Task) -> None:
         self.lda.update(self.features(task.train), task.train.labels)

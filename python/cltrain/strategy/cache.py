@@ -25,6 +25,9 @@ class Cache(Generic[T]):
         self._join = join
         self._known = weakref.WeakKeyDictionary[Samples, T]()
 
+    def __contains__(self, samples: Samples) -> bool:
+        return samples in self._known
+
     def get(self, samples: Samples, compute: Callable[[Samples], T]) -> T:
         """The known value, or else a computed one."""
         if samples not in self._known:

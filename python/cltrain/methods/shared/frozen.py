@@ -33,6 +33,17 @@ class FrozenFeatures(Strategy):
         """Whether the network learns the first task before it is frozen."""
         return self.options.train_first
 
+    def forget(self) -> None:
+        """Drops all that it has gathered from samples, and keeps the network.
+
+        Only a class that defines this itself can go on after its data has been corrected.
+        """
+        raise NotImplementedError
+
+    def has_passed(self, samples: Samples) -> bool:
+        """Whether `outputs` has these samples' features at hand."""
+        return samples in self._known
+
     def training_samples(self, task: Task) -> Samples:
         trains = self.trains_first()
         adds = any(part.terms() for part in (self, *self.plugins))
@@ -41,7 +52,7 @@ class FrozenFeatures(Strategy):
                 f"{type(self).__name__} freezes the network, so it cannot honour a term of the "
                 "loss, on new samples or on replayed ones"
             )
-        return task.train if task.index == 0 and trains else task.train[:0]
+        return task.train if trains and task.index == self.tasks_done == 0 else task.train[:0]
 
     def prepare(self, step: Step) -> Step:
         self._known.clear()  # the step changes the network
