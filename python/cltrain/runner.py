@@ -16,7 +16,8 @@ from cltrain import models
 from cltrain.config import importing
 from cltrain.config.choosing import PHOTO_MODEL
 from cltrain.config.settings import Settings, with_preset
-from cltrain.data import continuing, sources, stages
+from cltrain.data import continuing, corrections, relearning, sources, stages
+from cltrain.data.dataset import Dataset
 from cltrain.data.exhaustion import needing_memory
 from cltrain.data.form import Form
 from cltrain.data.tasks import Task
@@ -27,6 +28,7 @@ from cltrain.engine.learner import Learner
 from cltrain.engine.record import Record
 from cltrain.engine.watch import Watch
 from cltrain.errors import InputError, Notice, notify
+from cltrain.methods.shared.frozen import FrozenFeatures
 from cltrain.methods.unified import Term
 from cltrain.models import padding
 from cltrain.output import checkpoint, display, loggers, storage
@@ -161,7 +163,8 @@ def _execute(
             if stored is None:
                 experiment = _new(request, settings, device, ranks)
             else:
-                experiment = _restored(request, settings, device, ranks, stored, resumes)
+                restored = _resumed if resumes else _continued
+                experiment = restored(request, settings, device, ranks, stored)
         experiment.record.note_failures(
             line for lines in ranks.gathered(failures) for line in lines
         )
@@ -212,6 +215,8 @@ def _going_on(request: Request, stored: Checkpoint, *, new_tasks: bool) -> Setti
     )
     last, given = stored["stages"][-1]["options"], with_preset(request.options)
     place = {name: last[name] for name in ("dataset", "data_dir") if name not in given}
+    if not given.keys() & {"dataset", "label_column"}:
+        place["label_column"] = last.get("label_column")
     config = dataclasses.replace(settings.config, **place)
     if config.dataset == stages.FROM_PYTHON and request.data is None:
         raise InputError(
@@ -284,57 +289,96 @@ def _check_relearning(settings: Settings, tasks: Sequence[Task]) -> None:
                 )
 
 
-def _restored(
-    request: Request,
-    settings: Settings,
-    device: torch.device,
-    ranks: Ranks,
-    stored: Checkpoint,
-    resumes: bool,
+def _resumed(
+    request: Request, settings: Settings, device: torch.device, ranks: Ranks, stored: Checkpoint
 ) -> Experiment:
-    config, record = settings.config, Record(**stored["record"])
-    del record.class_names[sum(stored["learner"]["plans"][-1][0]) :]
-    like = Form.restored(stored["learner"]["example"], stored["stages"][-1])
-    dataset = sources.load(config, request.data, like)
-    if resumes:
-        wanted = stages.moved(stored["stages"], dataset, config)
-    else:
-        given = "tasks" in with_preset(request.options)
-        wanted = continuing.extended(
-            stored["stages"],
-            record.class_names,
-            dataset,
-            config,
-            tasks_given=given,
-            refusal=why_no_relearning(settings),
-        )
-    loaded, tasks = stages.load(wanted, dataset, config, device, forgiving=not resumes)
-    if resumes:
-        stages.check_names(tasks, record.classes)
+    record, dataset = _record_and_data(request, settings, stored)
+    wanted = stages.moved(stored["stages"], dataset, settings.config)
+    loaded, tasks = stages.load(wanted, dataset, settings.config, device)
+    stages.check_names(tasks, record.classes)
     state = checkpoint.on_device(stored["learner"], device)
     learner = Learner.restore(settings, state, request.model, ranks)
-    options = stored["options"]
-    if not resumes:
-        added = tasks[-len(loaded[-1]["plan"]) :]
-        _check_relearning(settings, added)
-        if len(loaded) < len(wanted):  # Some data is gone.
-            record = Record(record.classes, class_names=record.class_names)
-        record.add_tasks(added)
-        record.ahead, record.continues = {}, str(request.continue_from)
-        if config.method == "joint" and tasks[0].index:
-            raise InputError("joint trains on the data of all tasks, and some is not at hand")
-        learner.extend(plan_of(added, learner.plans[-1]))
-        options = resuming.stored_options(settings, learner.settings)
-    experiment = Experiment(learner, tasks, record)
-    experiment.origin = {
-        "options": options,
-        "model_source": stored["model_source"],
-        "model_description": settings.described,
-        "calibration": stored.get("calibration"),
-        "stages": loaded,
-    }
-    experiment.go_to(stored["position"])
-    if (before := len(stored["position"]["generators"])) != ranks.count and resumes:
+    if (before := len(stored["position"]["generators"])) != ranks.count:
         message = f"the run began on {before} ranks: on {ranks.count}, its rounding will differ"
         warnings.warn(message, Notice, stacklevel=2)
+    return _placed(Experiment(learner, tasks, record), stored | {"stages": loaded})
+
+
+def _continued(
+    request: Request, settings: Settings, device: torch.device, ranks: Ranks, stored: Checkpoint
+) -> Experiment:
+    record, dataset = _record_and_data(request, settings, stored)
+    config, given = settings.config, "tasks" in with_preset(request.options)
+    review = corrections.review(stored["stages"], record.class_names, dataset, config)
+    wanted = _with_what_is_new(review, settings, tasks_given=given)
+    if wanted is None:
+        loaded, tasks = relearning.load(review, device, tasks_given=given)
+        notify(f"{review.changes or 'a class has another name'}, so all classes are learned again")
+        added, record, stored = tasks, Record([]), stored | {"calibration": None}
+    else:
+        loaded, tasks = stages.load(wanted, dataset, config, device, forgiving=True)
+        added = tasks[-len(loaded[-1]["plan"]) :]
+        record.rename(review.names)
+        if len(loaded) < len(wanted):  # Some data is gone.
+            record = Record(record.classes, class_names=record.class_names)
+    _check_relearning(settings, added)
+    if config.method == "joint" and tasks[0].index:
+        raise InputError("joint trains on the data of all tasks, and some is not at hand")
+    record.add_tasks(added)
+    record.ahead, record.continues = {}, str(request.continue_from)
+    state = checkpoint.on_device(stored["learner"], device)
+    learner = Learner.restore(settings, state, request.model, ranks)
+    if wanted is None:
+        learner.start_over(plan_of(added))
+    else:
+        learner.extend(plan_of(added, learner.plans[-1]))
+    options = resuming.stored_options(settings, learner.settings)
+    now = stored | {"options": options, "stages": loaded}
+    return _placed(Experiment(learner, tasks, record), now)
+
+
+def _with_what_is_new(
+    review: corrections.Review, settings: Settings, *, tasks_given: bool
+) -> list[stages.Stage] | None:
+    """The stages with one more, or None if the method must learn all of the data again."""
+    config, can_forget = settings.config, "forget" in vars(settings.strategy)
+    can_forget &= issubclass(settings.strategy, FrozenFeatures) and not settings.plugins
+    if review.changes and not can_forget:
+        raise InputError(
+            f"{review.changes}, and {config.method} cannot unlearn them. Start a new run on the "
+            "corrected data, without --continue-from, or else undo the changes. Under ncm, slda, "
+            "fecam and ranpac, a run can take corrections"
+        )
+    if review.changes:
+        return None
+    try:
+        return continuing.extended(
+            review.stages,
+            review.names,
+            review.sources[-1].dataset,
+            config,
+            tasks_given=tasks_given,
+            refusal=why_no_relearning(settings),
+        )
+    except continuing.NothingNew:
+        if review.renames and can_forget:
+            return None
+        raise
+
+
+def _record_and_data(
+    request: Request, settings: Settings, stored: Checkpoint
+) -> tuple[Record, Dataset]:
+    record = Record(**stored["record"])
+    del record.class_names[sum(stored["learner"]["plans"][-1][0]) :]
+    like = Form.restored(stored["learner"]["example"], stored["stages"][-1])
+    return record, sources.load(settings.config, request.data, like)
+
+
+def _placed(experiment: Experiment, stored: Checkpoint) -> Experiment:
+    """The experiment, where the checkpoint left off."""
+    kept = "options", "model_source", "stages", "calibration"
+    experiment.origin = {key: stored.get(key) for key in kept}
+    experiment.origin["model_description"] = experiment.settings.described
+    experiment.go_to(stored["position"])
     return experiment

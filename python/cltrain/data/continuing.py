@@ -16,6 +16,10 @@ from cltrain.data.tasks import labels_for
 from cltrain.errors import InputError, notify
 
 
+class NothingNew(InputError):
+    """The data set has nothing that the run has not learned."""
+
+
 def extended(
     earlier: list[Stage],
     names: list[str],
@@ -84,17 +88,22 @@ def _recognised(
     chooser = Chooser(Ledger(records=False).begin(dataset, before))
     train = chooser.unseen(config, before, old).train
     back = [number for number in old if len(train[number])]
-    moved = []
-    for stage in earlier:
-        stored, count = _stage_config(stage, config), _count_present(stage, known, dataset)
-        if count[0] == count[1] and "members" in stage:
-            least = min(min(chooser.shares_found(stored, members)) for members in stage["members"])
-            there = _on(stage, known, dataset, stored, before)
-            # A folder that has grown may also have lost some files. Its old state is gone.
-            if least == 1 or (least and there["options"] == stage["options"]):
-                stage = there | {"members": stage["members"], "by_members": True}
-        moved.append(stage)
-    return moved, back
+    return [found_again(stage, known, chooser, config, before) for stage in earlier], back
+
+
+def found_again(
+    stage: Stage, known: list[Key], chooser: Chooser, config: Config, before: History | None
+) -> Stage:
+    """The stage, moved to the chooser's data set if that holds its samples."""
+    stored, count = _stage_config(stage, config), _count_present(stage, known, chooser.dataset)
+    if count[0] < count[1] or "members" not in stage:
+        return stage
+    least = min(min(chooser.shares_found(stored, members)) for members in stage["members"])
+    there = _on(stage, known, chooser.dataset, stored, before)
+    # A folder that has grown may also have lost some files. Its old state is gone.
+    if least == 1 or (least and there["options"]["dataset"] == stage["options"]["dataset"]):
+        return there | {"members": stage["members"], "by_members": True}
+    return stage
 
 
 def _check_news(
@@ -112,7 +121,7 @@ def _check_news(
         return ", ".join(list(dict.fromkeys(dataset.class_names[n] for n in numbers))[:10])
 
     if not has_new and not back:
-        raise InputError(
+        raise NothingNew(
             f"{config.dataset} has no class that the run has not learned, and no new training "
             f"sample of {listed(old)}"
         )
@@ -137,7 +146,7 @@ def _check_news(
             notify(message if is_blind else f"{message}, since they have no new training samples")
 
 
-def _labels_of(stage: Stage) -> list[list[int]]:
+def labels_of(stage: Stage) -> list[list[int]]:
     """Each task's classes, by the run's numbers."""
     if "labels" in stage:
         return stage["labels"]
@@ -153,7 +162,7 @@ def _labels_of(stage: Stage) -> list[list[int]]:
 
 def _count_present(stage: Stage, known: list[Key], dataset: Dataset) -> tuple[int, int]:
     """How many of the stage's classes the data set has, and how many there are."""
-    wanted = {known[label] for task in _labels_of(stage) for label in task}
+    wanted = {known[label] for task in labels_of(stage) for label in task}
     return len(wanted.intersection(dataset.keys)), len(wanted)
 
 
@@ -170,7 +179,7 @@ def _on(
         numbers.setdefault(key, []).append(number)
     tasks = [
         [(number, label) for label in dict.fromkeys(task) for number in numbers[known[label]]]
-        for task in _labels_of(stage)
+        for task in labels_of(stage)
     ]
     plan, labels = ([[pair[side] for pair in task] for task in tasks] for side in (0, 1))
     moved = stages.stage_of(dataset, config, plan, stage["start"])

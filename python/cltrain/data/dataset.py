@@ -4,8 +4,8 @@ import collections
 import functools
 import re
 import zlib
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from cltrain.data import arrays, labels
 from cltrain.data.form import Form, Needs
-from cltrain.data.samples import Samples
+from cltrain.data.samples import Samples, Streamed
 from cltrain.errors import InputError, notify
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")
@@ -73,6 +73,32 @@ class Dataset:
     """Whether the samples may be read again in each epoch, in place of being held."""
     names_recur: bool = False
     """Whether a class has a number for each of the `tasks` that it is in, all with one name."""
+    paths: Sequence[str] = ()
+    """The image files, by the row numbers of the streamed samples."""
+    is_curated: bool = False
+    """Whether it is a published set of arrays, in which like images are no copies."""
+    loses_colour: Callable[[], str | None] = lambda: None
+    """Names an image in colour, if the form makes it grey."""
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """For each name in the data that the run does not use, the run's."""
+    as_read: "Dataset | None" = None
+    """The data set before it was renamed."""
+
+    def with_names(self, renamed: Mapping[str, str]) -> "Dataset":
+        """The data set under the run's names. Classes that get one name become one."""
+        plain = self.as_read or self
+        if not renamed:
+            return plain
+        names = [renamed.get(name, name) for name in plain.class_names]
+        recur = plain.names_recur or len(set(names)) < len(set(plain.class_names))
+        return replace(plain, class_names=names, names_recur=recur, renamed=renamed, as_read=plain)
+
+    def name_of(self, part: Samples, row: int) -> str:
+        """What the user calls a sample of `train` or `test`."""
+        row = int(part.rows[row]) if isinstance(part, Streamed) else row
+        if self.paths:
+            return self.paths[row]
+        return f"{'test ' if part is self.test and not self.pool else ''}sample {row}"
 
     @functools.cached_property
     def keys(self) -> list[Key]:

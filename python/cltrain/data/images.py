@@ -103,6 +103,17 @@ def _is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
+def has_colour(image: Image.Image) -> bool:
+    """Whether any pixel has a colour. A grey picture is often saved as RGB."""
+    return header_of(image).colour and np.ptp(np.asarray(image.convert("RGB")), axis=2).max() > 8
+
+
+def file_has_colour(path: str) -> bool:
+    """`has_colour`, of a file."""
+    with _under_our_limit(), _opened(path) as image:
+        return has_colour(image)
+
+
 def headers(paths: Iterable[str]) -> list[Header]:
     """The header of each image file."""
 

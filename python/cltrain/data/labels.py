@@ -2,6 +2,7 @@
 
 import collections
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -20,6 +21,11 @@ def in_natural_order(labels: Iterable[str]) -> list[str]:
     """Sorts whole numbers by their value, and anything else as text."""
     labels = sorted(labels)
     return sorted(labels, key=int) if all(map(_WHOLE.fullmatch, labels)) else labels
+
+
+def plain_spelling(name: str) -> str:
+    """The name without its case and spacing. Single letters, such as A and a, keep their case."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split()) if name[1:] else name
 
 
 def numbered(

@@ -1,5 +1,6 @@
 """A list of labelled image files, as a data set that reads them on demand."""
 
+import functools
 import hashlib
 import os
 import unicodedata
@@ -12,8 +13,9 @@ import torch
 
 from cltrain.config import limits
 from cltrain.config.options import Config
-from cltrain.data import history, images
+from cltrain.data import images
 from cltrain.data.dataset import HELD_OUT, Dataset, Pool
+from cltrain.data.fingerprints import fingerprint
 from cltrain.data.form import Form, Needs
 from cltrain.data.labels import in_natural_order
 from cltrain.data.parts import PARTS
@@ -108,6 +110,8 @@ class Listing:
             sums,
             can_stream=True,
             names_recur=recur,
+            paths=paths,
+            loses_colour=functools.partial(_first_in_colour, paths, headers, decoder),
         )
 
 
@@ -117,10 +121,18 @@ def as_label(text: str) -> str:
     return unicodedata.normalize("NFC", whole)
 
 
+def _first_in_colour(
+    paths: list[str], headers: list[images.Header], decoder: images.Decoder
+) -> str | None:
+    """The first file whose colours the decoder would turn grey."""
+    suspects = (path for path, header in zip(paths, headers, strict=False) if header.colour)
+    return next(filter(images.file_has_colour, suspects), None) if decoder.shape[0] == 1 else None
+
+
 def _fingerprint(path: str) -> int:
     """It hashes the file's bytes, which takes far less time than decoding them."""
     with open(path, "rb") as file:
-        return history.fingerprint(hashlib.file_digest(file, "sha256").digest())
+        return fingerprint(hashlib.file_digest(file, "sha256").digest())
 
 
 def _checksum(entries: list[Entry]) -> str:

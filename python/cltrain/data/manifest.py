@@ -15,6 +15,7 @@ from cltrain.config.text import read_text
 from cltrain.data import file_lists, label_columns, parts
 from cltrain.data.file_lists import IMAGE_NAME
 from cltrain.data.form import Form
+from cltrain.data.labels import plain_spelling
 from cltrain.data.listing import Entry, Listing, as_label
 from cltrain.errors import InputError, notify
 
@@ -299,8 +300,7 @@ def _check_spellings(rows: list[Row], entries: list[Entry]) -> None:
     """Refuses labels that differ only in case or spaces, except single letters such as A and a."""
     first: dict[str, tuple[str, int]] = {}
     for row, (_, label, *_) in zip(rows, entries, strict=True):
-        plain = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
-        spelling, line = first.setdefault(plain if label[1:] else label, (label, row.line))
+        spelling, line = first.setdefault(plain_spelling(label), (label, row.line))
         if spelling != label:
             raise InputError(
                 f"line {line} has the label {spelling} and line {row.line} has {label}: spell them "

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from cltrain.config.options import Config
+from cltrain.data import copies
 from cltrain.data.dataset import Dataset
-from cltrain.data.history import History, Members, fingerprints
+from cltrain.data.fingerprints import fingerprints
+from cltrain.data.history import History, Members
 from cltrain.data.samples import Samples
 
 
@@ -27,8 +29,9 @@ def scored_part(dataset: Dataset, config: Config) -> Samples:
 class Chooser:
     """Chooses rows of one data set. It reads the samples only if it must recognise some."""
 
-    def __init__(self, dataset: Dataset) -> None:
-        self.dataset = dataset
+    def __init__(self, dataset: Dataset, *, joins: bool = True) -> None:
+        """`joins` keeps copies on one side of --validation."""
+        self.dataset, self._joins = dataset, joins
         self._ids: dict[int, Tensor] = {}
 
     def unseen(self, config: Config, before: History | None, known: Collection[int]) -> Rows:
@@ -51,13 +54,29 @@ class Chooser:
                 if not config.validation:
                     test[number] = test[number][~scored[test[number]]]
         if config.validation:
-            kept = [max(1, round(len(rows) * (1 - config.validation))) for rows in train]
-            test = [rows[n:] for rows, n in zip(train, kept, strict=True)]
-            train = [rows[:n] for rows, n in zip(train, kept, strict=True)]
+            held = self._last_share(train, config.validation, joins=self._joins)
+            if not held.any():  # Each class is one sample, however often.
+                held = self._last_share(train, config.validation, joins=False)
+            test = [rows[held[rows]] for rows in train]
+            train = [rows[~held[rows]] for rows in train]
         for number, rows in earlier.items():
             if not len(test[number]):
                 test[number] = rows[~torch.isin(rows, train[number])] if config.validation else rows
         return Rows(train, test)
+
+    def _last_share(self, by_class: list[Tensor], share: float, *, joins: bool) -> Tensor:
+        """A mask of the last distinct training samples of each class, and of their copies."""
+        dataset, used = self.dataset, torch.cat(by_class).sort().values
+        originals = torch.arange(len(dataset.train))
+        if joins and len(used):
+            originals[used] = used[
+                copies.originals(dataset.train[used], near=not dataset.is_curated)
+            ]
+        held = torch.zeros(len(originals), dtype=torch.bool)
+        for rows in by_class:
+            distinct = rows[originals[rows] == rows]
+            held[distinct[max(1, round(len(distinct) * (1 - share))) :]] = True
+        return held[originals]
 
     def holding(self, config: Config, members: Members) -> Rows:
         """The rows that hold an earlier task's samples."""

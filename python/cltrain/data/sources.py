@@ -58,7 +58,9 @@ def load(
     try:
         if isinstance(found, Listing):
             return found.dataset(config, like, needs)
-        return Dataset.from_arrays(found, like, needs, from_file=True)
+        dataset = Dataset.from_arrays(found, like, needs, from_file=True)
+        dataset.is_curated = name is not None
+        return dataset
     except InputError as error:
         raise InputError(error if str(path) in str(error) else f"{path}: {error}") from None
 

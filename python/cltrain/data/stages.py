@@ -41,6 +41,10 @@ class Stage(TypedDict):
     """Each task's samples, by which they are found again in data that has grown."""
     by_members: NotRequired[bool]
     """Whether the data set is such a later state of the one that the tasks were made from."""
+    joins_copies: NotRequired[bool]
+    """Whether our own splits keep the copies of a sample on one side."""
+    renamed: NotRequired[dict[str, str]]
+    """For each name in the data that the run does not use, the run's."""
 
 
 def first(dataset: Dataset, config: Config, *, tasks_given: bool) -> Stage:
@@ -63,7 +67,14 @@ def stage_of(
         plan=plan,
         start=start,
         form=dataset.form.stored(),
+        joins_copies=True,
+        renamed=dict(dataset.renamed),
     )
+
+
+def config_of(stage: Stage, config: Config) -> Config:
+    """The run's options, with those that say where the stage's samples come from."""
+    return dataclasses.replace(config, **{"label_column": None} | stage["options"])
 
 
 def findable(path: str) -> str:
@@ -104,8 +115,9 @@ def load(
     tasks: list[Task] = []
     ledger, chooser, read = Ledger(records="after" not in stages[-1]), None, None
     for stage in stages:
-        stage_config, before = dataclasses.replace(config, **stage["options"]), stage.get("before")
-        if chooser is None or read != (stage["checksums"], id(before)):
+        stage_config, before = config_of(stage, config), stage.get("before")
+        joins, renamed = stage.get("joins_copies", False), stage.get("renamed", {})
+        if chooser is None or read != (stage["checksums"], id(before), joins, renamed):
             try:
                 is_latest = not latest.changed_parts(stage["checksums"])
                 dataset = latest if is_latest else _earlier(stage, stage_config, latest.form)
@@ -114,7 +126,9 @@ def load(
                     raise
                 notify(f"{error}. Past classes are still predicted, but their tasks are not scored")
                 return load(stages[-1:], latest, config, device)
-            chooser, read = Chooser(ledger.begin(dataset, before)), (stage["checksums"], id(before))
+            dataset = ledger.begin(dataset.with_names(renamed), before, joins=joins)
+            chooser = Chooser(dataset, joins=joins)
+            read = stage["checksums"], id(before), joins, renamed
         members = stage["members"] if stage.get("by_members") else None
         previous = tasks[-1] if tasks else None
         start = Start(*stage["start"], previous, before, stage.get("labels"), members)

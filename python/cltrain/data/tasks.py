@@ -10,7 +10,7 @@ from torch import Tensor
 from cltrain.config.options import Config
 from cltrain.data import domains, order, room, streams
 from cltrain.data.dataset import Dataset, Key
-from cltrain.data.history import History, Ledger, Members
+from cltrain.data.history import History, Ledger, Members, Namer
 from cltrain.data.rows import Chooser, scored_part
 from cltrain.data.samples import Change, Samples
 from cltrain.errors import InputError
@@ -45,6 +45,11 @@ class Task:
             self.latest.clear()
             self.latest[self.index] = self.stored.changed(self.change)
         return self.latest[self.index]
+
+    @property
+    def new_names(self) -> list[str]:
+        """The name of each of `new_classes`."""
+        return self.names[len(self.names) - len(self.new_classes) :]
 
     def so_far(self) -> list["Task"]:
         """The earlier tasks whose data is available, followed by this one."""
@@ -145,24 +150,25 @@ def _by_class(
         config.stream, used * dataset.train[:1].nbytes, device
     )
 
-    def samples(source: Samples, rows: list[Tensor], labels: list[int]) -> Samples:
+    def samples(source: Samples, rows: list[Tensor], labels: list[int]) -> tuple[Samples, Namer]:
         numbers = torch.tensor(labels).repeat_interleave(torch.tensor(list(map(len, rows))))
-        picked = source[torch.cat(rows)].annotated(numbers)
+        picked = source[joined := torch.cat(rows)].annotated(numbers)
         if not dataset.can_stream:
-            return picked.held().to(device)
-        # On its way to a GPU, a stream is decoded by several workers.
-        return picked.to(device) if is_streamed else picked.to(device).held()
+            picked = picked.held().to(device)
+        else:  # On its way to a GPU, a stream is decoded by several workers.
+            picked = picked.to(device) if is_streamed else picked.to(device).held()
+        return picked, lambda place: dataset.name_of(source, int(joined[place]))
 
     tasks, previous, seen = [], start.previous, start.label
     for index, (task, rows) in enumerate(zip(pairs, chosen, strict=True), start.task):
-        stored, test = (
+        (stored, trained_as), (test, scored_as) = (
             samples(source, [part[number] for _, number in task], [label for label, _ in task])
             for source, part in zip(
                 (dataset.train, scored_part(dataset, config)), rows, strict=True
             )
         )
         # The ledger reads every streamed sample, so a damaged file is named before training.
-        test = ledger.screen(index, stored, test, start.before)
+        test = ledger.screen(index, stored, test, start.before, (trained_as, scored_as))
         names = {label: dataset.class_names[number] for label, number in task}
         new = range(seen, max(seen, task[-1][0] + 1))
         span = range(task[0][0], task[-1][0] + 1)

@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.utils import data
 
 from cltrain.config.options import Config
-from cltrain.data import arrays, history, images, labels, room
+from cltrain.data import arrays, images, labels, room
 from cltrain.data.dataset import Dataset
+from cltrain.data.fingerprints import fingerprint
 from cltrain.data.form import Form, Needs
 from cltrain.data.parts import part_in
 from cltrain.data.samples import Origin, Samples, Streamed
@@ -117,7 +118,15 @@ def _read(
     dataset = Dataset.of(labelled, names, form, found[0].fingerprints)
     dataset.sums = {"train": found[0].checksum, "test": found[-1].checksum}
     dataset.can_stream = streams
+    if decoder is not None and decoder.shape[0] == 1:
+        dataset.loses_colour = lambda: _first_in_colour(parts)
     return dataset
+
+
+def _first_in_colour(parts: list[Any]) -> str | None:
+    inputs = ((row, _pair(item)[0]) for part in parts for row, item in enumerate(_items(part)))
+    rows = (row for row, value in inputs if _is_image(value) and images.has_colour(value))
+    return next((f"the Dataset's item {row}" for row in rows), None)
 
 
 def _items(source: Any, about: int | None = None) -> Iterator[Any]:
@@ -202,7 +211,7 @@ def _read_once(key: str, inputs: _Inputs, config: Config) -> _Part:
         is_raw_image = batch.dtype == np.uint8 and not _is_image(value)
         contents = (arrays.channels_first(key, batch) if is_raw_image else batch).tobytes()
         checksum = zlib.crc32(contents, checksum)
-        ids.append(history.fingerprint(contents))
+        ids.append(fingerprint(contents))
     if values is None:
         raise InputError(f"{key} has no samples")
     inputs.shape = len(given), *inputs.shape[1:]

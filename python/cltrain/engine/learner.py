@@ -16,6 +16,7 @@ from cltrain.engine.encoder import Encoder
 from cltrain.engine.refresh import RefreshStepper
 from cltrain.engine.stepper import Stepper
 from cltrain.errors import InputError
+from cltrain.methods.shared.frozen import FrozenFeatures
 from cltrain.strategy.context import StrategyContext
 from cltrain.strategy.memory import Memory
 
@@ -125,6 +126,13 @@ class Learner:
         """Makes room for tasks past those that it was built for. `plan` has them all."""
         self.plans.append(plan)
         lifecycle.extend_tasks(self.strategy, *plan, self.stepper.optimizer)
+
+    def start_over(self, plan: Plan) -> None:
+        """Has a method on frozen features forget its classes, and makes room for `plan`."""
+        assert isinstance(self.strategy, FrozenFeatures)
+        self.strategy.forget()
+        self.strategy.context.past_classes = 0
+        self.extend(plan)
 
     def state_dict(self) -> dict[str, Any]:
         built_from: dict[str, Any] = {

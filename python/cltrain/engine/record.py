@@ -52,7 +52,13 @@ class Record:
         """Notes the classes of tasks that are still to be learned."""
         for task in tasks:
             self.classes.append(task.names)
-            self.class_names += task.names[len(task.names) - len(task.new_classes) :]
+            self.class_names += task.new_names
+
+    def rename(self, names: list[str]) -> None:
+        """Gives the classes these names."""
+        renamed = dict(zip(self.class_names, names, strict=True))
+        self.classes = [[renamed[name] for name in task] for task in self.classes]
+        self.class_names = list(names)
 
     def note_failures(self, lines: Iterable[str]) -> None:
         self.kernel_failures = list(dict.fromkeys([*self.kernel_failures, *lines]))

@@ -20,6 +20,7 @@ from cltrain.strategy.base import Strategy, scores_of
 
 # So many samples are enough for the fit, and so many of a class for its centre.
 _MOST_SCORED, _MOST_SCORES, _OF_A_CLASS = 4000, 1 << 22, 40
+_MOST_KEPT = 1000
 
 
 class Calibration(TypedDict):
@@ -29,6 +30,9 @@ class Calibration(TypedDict):
     """The factor on the method's scores."""
     familiarity: NotRequired[dict[str, Tensor]]
     """The state of a `ck.nn.Familiarity`. A model without features has none."""
+    scored: NotRequired[tuple[Tensor, Tensor]]
+    """If the features are frozen, those that were fitted to, with their labels. They serve again
+    when the run goes on without their data."""
 
 
 @torch.no_grad()
@@ -43,8 +47,17 @@ def fit(
         for task in tasks
         for outputs, labels in _some_outputs(strategy, task.test, step, batch_size)
     ]
+    if tasks[0].index and earlier and "scored" in earlier:
+        features, labels = (column.to(strategy.device) for column in earlier["scored"])
+        rescored = map(strategy.network.from_features, features.split(batch_size))
+        parts.append(
+            (torch.cat([scores_of(strategy, part) for part in rescored]), features, labels)
+        )
     scores, features, labels = (torch.cat(column).cpu() for column in zip(*parts, strict=True))
     found = Calibration(scale=ck.nn.calibrating_scale(scores, labels))
+    if isinstance(strategy, FrozenFeatures) and strategy.network.ends_in_head:
+        kept = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))[:_MOST_KEPT]
+        found["scored"] = features[kept], labels[kept]
     known = features[scores.argmax(1) == labels]
     if features.shape[1] and len(known) > 1:
         centres = _centres(strategy, tasks, batch_size, features.shape[1], earlier)
