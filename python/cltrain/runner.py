@@ -20,6 +20,8 @@ from cltrain.data import continuing, corrections, relearning, sources, stages
 from cltrain.data.dataset import Dataset
 from cltrain.data.exhaustion import needing_memory
 from cltrain.data.form import Form
+from cltrain.data.levels import DARK
+from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.distributed import Ranks
 from cltrain.engine import devices, kernel_check, resuming
@@ -263,7 +265,9 @@ def _new(request: Request, settings: Settings, device: torch.device, ranks: Rank
         [stages.first(dataset, config, tasks_given=given)], dataset, config, device
     )
     _check_relearning(settings, tasks)
-    decided = settings
+    if config.standardize is None and not needs.is_users and _are_nearly_black(tasks[0].stored):
+        config = dataclasses.replace(config, standardize=True)
+    decided = settings = dataclasses.replace(settings, config=config)
     if (config.increment or not given) and not config.changes_domain:
         sizes = tuple(len(task.names) for task in tasks)
         counts = sizes if dataset.tasks and sizes[1:] and not dataset.names_recur else (len(sizes),)
@@ -278,6 +282,11 @@ def _new(request: Request, settings: Settings, device: torch.device, ranks: Rank
         "stages": loaded,
     }
     return experiment
+
+
+def _are_nearly_black(samples: Samples) -> bool:
+    are_images = samples.example.dim() == 4 and samples.example.dtype == torch.uint8
+    return are_images and all(int(block.max()) < DARK for block in samples.blocks())
 
 
 def _check_relearning(settings: Settings, tasks: Sequence[Task]) -> None:

@@ -110,6 +110,12 @@ def test_vectors_are_standardized_but_a_stored_run_stays_as_it_was(tmp_path):
     assert not cltrain.run(resume=True, out=tmp_path, **options)["config"]["standardize"]
 
 
+def test_nearly_black_images_are_learned(arrays):
+    dark = {key: own // 32 if key.startswith("x") else own for key, own in arrays.items()}
+    with pytest.warns(Notice, match="nearly black"):
+        assert cltrain.run(dataset=dark, tasks=1)["summary"]["accuracy"] > 90
+
+
 def test_a_column_that_wakes_up_late_is_not_blown_up():
     first = torch.cat([torch.randn(200, 3), torch.zeros(200, 1)], 1)
     first[0, 3] = 1e-4

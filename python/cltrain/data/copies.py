@@ -22,7 +22,7 @@ def originals(samples: Samples, *, near: bool) -> Tensor:
     for block in samples.blocks():
         ids.append(of_block(block))
         if near:
-            sides = [min(_THUMBNAIL, side) for side in block.shape[2:]]
+            sides = min(_THUMBNAIL, block.shape[2]), min(_THUMBNAIL, block.shape[3])
             grey = block.cpu().float().mean(1)
             thumbnails.append(F.adaptive_avg_pool2d(grey, sides).flatten(1).half())
     _, firsts, places = np.unique(torch.cat(ids).numpy(), return_index=True, return_inverse=True)

@@ -143,8 +143,9 @@ def _sources(earlier: list[Stage], given: Source, labels: Labels, config: Config
                 continue
             if place not in others:
                 others[place] = _read(stage, config, given.dataset)
-            if (source := others[place]) is None:
+            if (other := others[place]) is None:
                 continue
+            source = other
             if source.dataset.changed_parts(stage["checksums"]):
                 if not _stands_for(source, stage, labels, in_place=True):
                     continue

@@ -74,7 +74,8 @@ def stage_of(
 
 def config_of(stage: Stage, config: Config) -> Config:
     """The run's options, with those that say where the stage's samples come from."""
-    return dataclasses.replace(config, **{"label_column": None} | stage["options"])
+    options: dict[str, Any] = {"label_column": None} | stage["options"]
+    return dataclasses.replace(config, **options)
 
 
 def findable(path: str) -> str:
