@@ -242,3 +242,14 @@ def test_offline_a_preprocessor_that_was_never_fetched_is_not_guessed(
     (repository / ".no_exist" / commit / "preprocessor_config.json").touch()
     results = cltrain.run(dataset=arrays, model="someone/dino")
     assert results["environment"]["model_revision"] == commit
+
+
+def test_at_its_processors_size_dinov2_has_the_features_that_transformers_computes(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.Dinov2Config(image_size=72, initializer_range=0.3, **CONFIG)
+    source = transformers.Dinov2Model(config).eval()
+    source.save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text('{"crop_size": 32}')
+    network, transform = prepare(model=str(tmp_path))
+    inputs = transform.plain(IMAGES)
+    assert relative_error(network(inputs).features, source(inputs).pooler_output) < 1e-5

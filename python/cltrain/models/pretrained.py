@@ -98,7 +98,8 @@ def build(config: Config, classes: int, described: Description) -> tuple[nn.Modu
     if hasattr(model, "set_input_size") and built_for != (size, size):
         model.set_input_size((size, size))  # resamples the position embedding, with antialiasing
     if files:  # only now, so that its position embedding is resampled at most once
-        _load_weights(model, files)
+        as_published = published and size == images.size
+        _load_weights(model, files, as_transformers=as_published)
     return model, images._replace(size=size)
 
 
@@ -181,10 +182,16 @@ def _state_in(file: Path) -> dict[str, Tensor]:
             raise ValueError("it holds no state dict") from error
 
 
-def _load_weights(model: Any, files: list[Path]) -> None:
+def _load_weights(model: Any, files: list[Path], *, as_transformers: bool) -> None:
     state = transformers_layout.renamed(
         {key: value for file in files for key, value in _state_in(file).items()}
     )
+    if as_transformers and "pos_embed" in state:
+        # DINOv2 stores positions for 518 pixels, and is run at 224 without antialiasing them.
+        grid = list(model.patch_embed.grid_size)
+        state["pos_embed"] = timm.layers.resample_abs_pos_embed(
+            state["pos_embed"], grid, antialias=False
+        )
     if isinstance(model, vision_transformer.VisionTransformer):
         # Brings other layouts and sizes to the model's. What it cannot convert is named below.
         with contextlib.suppress(RuntimeError, ValueError, KeyError, AssertionError):
