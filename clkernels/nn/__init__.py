@@ -3,6 +3,7 @@
 from clkernels.nn.acceleration import accelerate, is_accelerated
 from clkernels.nn.batch_norm import batch_norm_act, batch_segments
 from clkernels.nn.casting import FrozenCasts
+from clkernels.nn.confidence import Familiarity, calibrating_scale
 from clkernels.nn.etf import ProgressiveETF
 from clkernels.nn.folding import conv_norm_act
 from clkernels.nn.growth import grow_linear
@@ -13,6 +14,7 @@ from clkernels.nn.prompts import PromptPool
 from clkernels.nn.replay import ReplayBuffer
 
 __all__ = [
+    "Familiarity",
     "FrozenCasts",
     "OVAHead",
     "PrefixViT",
@@ -23,6 +25,7 @@ __all__ = [
     "accelerate",
     "batch_norm_act",
     "batch_segments",
+    "calibrating_scale",
     "conv_norm_act",
     "grow_linear",
     "is_accelerated",

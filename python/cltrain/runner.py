@@ -13,10 +13,15 @@ import torch
 from torch import nn
 
 from cltrain import models
+from cltrain.config import importing
+from cltrain.config.choosing import PHOTO_MODEL
 from cltrain.config.settings import Settings, with_preset
-from cltrain.data import continuing, sources, stages
+from cltrain.data import continuing, corrections, relearning, sources, stages
+from cltrain.data.dataset import Dataset
 from cltrain.data.exhaustion import needing_memory
 from cltrain.data.form import Form
+from cltrain.data.levels import DARK
+from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.distributed import Ranks
 from cltrain.engine import devices, kernel_check, resuming
@@ -24,17 +29,21 @@ from cltrain.engine.experiment import Experiment, plan_of
 from cltrain.engine.learner import Learner
 from cltrain.engine.record import Record
 from cltrain.engine.watch import Watch
-from cltrain.errors import InputError, Notice
+from cltrain.errors import InputError, Notice, notify
+from cltrain.methods.shared.frozen import FrozenFeatures
 from cltrain.methods.unified import Term
+from cltrain.models import padding
 from cltrain.output import checkpoint, display, loggers, storage
 from cltrain.output.checkpoint import Checkpoint
 from cltrain.output.locks import FolderLock
-from cltrain.strategy.resolving import group_of, resolve, why_no_relearning
+from cltrain.strategy import suiting
+from cltrain.strategy.resolving import group_of, why_no_relearning
 
 AnyPath = str | os.PathLike[str]
 _LESS_DATA = "Give --stream, or lower --train-per-class or --image-size"
 
 
+@importing.restoring_path()
 def run(
     *,
     model: nn.Module | str | None = None,
@@ -121,6 +130,7 @@ def execute(
 ) -> dict[str, Any]:
     """Carries out a request. `on_start` is called once its input has been found good."""
     with contextlib.ExitStack() as stack:
+        stack.enter_context(padding.putting_back(request.model))
         if request.out is not None and request.lock is None:
             lock = stack.enter_context(FolderLock(request.out))
             request = dataclasses.replace(request, lock=lock)
@@ -137,7 +147,7 @@ def _execute(
     source = out if resumes else request.continue_from
     stored = None if source is None else checkpoint.read(source)
     if stored is None:
-        settings = resolve(request.options, request.terms)
+        settings = suiting.resolve(request.options, request.terms, request.data)
     else:
         settings = _going_on(request, stored, new_tasks=not resumes)
     device = devices.pick(settings.config.device)
@@ -145,7 +155,7 @@ def _execute(
     shared = devices.shared_by_ranks(settings.config.device)
     ranks = Ranks.join(device, repr(dataclasses.replace(settings.config, device="")), shared)
     loggers.check_usable(settings.config, out)
-    if request.model is None:
+    if request.model is None and settings.described is None:
         models.check_name(settings.config.model)
     with devices.forked_random_state(device), devices.configured(settings.config, device):
         # First, since building the model already calls kernels.
@@ -155,7 +165,8 @@ def _execute(
             if stored is None:
                 experiment = _new(request, settings, device, ranks)
             else:
-                experiment = _restored(request, settings, device, ranks, stored, resumes)
+                restored = _resumed if resumes else _continued
+                experiment = restored(request, settings, device, ranks, stored)
         experiment.record.note_failures(
             line for lines in ranks.gathered(failures) for line in lines
         )
@@ -206,6 +217,8 @@ def _going_on(request: Request, stored: Checkpoint, *, new_tasks: bool) -> Setti
     )
     last, given = stored["stages"][-1]["options"], with_preset(request.options)
     place = {name: last[name] for name in ("dataset", "data_dir") if name not in given}
+    if not given.keys() & {"dataset", "label_column"}:
+        place["label_column"] = last.get("label_column")
     config = dataclasses.replace(settings.config, **place)
     if config.dataset == stages.FROM_PYTHON and request.data is None:
         raise InputError(
@@ -215,27 +228,46 @@ def _going_on(request: Request, stored: Checkpoint, *, new_tasks: bool) -> Setti
 
 
 def with_model(settings: Settings, stored: Checkpoint, model: nn.Module | None) -> Settings:
-    """The settings, with a name by which the stored model can be found from this folder."""
-    name = settings.config.model
-    if name.startswith("<") and model is None:
-        raise InputError(f"the run's model came from Python: pass a new {name[1:-1]} as model=")
-    if model is not None or Path(name).expanduser().is_dir():
-        return settings
-    config = dataclasses.replace(settings.config, model=stored["model_source"])
-    return dataclasses.replace(settings, config=config)
+    """The settings, with all that is needed to build the stored model again."""
+    config, described = settings.config, stored.get("model_description")
+    if config.model.startswith("<") and model is None:
+        raise InputError(
+            f"the run's model came from Python: pass a new {config.model[1:-1]} as model="
+        )
+    if model is None and not Path(config.model).expanduser().is_dir():
+        config = dataclasses.replace(config, model=stored["model_source"])
+    if "model_description" not in stored and (
+        described := models.describe(config, model, may_guess=True)
+    ):
+        # An older checkpoint needs the model's folder or the hub, but knows its own size.
+        size = stored["options"]["resolved"]["image_size"]
+        described["images"] = (size, *described["images"][1:])
+    return dataclasses.replace(settings, config=config, described=described)
 
 
 def _new(request: Request, settings: Settings, device: torch.device, ranks: Ranks) -> Experiment:
-    config, given = settings.config, "tasks" in with_preset(request.options)
-    needs = models.needs(config, request.model)
+    asked, given = with_preset(request.options), "tasks" in with_preset(request.options)
+    if settings.config.model == PHOTO_MODEL and "model" not in asked:
+        notify(f"these images get the pretrained model {PHOTO_MODEL}: --model names another")
+    described = models.describe(settings.config, request.model)
+    config = models.with_own_preprocessing(settings.config, described, asked)
+    needs = models.needs(config, request.model, described)
     dataset = sources.load(config, request.data, needs=needs)
-    config = dataset.form.with_image_defaults(config, needs)
-    settings = dataclasses.replace(settings, config=config)
+    config = dataset.form.with_defaults(config, needs)
+    # Mirrored, a user's left arrow is a right one.
+    names_flips = "augment_policy" in asked and config.augment_policy == "crop-flip"
+    if config.flip is None and not (
+        sources.name_of(config.dataset) or config.preset or names_flips
+    ):
+        config = dataclasses.replace(config, flip=False)
+    settings = dataclasses.replace(settings, config=config, described=described)
     loaded, tasks = stages.load(
         [stages.first(dataset, config, tasks_given=given)], dataset, config, device
     )
     _check_relearning(settings, tasks)
-    decided = settings
+    if config.standardize is None and not needs.is_users and _are_nearly_black(tasks[0].stored):
+        config = dataclasses.replace(config, standardize=True)
+    decided = settings = dataclasses.replace(settings, config=config)
     if (config.increment or not given) and not config.changes_domain:
         sizes = tuple(len(task.names) for task in tasks)
         counts = sizes if dataset.tasks and sizes[1:] and not dataset.names_recur else (len(sizes),)
@@ -246,9 +278,15 @@ def _new(request: Request, settings: Settings, device: torch.device, ranks: Rank
     experiment.origin = {
         "options": resuming.stored_options(decided, experiment.settings),
         "model_source": stages.findable(config.model) if in_folder else config.model,
+        "model_description": described,
         "stages": loaded,
     }
     return experiment
+
+
+def _are_nearly_black(samples: Samples) -> bool:
+    are_images = samples.example.dim() == 4 and samples.example.dtype == torch.uint8
+    return are_images and all(int(block.max()) < DARK for block in samples.blocks())
 
 
 def _check_relearning(settings: Settings, tasks: Sequence[Task]) -> None:
@@ -260,55 +298,96 @@ def _check_relearning(settings: Settings, tasks: Sequence[Task]) -> None:
                 )
 
 
-def _restored(
-    request: Request,
-    settings: Settings,
-    device: torch.device,
-    ranks: Ranks,
-    stored: Checkpoint,
-    resumes: bool,
+def _resumed(
+    request: Request, settings: Settings, device: torch.device, ranks: Ranks, stored: Checkpoint
 ) -> Experiment:
-    config, record = settings.config, Record(**stored["record"])
-    del record.class_names[sum(stored["learner"]["plans"][-1][0]) :]
-    like = Form.restored(stored["learner"]["example"], stored["stages"][-1])
-    dataset = sources.load(config, request.data, like)
-    if resumes:
-        wanted = stages.moved(stored["stages"], dataset, config)
-    else:
-        given = "tasks" in with_preset(request.options)
-        wanted = continuing.extended(
-            stored["stages"],
-            record.class_names,
-            dataset,
-            config,
-            tasks_given=given,
-            refusal=why_no_relearning(settings),
-        )
-    loaded, tasks = stages.load(wanted, dataset, config, device, forgiving=not resumes)
-    if resumes:
-        stages.check_names(tasks, record.classes)
+    record, dataset = _record_and_data(request, settings, stored)
+    wanted = stages.moved(stored["stages"], dataset, settings.config)
+    loaded, tasks = stages.load(wanted, dataset, settings.config, device)
+    stages.check_names(tasks, record.classes)
     state = checkpoint.on_device(stored["learner"], device)
     learner = Learner.restore(settings, state, request.model, ranks)
-    options = stored["options"]
-    if not resumes:
-        added = tasks[-len(loaded[-1]["plan"]) :]
-        _check_relearning(settings, added)
-        if len(loaded) < len(wanted):  # Some data is gone.
-            record = Record(record.classes, class_names=record.class_names)
-        record.add_tasks(added)
-        record.ahead, record.continues = {}, str(request.continue_from)
-        if config.method == "joint" and tasks[0].index:
-            raise InputError("joint trains on the data of all tasks, and some is not at hand")
-        learner.extend(plan_of(added, learner.plans[-1]))
-        options = resuming.stored_options(settings, learner.settings)
-    experiment = Experiment(learner, tasks, record)
-    experiment.origin = {
-        "options": options,
-        "model_source": stored["model_source"],
-        "stages": loaded,
-    }
-    experiment.go_to(stored["position"])
-    if (before := len(stored["position"]["generators"])) != ranks.count and resumes:
+    if (before := len(stored["position"]["generators"])) != ranks.count:
         message = f"the run began on {before} ranks: on {ranks.count}, its rounding will differ"
         warnings.warn(message, Notice, stacklevel=2)
+    return _placed(Experiment(learner, tasks, record), stored | {"stages": loaded})
+
+
+def _continued(
+    request: Request, settings: Settings, device: torch.device, ranks: Ranks, stored: Checkpoint
+) -> Experiment:
+    record, dataset = _record_and_data(request, settings, stored)
+    config, given = settings.config, "tasks" in with_preset(request.options)
+    review = corrections.review(stored["stages"], record.class_names, dataset, config)
+    wanted = _with_what_is_new(review, settings, tasks_given=given)
+    if wanted is None:
+        loaded, tasks = relearning.load(review, device, tasks_given=given)
+        notify(f"{review.changes or 'a class has another name'}, so all classes are learned again")
+        added, record, stored = tasks, Record([]), stored | {"calibration": None}
+    else:
+        loaded, tasks = stages.load(wanted, dataset, config, device, forgiving=True)
+        added = tasks[-len(loaded[-1]["plan"]) :]
+        record.rename(review.names)
+        if len(loaded) < len(wanted):  # Some data is gone.
+            record = Record(record.classes, class_names=record.class_names)
+    _check_relearning(settings, added)
+    if config.method == "joint" and tasks[0].index:
+        raise InputError("joint trains on the data of all tasks, and some is not at hand")
+    record.add_tasks(added)
+    record.ahead, record.continues = {}, str(request.continue_from)
+    state = checkpoint.on_device(stored["learner"], device)
+    learner = Learner.restore(settings, state, request.model, ranks)
+    if wanted is None:
+        learner.start_over(plan_of(added))
+    else:
+        learner.extend(plan_of(added, learner.plans[-1]))
+    options = resuming.stored_options(settings, learner.settings)
+    now = stored | {"options": options, "stages": loaded}
+    return _placed(Experiment(learner, tasks, record), now)
+
+
+def _with_what_is_new(
+    review: corrections.Review, settings: Settings, *, tasks_given: bool
+) -> list[stages.Stage] | None:
+    """The stages with one more, or None if the method must learn all of the data again."""
+    config, can_forget = settings.config, "forget" in vars(settings.strategy)
+    can_forget &= issubclass(settings.strategy, FrozenFeatures) and not settings.plugins
+    if review.changes and not can_forget:
+        raise InputError(
+            f"{review.changes}, and {config.method} cannot unlearn them. Start a new run on the "
+            "corrected data, without --continue-from, or else undo the changes. Under ncm, slda, "
+            "fecam and ranpac, a run can take corrections"
+        )
+    if review.changes:
+        return None
+    try:
+        return continuing.extended(
+            review.stages,
+            review.names,
+            review.sources[-1].dataset,
+            config,
+            tasks_given=tasks_given,
+            refusal=why_no_relearning(settings),
+        )
+    except continuing.NothingNew:
+        if review.renames and can_forget:
+            return None
+        raise
+
+
+def _record_and_data(
+    request: Request, settings: Settings, stored: Checkpoint
+) -> tuple[Record, Dataset]:
+    record = Record(**stored["record"])
+    del record.class_names[sum(stored["learner"]["plans"][-1][0]) :]
+    like = Form.restored(stored["learner"]["example"], stored["stages"][-1])
+    return record, sources.load(settings.config, request.data, like)
+
+
+def _placed(experiment: Experiment, stored: Checkpoint) -> Experiment:
+    """The experiment, where the checkpoint left off."""
+    kept = "options", "model_source", "stages", "calibration"
+    experiment.origin = {key: stored.get(key) for key in kept}
+    experiment.origin["model_description"] = experiment.settings.described
+    experiment.go_to(stored["position"])
     return experiment

@@ -9,7 +9,7 @@ from typing import Any
 from cltrain.config import sweep
 from cltrain.errors import DivergedError, InputError
 from cltrain.strategy.registry import class_name
-from cltrain.strategy.resolving import resolve
+from cltrain.strategy.suiting import resolve
 from cltrain.sweeping import pool, study
 
 
@@ -63,10 +63,12 @@ def main(
 
 def _run_one(options: dict[str, Any], folder: Path, manner: _Manner) -> int:
     from cltrain import runner
+    from cltrain.engine import heap
     from cltrain.output import display
 
     try:
-        outcome = runner.execute(runner.Request(options, folder, **vars(manner)), progress=True)
+        with heap.owning_process():
+            outcome = runner.execute(runner.Request(options, folder, **vars(manner)), progress=True)
     except DivergedError as error:
         display.show_results(error.results, folder)
         raise

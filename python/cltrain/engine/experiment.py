@@ -24,6 +24,7 @@ from cltrain.engine.record import Record
 from cltrain.engine.signals import Deferred
 from cltrain.engine.watch import Watch
 from cltrain.errors import DivergedError, NearChance
+from cltrain.evaluation import calibration
 from cltrain.evaluation.accuracy import Scorer, evaluate_ahead
 from cltrain.evaluation.analysis import Analysis
 from cltrain.evaluation.anytime import Anytime
@@ -104,6 +105,11 @@ class Experiment:
         """The tasks that have been trained and scored."""
         return self.tasks[: len(self.record.accuracy["class_il"])]
 
+    @property
+    def logged_steps(self) -> int:
+        """Where the run stands on the axis of its logs."""
+        return self.stepper.steps + self.record.idle_tasks
+
     def position(self, order: Tensor) -> dict[str, Any]:
         """Where the run stands, for a checkpoint. `order` is the state of the shuffle."""
         states = map(
@@ -136,7 +142,7 @@ class Experiment:
             Deferred(enabled=out is not None) as signals,
             ck.record_backends() as backends,
             display.progress_bar(shown=progress and self.ranks.writes) as bar,
-            loggers.opened(logs_to, self.settings, self.stepper.steps) as logs,
+            loggers.opened(logs_to, self.settings, self.logged_steps) as logs,
         ):
             watch = watching(self, out, signals, backends, bar, logs)
             for task in self.tasks[len(self.learned) :]:
@@ -151,6 +157,8 @@ class Experiment:
             outcome["state_bytes"] = checkpoint.size_of(self.learner.state_dict())
             if self.analysis is not None:
                 outcome["analysis"] = self.analysis.report()
+            if out is not None and watch.has_trained:
+                self._calibrate()
             outcome = watch.finish(outcome)
         classes, pretrained = self.strategy.past_classes, is_pretrained(outcome["config"])
         if self.ranks.writes and (
@@ -163,14 +171,22 @@ class Experiment:
         config, record = self.settings.config, self.record
         if record.ahead and len(record.ahead["accuracy_before"]) == task.index:
             record.ahead["accuracy_before"] += self._accuracies_ahead([task])
+        steps_before = self.stepper.steps - (self.steps_in_task or 0)
         with watch.training(task):
             training.train_task(self.stepper, task, config, self.order, watch, self.steps_in_task)
         self.steps_in_task = None
+        record.idle_tasks += self.stepper.steps == steps_before
         if self.analysis is not None:
             self.analysis.end_task(task)
         with self._scoring():
             record.score(self.scorer, [*self.learned, task])
         watch.scored()
+
+    def _calibrate(self) -> None:
+        earlier, batch_size = self.origin.get("calibration"), self.scorer.batch_size
+        with self._scoring():
+            found = calibration.fit(self.strategy, self.tasks, batch_size, earlier)
+        self.origin["calibration"] = found
 
     def _accuracies_ahead(self, tasks: list[Task]) -> list[dict[str, float]]:
         with self._scoring():
@@ -208,6 +224,8 @@ class Experiment:
                 "eager": record.eager,
             },
         }
+        if revision := (self.settings.described or {}).get("revision"):
+            contents["environment"]["model_revision"] = revision
         if self.settings.config.shots and not first:
             contents["summary"] |= results.base_and_new(record.accuracy, contents["test_samples"])
         if record.continues is not None:

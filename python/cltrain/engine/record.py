@@ -41,6 +41,8 @@ class Record:
     """The name of each class, by its label."""
     anytime: dict[str, Any] = field(default_factory=dict)
     """Under --eval-every, the state of `Anytime`."""
+    idle_tasks: int = 0
+    """How many tasks took no step. The logs count each as one, so that their points lie apart."""
 
     def __post_init__(self) -> None:
         # An older checkpoint lacks these names. Past its last class, they repeat.
@@ -50,7 +52,13 @@ class Record:
         """Notes the classes of tasks that are still to be learned."""
         for task in tasks:
             self.classes.append(task.names)
-            self.class_names += task.names[len(task.names) - len(task.new_classes) :]
+            self.class_names += task.new_names
+
+    def rename(self, names: list[str]) -> None:
+        """Gives the classes these names."""
+        renamed = dict(zip(self.class_names, names, strict=True))
+        self.classes = [[renamed[name] for name in task] for task in self.classes]
+        self.class_names = list(names)
 
     def note_failures(self, lines: Iterable[str]) -> None:
         self.kernel_failures = list(dict.fromkeys([*self.kernel_failures, *lines]))
