@@ -2,6 +2,7 @@
 # Prototype-based One-Versus-All (arXiv 2311.15414): prompt methods on a ViT-B/16.
 # Each sample is classified alone, so KOPPA's row is not expected to reach the paper's figures.
 seeds: [0, 1, 2]
+method.warm-start: false
 sweep:
   - preset: cifar100-koppa
     method: &methods [l2p, dualprompt, coda, hide, koppa]

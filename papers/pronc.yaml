@@ -2,9 +2,11 @@
 # replay methods, with two buffers. All methods take ProNC's recipe for each data set.
 seeds: [0, 1, 2]
 sweep:
-  - preset: [cifar100-pronc-200, tiny-imagenet-pronc-200]
-    buffer-size: [200, 500]
-    method: [er, icarl, gem, der, derpp, co2l, csrel, nct, pronc]
+  - preset: &data [cifar100-pronc-200, tiny-imagenet-pronc-200]
+    buffer-size: &buffers [200, 500]
+    method: [er, icarl, gem, der, derpp, co2l, csrel]
+  - {preset: *data, buffer-size: *buffers, method: nct, method.align: 18, method.distill: 170}
+  - {preset: *data, buffer-size: *buffers, method: pronc}
 table.columns: buffer-size
 table.metrics: [class-il, task-il]
 names:

@@ -18,9 +18,10 @@ def plugged(base: Options, **options: Any) -> Options:
 
 
 EARLY: Options = {"features": "before-relu"}
+LATE: Options = {"features": "head-input"}
 CANDIDATES = [
     *(method("er", lr) for lr in (0.01, 0.03, 0.1)),
-    *(method("pronc", align=a, distill=d) for a, d in ((5, 5), (5, 50), (18, 170))),
+    *(method("pronc", align=a, distill=d, **LATE) for a, d in ((5, 5), (5, 50), (18, 170))),
     *(
         method("pronc", align=a, distill=d, **EARLY)
         for a, d in ((5, 50), (18, 170), (60, 170), (60, 600))
@@ -49,7 +50,7 @@ ROWS = {
     "ProNC, no distillation": method("pronc", **TUNED | {"distill": 0}),
     "ProNC, fixed ETF": method("pronc", **TUNED, etf="fixed"),
     "ProNC, linear classifier": method("pronc", **TUNED, classifier="linear"),
-    "ProNC, the paper's weights and features": method("pronc", align=18, distill=170),
+    "ProNC, the paper's weights and features": method("pronc", align=18, distill=170, **LATE),
 }
 
 

@@ -15,6 +15,7 @@ _TINY_IMAGENET = _RESNET | {"dataset": "tiny-imagenet", "tasks": 10, "epochs": 1
 _TINY_IMAGENET |= {"mean": (0.4802, 0.4480, 0.3975), "std": (0.2770, 0.2691, 0.2821)}
 _TINY_IMAGENET |= {"crop_padding": 4}
 # ProNC's paper.
+_PRONC: dict[str, Any] = {"align": 18, "distill": 170, "features": "head-input"}
 _TINY_DECAYED = _TINY_IMAGENET | {"milestones": (45, 75, 95)}
 # PyCIL's recipe, for 10 tasks. --base-classes and --increment give its other splits.
 _PYCIL = _CIFAR100_STATISTICS | {
@@ -33,6 +34,8 @@ _PYCIL = _CIFAR100_STATISTICS | {
     "first_milestones": (60, 120, 170),
     "first_weight_decay": 5e-4,
 }
+# Its BiC trains the first task as it does the others.
+_PYCIL_BIC = {key: value for key, value in _PYCIL.items() if not key.startswith("first_")}
 _IN21K = {"model": "vit_base_patch16_224.augreg_in21k"}
 _VIT = {
     "model": "vit_base_patch16_224.augreg_in21k_ft_in1k",
@@ -40,6 +43,7 @@ _VIT = {
     "batch_size": 128,
     "augment_policy": "resized-crop",
     "standardize": False,
+    "crop_share": 1.0,
 }
 _VIT_DATA = {
     "cifar100": _VIT | {"dataset": "cifar100", "epochs": 20},
@@ -91,9 +95,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     "permuted-mnist-ewc": _DOMAINS | {"scenario": "permuted"} | _method("ewc", 0, strength=0.7),
     "rotated-mnist-ewc": _DOMAINS | {"scenario": "rotated"} | _method("ewc", 0, strength=0.7),
     "mnist-icarl-500": _mnist(0.1, 10) | _method("icarl", 500),
-    "cifar100-pronc-200": _CIFAR100 | _method("pronc", 200, align=18, distill=170),
-    "tiny-imagenet-pronc-200": _TINY_DECAYED | _method("pronc", 200, align=20, distill=165),
-    "cifar100-pronc-0": _CIFAR100 | _method("pronc", 0, align=18, distill=170),
+    "cifar100-pronc-200": _CIFAR100 | _method("pronc", 200, **_PRONC),
+    "tiny-imagenet-pronc-200": _TINY_DECAYED
+    | _method("pronc", 200, **_PRONC | {"align": 20, "distill": 165}),
+    "cifar100-pronc-0": _CIFAR100 | _method("pronc", 0, **_PRONC),
     "cifar100-nct-200": _CIFAR100 | _method("nct", 200, align=18, distill=170),
     "cifar100-nct-original-200": _CIFAR100
     | _method("nct", 200, align=10, distill=50, projector=512, backbone_rate=0.005)
@@ -104,7 +109,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     | {"milestone_factor": 0.2}
     | _method("derpp", 500, alpha=0.3, beta=0.5),
     **{
-        f"{data}-{name}": options | _PROMPTS | _method(name, 0)
+        f"{data}-{name}": options | _PROMPTS | _method(name, 0, warm_start=False)
         for data, options in _VIT_DATA.items()
         for name in ("l2p", "dualprompt", "coda", "koppa")
     },
@@ -119,16 +124,17 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cifar100-slca": _VIT_DATA["cifar100"]
     | _IN21K
     | _SGD
-    | {"milestones": (18,)}
-    | _method("slca", 0),
+    | _CIFAR100_STATISTICS
+    | {"milestones": (18,), "standardize": True, "crop_share": 0.875, "clip_norm": None}
+    | _method("slca", 0, warm_start=False),
     "cifar100-inflora": _VIT_DATA["cifar100"]
     | _IN21K
-    | {"optimizer": "adam", "lr": 5e-4}
-    | _method("inflora", 0),
+    | {"optimizer": "adam", "lr": 5e-4, "schedule": "quarter-cosine"}
+    | _method("inflora", 0, warm_start=False),
     "cifar100-icarl-2000": _PYCIL | {"milestones": (80, 120)} | _method("icarl", 2000),
-    "cifar100-wa-2000": _PYCIL | _method("wa", 2000),
-    "cifar100-bic-2000": _PYCIL | _method("bic", 2000),
-    "mnist-si": _mnist(0.1, 10) | _method("si", 0, strength=1, damping=0.9),
+    "cifar100-wa-2000": _PYCIL | _method("wa", 2000, only_shrinks=False),
+    "cifar100-bic-2000": _PYCIL_BIC | _method("bic", 2000),
+    "mnist-si": _mnist(0.1, 10) | _method("si", 0, strength=1, damping=0.9, stable=False),
     "mnist-gdumb-500": _SPLIT_MNIST
     | {"epochs": 128, "batch_size": 16, "lr": 0.05, "momentum": 0.9}
     | _method("gdumb", 500),
@@ -139,5 +145,5 @@ PRESETS: dict[str, dict[str, Any]] = {
     # Not the paper's: what won on a validation split.
     "cifar100-koppa-plus": _VIT_DATA["cifar100"]
     | _PROMPTS
-    | _method("koppa", 0, router="none", calibration="statistics"),
+    | _method("koppa", 0, router="none", calibration="statistics", warm_start=False),
 }

@@ -1,12 +1,21 @@
 """The defaults that differ for a pretrained model. docs/accuracy.md has their measurements."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from cltrain.config.options import BUILT_IN_MODELS, INCIDENTAL
+from cltrain.config import fields
+from cltrain.config.options import BUILT_IN_MODELS, INCIDENTAL, Config
 
 METHOD = "ncm"
+VIT = "facebook/dinov2-small"
+"""The model of a method that works only on a pretrained ViT."""
 BACKBONE_LR = 1e-5
+REFRESH_TEMPERATURE = 1e-6
+# The built-in sample has 28 pixels a side. At the ViT's own 224, a CPU would take hours.
+_SAMPLE_SIDE = 56
+OFF_IN_OLDER_RUNS = {"off in older runs": True}
+"""The metadata of a method's switch that is on by default, and that a stored run may lack."""
 # A run that names only these leaves the way of learning to us.
 _OF_DATA_AND_MODEL = INCIDENTAL | {
     *("model", "weights", "image_size", "standardize", "freeze", "seed", "validation"),
@@ -29,13 +38,49 @@ def with_default_method(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def defaults(given: Mapping[str, Any], strategy: Any) -> dict[str, Any]:
+    """The defaults that depend on the other options."""
+    if _is_stored_run(given):
+        switches = (
+            f for f in dataclasses.fields(strategy.Options) if f.metadata == OFF_IN_OLDER_RUNS
+        )
+        return {f"method.{switch.name}": False for switch in switches}
+    values = {"model": strategy.defaults.get("model", Config.model)} | dict(given)
+    if not is_pretrained(values):
+        return {}
+    chosen = _protecting_weights(values, strategy) | _gentle_refresh(values, strategy)
+    if "model" not in given and given.get("dataset", Config.dataset) == Config.dataset:
+        chosen["image_size"] = _SAMPLE_SIDE
+    return chosen
+
+
+def _is_stored_run(given: Mapping[str, Any]) -> bool:
+    """A stored run names every option of the run, and those that its method had."""
+    return vars(Config()).keys() <= given.keys() and any(k.startswith("method.") for k in given)
+
+
+def _gentle_refresh(given: Mapping[str, Any], strategy: Any) -> dict[str, Any]:
+    """The usual ascent and noise of refresh learning are as large as pretrained weights."""
+    is_off = str(given.get("refresh")).strip().lower() == "none"
+    if is_off or str(given.get("refresh.preset", "paper")).strip().lower() != "paper":
+        return {}
+    chosen = {"refresh.temperature": REFRESH_TEMPERATURE}
+    if not (strategy.own_head or given.get("lora") or _is_frozen(given)):
+        chosen["refresh.lr"] = given.get("backbone_lr") or given.get("lr") or BACKBONE_LR
+    return chosen
+
+
+def _is_frozen(given: Mapping[str, Any]) -> bool:
+    return fields.converted(Config, {"freeze": given.get("freeze", False)})["freeze"]
+
+
+def _protecting_weights(given: Mapping[str, Any], strategy: Any) -> dict[str, Any]:
     """The defaults that protect pretrained weights. A run that names its --lr gets none."""
-    if not is_pretrained(given) or "lr" in given or strategy.own_head:
+    if "lr" in given or strategy.own_head:
         return {}
     chosen: dict[str, Any] = {}
     if hasattr(strategy.Options, "train_first") and not given.keys() & {"epochs", "steps", "lora"}:
         chosen["method.train_first"] = False
     sets_own_rate = "backbone_lr" in strategy.defaults or given.get("method.adapter")
-    if not (sets_own_rate or given.keys() & {"freeze", "lora"}):
+    if not (sets_own_rate or given.get("lora") or _is_frozen(given)):
         chosen["backbone_lr"] = BACKBONE_LR
     return chosen

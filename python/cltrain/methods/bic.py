@@ -35,6 +35,7 @@ class BiC(DistilsWithExemplars):
         """For each class, its task's α and β."""
 
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
+        super().begin_task(task, optimizer)
         none = torch.tensor([[1.0], [0.0]], device=self.device).expand(2, len(task.new_classes))
         self.corrections = torch.cat([self.corrections, none], 1)
 

@@ -11,6 +11,7 @@ from cltrain.config.fields import Count, Even
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError
 from cltrain.methods.prompt.base import PromptStrategy
+from cltrain.methods.shared.head_rows import StartOptions
 from cltrain.strategy.context import StrategyContext
 
 
@@ -21,7 +22,7 @@ class CODAPrompt(PromptStrategy):
     """
 
     @dataclass(frozen=True)
-    class Options:
+    class Options(StartOptions):
         components: Count = 100
         """Components in a layer's pool, split evenly over the tasks."""
         length: Even = 8

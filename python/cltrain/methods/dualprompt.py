@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 
 from cltrain.config.fields import Count, Even, Size, Weight
 from cltrain.data.tasks import Task
 from cltrain.methods.prompt.base import PromptStrategy, key_term
+from cltrain.methods.shared.head_rows import StartOptions
 from cltrain.models.prompted import DualPool
 from cltrain.strategy.context import StrategyContext
 from cltrain.strategy.terms import LossTerm
@@ -20,7 +22,7 @@ class DualPrompt(PromptStrategy):
     """
 
     @dataclass(frozen=True)
-    class Options:
+    class Options(StartOptions):
         shared_layers: Size = 2
         """The first blocks, which get the shared prompt."""
         shared_length: Even = 6
@@ -44,6 +46,9 @@ class DualPrompt(PromptStrategy):
             lambda width: DualPool(width, tasks, shared, per_task),
         )
         self.pool = cast(DualPool, self.model.pool)
+        if options.warm_start:  # Prompts between 0 and 1 spoil the features before any training.
+            for prompts in (self.pool.shared, self.pool.own):
+                prompts.detach().sub_(0.5).mul_(0.1)
 
     def terms(self) -> list[LossTerm]:
         return [key_term(self.pool, self.options.key_weight)]
@@ -51,8 +56,14 @@ class DualPrompt(PromptStrategy):
     def extend_tasks(self, optimizer: torch.optim.Optimizer) -> None:
         self.pool.extend_tasks(self.context.tasks)
 
+    @torch.no_grad()
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
         self.pool.task = task.index
+        if self.options.warm_start:
+            # With prompts that start alike, a sample that takes the wrong one loses little.
+            self.pool.own[task.index] = self.pool.own[max(0, task.index - 1)]
+            key, mean = self.pool.keys[task.index], F.normalize(self.queries(task.train)).mean(0)
+            key.copy_(key.norm() * F.normalize(mean, dim=0))
         super().begin_task(task, optimizer)
 
     def state_dict(self) -> dict[str, Any]:

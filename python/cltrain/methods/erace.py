@@ -1,12 +1,13 @@
 """ER-ACE (Caccia et al., 2022)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from cltrain.config.fields import Weight
+from cltrain.config.pretrained import OFF_IN_OLDER_RUNS
 from cltrain.data.tasks import Task
 from cltrain.methods.shared import cosine_head
 from cltrain.models.network import Outputs
@@ -20,14 +21,16 @@ from cltrain.strategy.terms import Batch, LossTerm
 class ERACE(Strategy):
     """Replay with an asymmetric cross-entropy.
 
-    After the first task, the new samples' softmax leaves out the classes that their batch lacks, so
-    it pushes none of them down. The replayed samples' softmax has all classes.
+    The new samples' softmax leaves out the classes that their batch lacks, so it pushes none of
+    them down. The replayed samples' softmax has all classes.
     """
 
     @dataclass(frozen=True)
     class Options:
         cosine_scale: Weight = 10.0
         """The logits are this times the cosines with the head's rows. 0 keeps the model's own."""
+        from_start: bool = field(default=True, metadata=OFF_IN_OLDER_RUNS)
+        """Mask and replay in the first task too, as the authors do and Mammoth does not."""
 
     name = "erace"
     stores = True
@@ -56,8 +59,13 @@ class ERACE(Strategy):
         absent = (classes != step.stored.labels[:, None]).all(0)
         return step.with_each_batch(drawn=[absent] * len(step.batches))
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether this task masks and replays."""
+        return self.options.from_start or self.tasks_done > 0
+
     def main_term(self) -> LossTerm:
-        return LossTerm(self.among_present_classes) if self.tasks_done else super().main_term()
+        return LossTerm(self.among_present_classes) if self.has_begun else super().main_term()
 
     def among_present_classes(self, batch: Batch, outputs: Outputs) -> Tensor:
         """The cross-entropy without the classes that the batch lacks."""
@@ -65,4 +73,4 @@ class ERACE(Strategy):
         return self.label_loss.loss(batch.labels, outputs.logits.masked_fill(absent, -torch.inf))
 
     def terms(self) -> list[LossTerm]:
-        return [losses.from_targets(self.label_loss, self.memory.labels)] if self.tasks_done else []
+        return [losses.from_targets(self.label_loss, self.memory.labels)] if self.has_begun else []

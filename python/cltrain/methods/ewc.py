@@ -6,25 +6,26 @@ from typing import Any
 from torch import Tensor
 
 import clkernels as ck
+from clkernels.objective.implicit import ImplicitPenalty, Rates
 from cltrain.config.fields import Weight
 from cltrain.config.options import FisherKind, FisherOptions
 from cltrain.data.tasks import Task
-from cltrain.strategy.base import Strategy
+from cltrain.methods.shared.penalised import Penalised
 from cltrain.strategy.context import StrategyContext
 from cltrain.strategy.fisher import fisher_batches
 from cltrain.strategy.step import Step
 
 
-class OnlineEWC(Strategy):
+class OnlineEWC(Penalised):
     """Online elastic weight consolidation.
 
     Each weight is held near its old value, as firmly as its Fisher on the past tasks says.
     """
 
     @dataclass(frozen=True)
-    class Options(FisherOptions):
+    class Options(Penalised.Options, FisherOptions):
         fisher_kind: FisherKind = "weighted"
-        strength: Weight = 1.0
+        strength: Weight = 1000.0
         """Weight of the Fisher-weighted squared distance to the old weights."""
 
     name = "ewc"
@@ -41,11 +42,15 @@ class OnlineEWC(Strategy):
             bf16_products=options.bf16_products,
             group=self.ranks.group,
         )
+        self.prepare_penalty({})
+
+    def prepare_penalty(self, rates: Rates) -> None:
+        self._implicit = ImplicitPenalty(self.penalty, self.options.strength, rates)
 
     def adjust_gradients(self, step: Step, scale: float | Tensor) -> Tensor | None:
         if not self.tasks_done:
             return None
-        return self.penalty.add_to_grads_(scale * self.options.strength) / scale
+        return self._implicit.add_to_grads_(scale) / scale
 
     def end_task(self, task: Task) -> None:
         generator = self.context.generator
@@ -56,7 +61,8 @@ class OnlineEWC(Strategy):
         return self.penalty.coverage()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"penalty": self.penalty.state_dict()}
+        return super().state_dict() | {"penalty": self.penalty.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.penalty.load_state_dict(state["penalty"])
+        super().load_state_dict(state)

@@ -14,6 +14,7 @@ from cltrain.config.fields import Count, Even, Fraction, Positive, Size, Weight
 from cltrain.data.tasks import Task
 from cltrain.methods.prompt.base import PromptStrategy
 from cltrain.methods.shared.fitting import balanced_rows, fit
+from cltrain.methods.shared.head_rows import StartOptions
 from cltrain.models.network import Outputs
 from cltrain.strategy.context import StrategyContext
 from cltrain.strategy.terms import Batch, LossTerm
@@ -29,7 +30,7 @@ class HiDePrompt(PromptStrategy):
     """
 
     @dataclass(frozen=True)
-    class Options:
+    class Options(StartOptions):
         layers: Count = 5
         """The first blocks, which get the prompt."""
         length: Even = 10

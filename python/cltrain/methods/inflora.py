@@ -11,8 +11,10 @@ from torch import Tensor
 
 import clkernels as ck
 from cltrain.config.fields import Count, Share
+from cltrain.config.pretrained import VIT
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError
+from cltrain.methods.shared import head_rows
 from cltrain.models.vit_adapters import LowRankKeysAndValues, blocks_of
 from cltrain.strategy.base import FEATURE_BATCH, Strategy
 from cltrain.strategy.context import StrategyContext
@@ -26,7 +28,7 @@ class InfLoRA(Strategy):
     """
 
     @dataclass(frozen=True)
-    class Options:
+    class Options(head_rows.StartOptions):
         rank: Count = 10
         """The rank of each task's adapters."""
         energy: Share = 0.95
@@ -36,7 +38,13 @@ class InfLoRA(Strategy):
     accepts = ()
     own_head = True
     relearns_classes = False
-    defaults = {"optimizer": "adam", "lr": 5e-4, "schedule": "cosine", "heads": "per-task"}
+    defaults = {
+        "model": VIT,
+        "optimizer": "adam",
+        "lr": 5e-4,
+        "schedule": "cosine",
+        "heads": "per-task",
+    }
     ops = ("project_keys",)
 
     def __init__(self, context: StrategyContext, options: Options) -> None:
@@ -80,6 +88,8 @@ class InfLoRA(Strategy):
             rows = ck.project_keys(rows[: self.options.rank].to(basis), basis)
             is_free = rows.norm(dim=1, keepdim=True) > 0.1
             layer.down.copy_(F.normalize(rows) * is_free / 3**0.5)
+        if self.options.warm_start:
+            head_rows.set_to_means(self.network.linear_head(), task, self.features(task.train))
 
     def end_task(self, task: Task) -> None:
         for layer in self.layers:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from cltrain.config.fields import Count, Even, Weight
 from cltrain.errors import InputError
 from cltrain.methods.prompt.base import PromptStrategy, key_term
+from cltrain.methods.shared.head_rows import StartOptions
 from cltrain.models.prompted import BestKeysPool
 from cltrain.strategy.context import StrategyContext
 from cltrain.strategy.terms import LossTerm
@@ -17,7 +18,7 @@ class L2P(PromptStrategy):
     """
 
     @dataclass(frozen=True)
-    class Options:
+    class Options(StartOptions):
         components: Count = 30
         """Prompts in the pool."""
         length: Even = 20

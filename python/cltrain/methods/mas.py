@@ -17,9 +17,9 @@ class MAS(Anchored):
     """
 
     @dataclass(frozen=True)
-    class Options:
-        strength: Weight = 1.0
-        """Weight of the penalty."""
+    class Options(Anchored.Options):
+        strength: Weight = 0.1
+        """Weight of the penalty. The authors' 1 goes with a learning rate of 0.0008."""
         samples: Count = 512
         """Samples of a task that estimate its importance. Each takes a pass of its own."""
 

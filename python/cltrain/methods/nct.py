@@ -30,8 +30,7 @@ class NCT(HerdingStrategy):
 
     @dataclass(frozen=True)
     class Options(ETFOptions):
-        align: Weight = 60.0
-        distill: Weight = 600.0
+        distill: Weight = 50.0
         projector: Size = 0
         """The width of a projector whose outputs are aligned, or 0. The original has 512."""
         distill_old_only: bool = False

@@ -1,7 +1,7 @@
 """Prototype-sample relation distillation (Asadi et al., 2023)."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cltrain.config.fields import Positive, Weight
+from cltrain.config.pretrained import OFF_IN_OLDER_RUNS
 from cltrain.data.tasks import Task
-from cltrain.methods.shared import cosine_head
+from cltrain.methods.shared import cosine_head, head_rows
 from cltrain.methods.shared.contrastive import Contrastive
 from cltrain.models.network import Network, Outputs
 from cltrain.strategy.terms import Batch, LossTerm, two_views
@@ -33,6 +34,8 @@ class PRD(Contrastive):
         """Weight of the distillation of the old prototypes' scores."""
         softmax_over: Literal["classes", "samples"] = "classes"
         """classes is each old task's, as in the authors' code. samples is as in the paper."""
+        end_at_means: bool = field(default=True, metadata=OFF_IN_OLDER_RUNS)
+        """After a task, set its prototypes to their classes' means, which the pull nears slowly."""
 
     name = "prd"
     needs_teacher = True
@@ -77,6 +80,10 @@ class PRD(Contrastive):
             end for end in itertools.accumulate(self.context.task_sizes) if end < self.past_classes
         ]
         return torch.cat([part.log_softmax(1) for part in scores.tensor_split(ends, 1)], 1)
+
+    def end_task(self, task: Task) -> None:
+        if self.options.end_at_means:
+            head_rows.set_to_means(self.network.linear_head(), task, self.features(task.train))
 
     def task_loss(self, outputs: Outputs, labels: Tensor) -> Tensor:
         return self.label_loss.loss(labels, cosine_head.cosines(self.network, outputs.features))

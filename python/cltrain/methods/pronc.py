@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cltrain.data.tasks import Task
-from cltrain.methods.shared.etf import ETFOptions, check_width, etf_term, make_head
+from cltrain.methods.shared.etf import ETFOptions, Features, check_width, etf_term, make_head
 from cltrain.methods.shared.exemplars import ExemplarStrategy
 from cltrain.strategy.base import Strategy
 from cltrain.strategy.context import StrategyContext
@@ -23,6 +23,7 @@ class ProNCPlugin(Plugin):
 
     @dataclass(frozen=True)
     class Options(ETFOptions):
+        features: Features = "auto"
         etf: Literal["progressive", "fixed"] = "progressive"
         """progressive, or fixed for one random ETF of all classes."""
         classifier: Literal["etf", "linear"] = "etf"

@@ -20,8 +20,8 @@ class SI(Anchored):
     """
 
     @dataclass(frozen=True)
-    class Options:
-        strength: Weight = 1.0
+    class Options(Anchored.Options):
+        strength: Weight = 1000.0
         """Weight of the penalty."""
         damping: Positive = 0.9
         """Added to the square of each weight's change over a task."""
@@ -42,6 +42,7 @@ class SI(Anchored):
         self._start_path()
 
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
+        super().begin_task(task, optimizer)
         self._start_path()
 
     def adjust_gradients(self, step: Step, scale: float | Tensor) -> Tensor | None:
@@ -65,6 +66,8 @@ class SI(Anchored):
             self.importance, self.path, weights, self.anchors, strict=True
         ):
             total += path / ((now - old).square() + self.options.damping)
+            if self.options.stable:  # A negative importance drives its weight away without bound.
+                total.clamp_(min=0)
         self.anchors = weights
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """SLCA (Zhang et al., 2023)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,12 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cltrain.config.fields import Positive, Size, Weight
+from cltrain.config.pretrained import OFF_IN_OLDER_RUNS
 from cltrain.data.tasks import Task
+from cltrain.methods.shared import head_rows
 from cltrain.methods.shared.fitting import fit
 from cltrain.methods.shared.moments import ClassMoments
 from cltrain.models.network import Outputs
 from cltrain.strategy.base import Strategy
 from cltrain.strategy.context import StrategyContext
+from cltrain.strategy.step import Step
 
 _DRAWS = 256
 
@@ -27,28 +30,47 @@ class SLCA(Strategy):
     """
 
     @dataclass(frozen=True)
-    class Options:
+    class Options(head_rows.StartOptions):
         backbone_factor: Weight = 0.01
         """The backbone's learning rate, as a multiple of the head's."""
         align_epochs: Size = 5
         """Passes over 256 draws of each class that refit the head."""
         align_lr: Positive = 0.01
         """The learning rate of that fit."""
+        freeze_old_rows: bool = field(default=True, metadata=OFF_IN_OLDER_RUNS)
+        """Keep momentum and weight decay from moving the head's rows for earlier tasks."""
 
     name = "slca"
     accepts = ()
     has_class_state = True
     relearns_classes = False
-    defaults = {"heads": "per-task", "lr": 0.01, "backbone_lr": None}
+    defaults = {"heads": "per-task", "lr": 0.01, "backbone_lr": None, "clip_norm": 1.0}
 
     def __init__(self, context: StrategyContext, options: Options) -> None:
         super().__init__(context, options)
         self.moments = ClassMoments.empty(self.network.use_features(), self.device)
         self.aligned: list[Tensor] = []
         """The refitted weight and bias."""
+        self._note_old_rows()
+
+    def _note_old_rows(self) -> None:
+        params = self.network.linear_head().parameters() if self.options.freeze_old_rows else ()
+        self._old_rows = [param.detach()[: self.past_classes].clone() for param in params]
+
+    def record(self, step: Step, logits: Tensor) -> None:
+        super().record(step, logits)
+        for param, rows in zip(
+            self.network.linear_head().parameters(), self._old_rows, strict=False
+        ):
+            param.detach()[: len(rows)] = rows
 
     def rate_factors(self) -> list[tuple[Sequence[Tensor], float]]:
         return [(self.network.backbone_parameters(), self.options.backbone_factor)]
+
+    def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
+        self._note_old_rows()
+        if self.options.warm_start:
+            head_rows.set_to_means(self.network.linear_head(), task, self.features(task.train))
 
     def end_task(self, task: Task) -> None:
         classes, options = self.seen_classes, self.options
@@ -94,3 +116,4 @@ class SLCA(Strategy):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.moments, self.aligned = ClassMoments(*state["moments"]), state["aligned"]
+        self._note_old_rows()

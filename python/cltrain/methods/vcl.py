@@ -28,7 +28,7 @@ class VCL(Strategy):
 
     @dataclass(frozen=True)
     class Options:
-        kl_weight: Weight = 1.0
+        kl_weight: Weight = 0.1
         """Weight of the KL from the last task's posterior. 1 is the evidence bound."""
         variance: Positive = 1e-4
         """Each weight's variance at the start."""

@@ -1,7 +1,10 @@
 """Weight aligning (Zhao et al., 2020)."""
 
+from dataclasses import dataclass, field
+
 import torch
 
+from cltrain.config.pretrained import OFF_IN_OLDER_RUNS
 from cltrain.data.tasks import Task
 from cltrain.methods.shared.distilling import DistilsWithExemplars
 
@@ -12,6 +15,11 @@ class WeightAligning(DistilsWithExemplars):
     After each task, the head's rows for the new classes are scaled to the old rows' mean norm.
     """
 
+    @dataclass(frozen=True)
+    class Options(DistilsWithExemplars.Options):
+        only_shrinks: bool = field(default=True, metadata=OFF_IN_OLDER_RUNS)
+        """Leave new rows that are shorter than the old ones. Enlarging them adds to their bias."""
+
     name = "wa"
 
     @torch.no_grad()
@@ -19,5 +27,6 @@ class WeightAligning(DistilsWithExemplars):
         if self.past_classes and task.new_classes:
             weight = self.network.linear_head().weight
             old, new = weight[: self.past_classes], weight[self.past_classes : self.seen_classes]
-            new *= old.norm(dim=1).mean() / new.norm(dim=1).mean()
+            factor = old.norm(dim=1).mean() / new.norm(dim=1).mean()
+            new *= factor.clamp(max=1) if self.options.only_shrinks else factor
         super().end_task(task)

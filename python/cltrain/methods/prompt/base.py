@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 
 import clkernels as ck
+from cltrain.config.pretrained import VIT
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError
+from cltrain.methods.shared import head_rows
 from cltrain.models.network import Network, Outputs
 from cltrain.models.prompted import Prompted
 from cltrain.strategy.base import FEATURE_BATCH, Strategy
@@ -31,7 +33,13 @@ class PromptStrategy(Strategy):
     accepts: ClassVar[Sequence[str]] = ("ova",)
     own_head = True
     relearns_classes = False
-    defaults = {"optimizer": "adam", "lr": 1e-3, "schedule": "cosine", "heads": "per-task"}
+    defaults = {
+        "model": VIT,
+        "optimizer": "adam",
+        "lr": 1e-3,
+        "schedule": "cosine",
+        "heads": "per-task",
+    }
     ops: Sequence[str] = "etf_logits", "etf_logits_backward"
 
     def __init__(
@@ -65,6 +73,8 @@ class PromptStrategy(Strategy):
 
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
         optimizer.state.clear()  # Momentum would go on moving the last task's head and prompts.
+        if self.options.warm_start:
+            head_rows.set_to_means(self.model.head, task, self.queries(task.train))
 
     def training_samples(self, task: Task) -> Samples:
         if self.transform.augments:

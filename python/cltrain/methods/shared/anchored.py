@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.strategy.base import Strategy
+from clkernels.objective.implicit import ImplicitDiagonal, Rates
+from cltrain.methods.shared.penalised import Penalised
 from cltrain.strategy.context import StrategyContext
 from cltrain.strategy.step import Step
 
 
-class Anchored(Strategy):
+class Anchored(Penalised):
     """Adds strength·ΣΩ(θ − θ*)² to the loss. A subclass sets Ω and θ* at the end of each task."""
 
     ops = ("quadratic_penalty_",)
@@ -20,6 +21,12 @@ class Anchored(Strategy):
         super().__init__(context, options)
         self.trained: list[Tensor] = [p for p in self.model.parameters() if p.requires_grad]
         self.anchors, self.importance = self.copy_of_weights(), self.zeros()
+        self.prepare_penalty({})
+
+    def prepare_penalty(self, rates: Rates) -> None:
+        self._implicit = ImplicitDiagonal(
+            self.trained, self.importance, self.options.strength, rates
+        )
 
     def copy_of_weights(self) -> list[Tensor]:
         """The trained weights as they are now."""
@@ -48,16 +55,19 @@ class Anchored(Strategy):
         if not self.tasks_done:
             return None
         lists = self.dense_gradients(), self.trained, self.anchors, self.importance
-        return ck.quadratic_penalty_(*lists, weight=scale * self.options.strength) / scale
+        penalty = ck.quadratic_penalty_(*lists, weight=scale * self.options.strength)
+        self._implicit.damp_gradients_()
+        return penalty / scale
 
     def state_dict(self) -> dict[str, Any]:
-        return {"anchors": self.anchors, "importance": self.importance}
+        return super().state_dict() | {"anchors": self.anchors, "importance": self.importance}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.anchors, self.importance = (
             self.laid_out(state["anchors"]),
             self.laid_out(state["importance"]),
         )
+        super().load_state_dict(state)
 
     def laid_out(self, stored: list[Tensor]) -> list[Tensor]:
         """Copies of stored tensors, in the memory format of the weights."""

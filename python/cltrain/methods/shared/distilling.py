@@ -1,11 +1,15 @@
 """The training that BiC and weight aligning share. They differ in how they remove its bias."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from cltrain.config.fields import Positive
+from cltrain.config.pretrained import OFF_IN_OLDER_RUNS
+from cltrain.data.tasks import Task
+from cltrain.methods.shared import head_rows
 from cltrain.methods.shared.exemplars import HerdingStrategy
 from cltrain.models.network import Outputs
 from cltrain.strategy.context import StrategyContext
@@ -22,6 +26,8 @@ class DistilsWithExemplars(HerdingStrategy):
     class Options:
         temperature: Positive = 2.0
         """The temperature of both networks' softmax in the distillation."""
+        fresh_rows: bool = field(default=True, metadata=OFF_IN_OLDER_RUNS)
+        """Draw the head's rows for a later task's classes when it begins, as PyCIL does."""
 
     needs_teacher = True
     has_softmax = False  # Its softmax must span the tasks.
@@ -29,6 +35,11 @@ class DistilsWithExemplars(HerdingStrategy):
     def __init__(self, context: StrategyContext, options: Options) -> None:
         super().__init__(context, options)
         self.network.feature_width()
+
+    def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
+        # A grown head has rows of zeros, and weight decay has shrunk those that were waiting.
+        if self.options.fresh_rows and self.past_classes:
+            head_rows.draw(self.network.linear_head(), task.new_classes, self.context.generator)
 
     def corrected(self, logits: Tensor) -> Tensor:
         """The logits of the classes so far, with any correction of earlier tasks."""

@@ -4,14 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 import clkernels as ck
 from cltrain.config.fields import Weight
 from cltrain.errors import InputError
-from cltrain.models.network import Outputs
+from cltrain.models.network import Network, Outputs
 from cltrain.strategy.base import Strategy
 from cltrain.strategy.terms import Batch, LossTerm, all_samples
+
+Features = Literal["head-input", "before-relu", "auto"]
 
 
 @dataclass(frozen=True)
@@ -22,8 +25,9 @@ class ETFOptions:
     """Weight of the pull to each class's vertex. 0 leaves it out."""
     distill: Weight = 170.0
     """Weight of the pull to the last task's features. 0 leaves it out."""
-    features: Literal["head-input", "before-relu"] = "head-input"
-    """head-input, or before-relu for what enters the last ReLU, which can reach any vertex."""
+    features: Features = "head-input"
+    """head-input; before-relu for what enters the last ReLU, which can reach any vertex; or auto
+    for before-relu wherever a ReLU feeds the head."""
 
 
 def etf_term(targets: Callable[[], Tensor], options: ETFOptions) -> LossTerm:
@@ -53,9 +57,27 @@ def check_width(width: int, classes: int) -> None:
         )
 
 
+def _relu_feeds_head(network: Network) -> bool:
+    """Whether each feature is a channel of a ReLU. The answer does not depend on the weights."""
+    network.feature_width()
+    twin, marker = network.frozen_copy(), 0.75
+    for module in twin.model.modules():
+        if isinstance(module, nn.ReLU):
+            module.register_forward_hook(lambda _, _inputs, output: torch.full_like(output, marker))
+    if ((twin.example_features() - marker).abs() > 1e-6).any():
+        return False
+    try:
+        twin.use_features(before_relu=True)
+    except InputError:  # A feature map is flattened, and not pooled.
+        return False
+    return True
+
+
 def make_head(strategy: Strategy, options: ETFOptions, *, fixed: bool) -> ck.nn.ProgressiveETF:
     """An empty head, or if `fixed`, a random ETF of all classes."""
-    width = strategy.network.use_features(before_relu=options.features == "before-relu")
+    network, features = strategy.network, options.features
+    early = _relu_feeds_head(network) if features == "auto" else features == "before-relu"
+    width = network.use_features(before_relu=early)
     sizes = strategy.context.task_sizes
     check_width(width, sum(sizes))
     if (sum(sizes) if fixed else sizes[0]) < 2:
