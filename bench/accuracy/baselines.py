@@ -11,7 +11,7 @@ MNIST: Options = {"preset": "mnist-finetune", "buffer_size": 500}
 ETF_CANDIDATES = [
     MNIST | {"method": name, "method_options": {"align": align, "distill": distill}}
     for name in ("pronc", "nct")
-    for align, distill in ((5, 5), (18, 170), (18, 500), (60, 600))
+    for align, distill in ((5, 5), (18, 50), (18, 170), (60, 600))
 ]
 GDUMB = [
     {"preset": "mnist-gdumb-500"} | model
@@ -25,12 +25,6 @@ SHORT_MNIST = [
 ] + [
     SHORT | {"method": "pass"},
     *(CONTRASTIVE | {"method": name} for name in ("prd", "co2l")),
-    CONTRASTIVE | {"method": "prd", "epochs": 10, "lr": 0.1},
-]
-PRD_CANDIDATES = [
-    CONTRASTIVE | {"method": "prd", "epochs": epochs, "lr": lr}
-    for epochs in (2, 10)
-    for lr in (0.003, 0.01, 0.1)
 ]
 CIFAR_CANDIDATES = [
     *(pronc.method("erace", lr) for lr in (0.03, 0.1)),
@@ -38,19 +32,10 @@ CIFAR_CANDIDATES = [
 ]
 UNCORRECTED = "bench.accuracy.baselines:Uncorrected"
 CIFAR = [pronc.method(name, 0.1) for name in ("erace", UNCORRECTED, "bic", "wa")]
-BRIEF: Options = {"epochs": 2, "batch_size": 16}
-PRETRAINED_CANDIDATES = [
-    *(BRIEF | {"method": "slca", "method.backbone_factor": factor} for factor in (1e-3, 1e-4)),
-    *(BRIEF | {"method": "inflora", "lr": lr} for lr in (1e-4, 2e-3, 1e-2)),
-]
 PRETRAINED: dict[str, Options] = {
     "Streaming LDA": {"method": "slda"},
     "FeCAM": {"method": "fecam"},
-    "SLCA": BRIEF | {"method": "slca"},
-    "SLCA, tuned": BRIEF | {"method": "slca", "method.backbone_factor": 1e-3},
-    "InfLoRA": BRIEF | {"method": "inflora"},
-    "InfLoRA, tuned": BRIEF | {"method": "inflora", "lr": 2e-3},
-    "HiDe-Prompt": BRIEF | {"method": "hide"},
+    "HiDe-Prompt": {"method": "hide", "epochs": 2, "batch_size": 16, "method.warm_start": False},
 }
 
 
@@ -75,7 +60,6 @@ def pretrained_scores(study: Study, options: Options, seeds: list[int]) -> list[
 
 PARTS = {
     "tune-mnist": ETF_CANDIDATES,
-    "tune-prd": PRD_CANDIDATES,
     "tune-cifar100": CIFAR_CANDIDATES,
     "test-mnist": SHORT_MNIST,
     "test-gdumb": GDUMB,
@@ -83,15 +67,12 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    study = Study(__doc__, [*PARTS, "tune-pretrained", "pretrained"])
+    study = Study(__doc__, [*PARTS, "pretrained"])
     print_head("Options", "Class-IL", "Task-IL")
     for options in PARTS.get(study.part, []):
         is_test = study.part.startswith("test")
         held_out = {} if is_test else {"validation": 0.1}
         runs = study.run(options | held_out, range(3) if is_test else [100])
         print_row(f"`{command_line(options)}`", *scores(runs))
-    for options in PRETRAINED_CANDIDATES if study.part == "tune-pretrained" else ():
-        row = pretrained_scores(study, options | koppa.VALIDATION, [100])
-        print_row(f"`{command_line(options)}`", *row)
     for name, options in PRETRAINED.items() if study.part == "pretrained" else ():
         print_row(name, *pretrained_scores(study, options | koppa.TEST, [0, 1]))

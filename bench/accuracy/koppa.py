@@ -24,7 +24,7 @@ from cltrain.strategy.resolving import resolve
 DATA = {"model": "facebook/dinov2-small", "image_size": 56, "tasks": 10, "augment": False}
 TEST = DATA | {"train_per_class": 20, "test_per_class": 30}
 VALIDATION = DATA | {"train_per_class": 50, "validation": 0.6}
-TRAINING = {"epochs": 4, "batch_size": 16, "lr": 0.02}
+TRAINING = {"epochs": 4, "batch_size": 16, "lr": 0.02, "method.warm_start": False}
 # A run that trains prompts takes minutes, so these have one seed, and the others two.
 ONE_SEED = ("L2P", "DualPrompt", "KOPPA, no projection", "KOPPA, the paper's SVD")
 

@@ -13,7 +13,8 @@ SGD = {"lr": 0.1}
 
 
 def _ewc(curvature: str, strength: float) -> Options:
-    return SGD | {"method": "ewc", "method_options": {"curvature": curvature, "strength": strength}}
+    options = {"curvature": curvature, "strength": strength, "stable": False}
+    return SGD | {"method": "ewc", "method_options": options}
 
 
 def _natural(curvature: str, alpha: float) -> Options:

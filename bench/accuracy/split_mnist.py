@@ -23,7 +23,7 @@ PUBLISHED = {
 # That paper has no row for these, so they take fine-tuning's settings.
 OTHERS: list[Options] = [
     {"method": "cpr"},
-    {"method": "vcl", "lr": 0.001, "method_options": {"kl_weight": 0.1}},
+    {"method": "vcl", "lr": 0.001},
     {"method": "gpm"},
     {"method": "ncm"},
     {"method": "ranpac", "method_options": {"width": 1000}},

@@ -11,6 +11,7 @@ METHOD = "ncm"
 VIT = "facebook/dinov2-small"
 """The model of a method that works only on a pretrained ViT."""
 BACKBONE_LR = 1e-5
+BACKBONE_VARIANCE = 1e-8
 REFRESH_TEMPERATURE = 1e-6
 # The built-in sample has 28 pixels a side. At the ViT's own 224, a CPU would take hours.
 _SAMPLE_SIDE = 56
@@ -48,6 +49,8 @@ def defaults(given: Mapping[str, Any], strategy: Any) -> dict[str, Any]:
     if not is_pretrained(values):
         return {}
     chosen = _protecting_weights(values, strategy) | _gentle_refresh(values, strategy)
+    if hasattr(strategy.Options, "backbone_variance"):  # VCL's usual noise drowns the weights.
+        chosen["method.backbone_variance"] = BACKBONE_VARIANCE
     if "model" not in given and given.get("dataset", Config.dataset) == Config.dataset:
         chosen["image_size"] = _SAMPLE_SIDE
     return chosen

@@ -32,6 +32,8 @@ class VCL(Strategy):
         """Weight of the KL from the last task's posterior. 1 is the evidence bound."""
         variance: Positive = 1e-4
         """Each weight's variance at the start."""
+        backbone_variance: Positive | None = None
+        """The same for all weights but the head's. If not given: 1e-8 for a pretrained model."""
         variance_speed: Positive = 10.0
         """Multiplies the log-variances' parameters, so that they can learn in a few epochs."""
 
@@ -44,6 +46,13 @@ class VCL(Strategy):
         self.means = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         self.sizes = [mean.numel() for mean in self.means.values()]
         self.spread = torch.nn.Parameter(torch.zeros_like(flat(self.means.values())))
+        if options.backbone_variance is not None:
+            backbone = set(self.network.backbone_parameters())
+            start = math.log(options.backbone_variance / options.variance) / options.variance_speed
+            for mean, part in zip(
+                self.means.values(), self.spread.detach().split(self.sizes), strict=True
+            ):
+                part.fill_(start if mean in backbone else 0)
         self.prior = torch.zeros_like(self.spread), torch.zeros_like(self.spread)
         self.samples = 1
         device = self.spread.device
