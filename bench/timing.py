@@ -71,7 +71,8 @@ def at_best_product_rate(flops: int) -> Contender:
     def seconds(product: Callable[..., Tensor]) -> float:
         return min(time_once(lambda: product(inputs, weight), inputs.device) for _ in range(5))
 
-    best = min((F.linear, by_onednn, ck.linear), key=seconds)
+    products: list[Callable[..., Tensor]] = [F.linear, by_onednn, ck.linear]
+    best = min(products, key=seconds)
     # The rows are spread evenly over the calls, so that none is small.
     rows = flops // (2 * depth * columns)
     calls = -(-rows // most_rows)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+import clkernels as ck
 from cltrain import models
 from cltrain.config import importing
 from cltrain.config.choosing import PHOTO_MODEL
@@ -131,6 +132,8 @@ def execute(
     """Carries out a request. `on_start` is called once its input has been found good."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(padding.putting_back(request.model))
+        if request.model is not None and not ck.nn.is_accelerated(request.model):
+            stack.callback(ck.nn.accelerate, request.model, False)
         if request.out is not None and request.lock is None:
             lock = stack.enter_context(FolderLock(request.out))
             request = dataclasses.replace(request, lock=lock)

@@ -28,7 +28,7 @@ _OF_DATA_AND_MODEL = INCIDENTAL | {
 def is_pretrained(options: Mapping[str, Any]) -> bool:
     """Whether the options name a model from timm, the hub or a folder, with its weights."""
     name = str(options.get("model", "mlp"))
-    is_users = name.startswith("<") or ":" in name
+    is_users = is_users_model(name)
     return name not in BUILT_IN_MODELS and not is_users and options.get("weights") != "random"
 
 
@@ -87,3 +87,8 @@ def _protecting_weights(given: Mapping[str, Any], strategy: Any) -> dict[str, An
     if not (sets_own_rate or given.get("lora") or _is_frozen(given)):
         chosen["backbone_lr"] = BACKBONE_LR
     return chosen
+
+
+def is_users_model(name: str) -> bool:
+    """Whether a run's model is a module that was passed from Python, or a `module:factory`."""
+    return name.startswith("<") or ":" in name

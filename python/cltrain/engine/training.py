@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cltrain.config.options import Config
+from cltrain.config.pretrained import is_users_model
 from cltrain.data.exhaustion import needing_memory
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
@@ -142,8 +143,11 @@ class _Epochs:
             group["weight_decay"] = self.schedule.weight_decay
         factors = [factor for _, factor in strategy.rate_factors()]
         rate = Rate(stepper.optimizer, config.lr, strategy.device if captures else None, factors)
+        # A user's own code could write to a frozen weight in a way that leaves no trace.
+        is_ours = not (stepper.objective.has_users_code or is_users_model(config.model))
         with (
             stepper.training(),
+            strategy.network.casting_once(is_ours and not config.compile),
             strategy.network.compiling(config.compile),
             devices.tf32(strategy.device, config.tf32),
             heap.keeping_freed_memory(strategy.device.type == "cpu" and heap.IN_OWN_PROCESS.get()),
