@@ -1,16 +1,18 @@
 """The time of RanPAC's fit to one task of MNIST's digits, on the untrained MLP's features.
 
-The width is five sixths of the task's samples, as the default of 10,000 is of 12,000. To compare
-with another version, put that on PYTHONPATH and run this file by its path.
+The width is five sixths of the task's samples, as the default of 10,000 is of 12,000. The same fit
+then runs on torch's products, which `torch.compile` would call too.
 """
 
 import argparse
+import contextlib
 import resource
 import time
 import warnings
 
 import numpy as np
 
+import clkernels as ck
 import cltrain
 
 
@@ -26,16 +28,23 @@ def main() -> None:
         rows = np.random.default_rng(0).permutation(len(archive[f"y_{part}"]))[:count]
         data |= {key: archive[key][rows] for key in (f"x_{part}", f"y_{part}")}
     warnings.simplefilter("ignore")
-    for width in (10, arguments.width):  # The first run only loads the modules.
-        start = time.process_time()
-        outcome = cltrain.run(
-            method="ranpac", method_options={"width": width}, dataset=data, tasks=1, device="cpu"
+    # The first run only loads the modules, and has the system map the memory once.
+    for backend in ("cpu", "cpu", "reference"):
+        start = time.perf_counter()
+        with ck.use_backend("reference") if backend == "reference" else contextlib.nullcontext():
+            outcome = cltrain.run(
+                method="ranpac",
+                method_options={"width": arguments.width},
+                dataset=data,
+                model="mlp",
+                tasks=1,
+                device="cpu",
+            )
+        seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF)
+        print(
+            f"{backend}: {seconds:.1f} s, accuracy {outcome['summary']['class_il']:.2f}, "
+            f"peak {peak.ru_maxrss / 1024:.0f} MiB"
         )
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(
-        f"{time.process_time() - start:.1f} s of CPU time, "
-        f"accuracy {outcome['summary']['class_il']:.2f}, peak {peak:.0f} MiB"
-    )
 
 
 if __name__ == "__main__":

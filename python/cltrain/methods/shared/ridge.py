@@ -60,7 +60,10 @@ class Ridge:
             return strength
         # The statistics need hᵀh in any case, so the search borrows the fitted rows' share of it.
         basis = rows[fitted]
-        gram, cross = add_lower_(rows.new_zeros(2 * rows.shape[1:]), basis.T), basis.T @ known
+        gram, cross = (
+            add_lower_(rows.new_zeros(2 * rows.shape[1:]), basis.T),
+            ck.linear(basis.T, known.T),
+        )
         strength = _best_strength(gram, cross[:, used], tested, wanted)
         old_gram, old_cross = self.moments or (None, cross[:, :0])
         cross[:, : old_cross.shape[1]] += old_cross
@@ -102,7 +105,7 @@ def _best_strength(gram: Tensor, known: Tensor, tested: Tensor, wanted: Tensor) 
     for strength in _STRENGTHS:
         if (fit := systems.solve(max(strength, _floor(gram)))) is None:
             fit = _solve(gram, known, strength)
-        error = float((tested @ fit - wanted).norm())
+        error = float((ck.linear(tested, fit.T) - wanted).norm())
         if error <= least:
             best, least = strength, error
         if error > 1.01 * least or strength <= _floor(gram):
