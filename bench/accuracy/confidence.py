@@ -79,8 +79,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
     parser.add_argument("features", type=Path)
-    parser.add_argument("--first-seed", type=int, default=100)
-    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--first-seed", type=int, default=300)
+    parser.add_argument("--seeds", type=int, default=30)
     given = parser.parse_args()
     if not given.features.exists():
         compute_features(given.file, given.features)

@@ -44,7 +44,7 @@ class Familiarity(nn.Module):
 
     A sample's nearness is its highest cosine with a class's centre, less half of its mean cosine,
     which discounts what all classes have in common. Known samples' nearness is taken as normal.
-    The result is twelve times the share of them that lie farther out, and at most 1. So a threshold
+    The result is eleven times the share of them that lie farther out, and at most 1. So a threshold
     of 0.8 turns away about 7% of the known samples, with any number of classes.
 
     Args:
@@ -71,10 +71,10 @@ class Familiarity(nn.Module):
         if features.dim() != 2 or len(features) < 2:
             raise ValueError(f"features has shape {tuple(features.shape)}, but must be [N > 1, d]")
         spread, mean = torch.std_mean(self.nearness(features))
-        # The mean and the spread of a few samples are uncertain themselves.
-        self.usual = torch.stack([mean, (spread * (1 + 4 / len(features))).clamp(min=1e-6)])
+        # The mean and the spread of a few samples are uncertain. This follows Student's t.
+        self.usual = torch.stack([mean, (spread * (1 + 1.5 / len(features))).clamp(min=1e-6)])
         return self
 
     def forward(self, features: Tensor) -> Tensor:
         deviations = (self.nearness(features) - self.usual[0]) / self.usual[1]
-        return (6 * (1 + torch.erf(deviations / math.sqrt(2)))).clamp(max=1)
+        return (5.5 * (1 + torch.erf(deviations / math.sqrt(2)))).clamp(max=1)

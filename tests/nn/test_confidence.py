@@ -33,5 +33,5 @@ def test_a_threshold_turns_away_its_share_of_known_samples_and_the_foreign_ones(
     centres = torch.randn(classes + 1, 256)
     known = centres[torch.arange(6000) % classes] + torch.randn(6000, 256)
     familiarity = Familiarity(centres[:-1]).fit(known[:3000])
-    assert (familiarity(known[3000:]) < 0.8).float().mean() == pytest.approx(0.8 / 12, abs=0.02)
+    assert (familiarity(known[3000:]) < 0.8).float().mean() == pytest.approx(0.8 / 11, abs=0.02)
     assert familiarity(centres[-1] + torch.randn(100, 256)).max() < 0.01

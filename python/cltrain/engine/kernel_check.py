@@ -30,6 +30,8 @@ def needed(settings: Settings, model: nn.Module | None) -> list[str] | None:
     if own_model or settings.terms or not all(map(is_built_in, classes)):
         return None
     ops = [*_BASIC, *(op for kind in classes for op in kind.ops)]
+    if "etf_classify" in ops:  # The calibration needs the scores behind its classes.
+        ops += ["etf_logits"]
     if settings.refresh or settings.natural:
         ops += _OF_CURVATURE
     if config.model not in _WITHOUT_BATCH_NORM:

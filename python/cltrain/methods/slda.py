@@ -31,6 +31,8 @@ class StreamingLDA(FrozenFeatures):
         self.lda = ck.nn.StreamingLDA(self.network.use_features(), options.shrinkage).to(
             self.device
         )
+        if options.shrinkage is None:  # Whole log-densities would make every answer certain.
+            self.score_scale = self.network.feature_width() ** -0.5
 
     def forget(self) -> None:
         self.lda = ck.nn.StreamingLDA(len(self.lda.scatter), self.lda.shrinkage).to(self.device)
@@ -42,7 +44,7 @@ class StreamingLDA(FrozenFeatures):
         return self.lda(outputs.features)
 
     def task_loss(self, outputs: Outputs, labels: Tensor) -> Tensor:
-        return self.label_loss.loss(labels, self.scores(outputs))
+        return self.label_loss.loss(labels, self.score_scale * self.scores(outputs))
 
     def state_dict(self) -> dict[str, Any]:
         return {"lda": self.lda.state_dict()}
