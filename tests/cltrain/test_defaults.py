@@ -192,6 +192,8 @@ def test_a_header_in_the_users_own_words(tmp_path, text, column, separator):
         ("img,who,when\na.png,x,1\nb.png,y,2", None, r"\(img, who, when\).*--label-column"),
         ("path,oak,elm\na.png,1,0\nb.png,1,1\nc.png,0,1", None, "line 3 marks oak, elm"),
         ("path,oak,elm\na.png,1,0\nb.png,0,0\nc.png,0,1", None, "line 3 marks no class"),
+        ("path,oak,elm\n-,g,kg\na.png,1,0\nb.png,0,1\nc.png,0,1", None, "line 2 marks no class"),
+        ("path,oak,elm\na.png,1e0,?\nb.png,0,1\nc.png,0,1", None, r"line 2 has \? where"),
         ("path,label\na.png,x", "kind", "which are path, label"),
         ("a.png,x", "kind", "needs a header row"),
     ],

@@ -10,7 +10,6 @@ _LIKELY = frozenset(
     "labels labelname labelid classes classid classlabel categoryid categoryname y species breed "  # noqa: SIM905
     "diagnosis".split()
 )
-_ONES, _ZEROS = {"1", "1.0", "1,0", "true"}, {"0", "0.0", "0,0", "false", ""}
 
 Table = Mapping[int, Sequence[str]]
 """The cells of each row, by its line's number."""
@@ -37,11 +36,8 @@ def labels(header: Sequence[str], table: Table, free: list[int]) -> tuple[list[s
     """Each row's label, and the columns that hold them. `free` are those of no other use."""
     if len(likely := [place for place in free if plain(header[place]) in _LIKELY]) == 1:
         return [cells[likely[0]] for cells in table.values()], likely
-    switches = [
-        place
-        for place in free
-        if header[place].strip() and all(c[place].lower() in _ONES | _ZEROS for c in table.values())
-    ]
+    marks = {place: [_mark(cells[place]) for cells in table.values()] for place in free}
+    switches = [p for p in free if plain(header[p]) and 2 * marks[p].count(None) < len(table)]
     # A column such as is_valid holds 0 and 1 too, but a class may be called train.
     options = [switches] + [
         [place for place in switches if place != left_out]
@@ -50,7 +46,7 @@ def labels(header: Sequence[str], table: Table, free: list[int]) -> tuple[list[s
     ]
     marked = min(
         (
-            {line: [p for p in places if c[p].lower() in _ONES] for line, c in table.items()}
+            {line: [p for p in places if marks[p][row]] for row, line in enumerate(table)}
             for places in options
         ),
         key=lambda rows: sum(len(ones) != 1 for ones in rows.values()),
@@ -64,8 +60,21 @@ def labels(header: Sequence[str], table: Table, free: list[int]) -> tuple[list[s
     if odd:
         names = _listed([header[place] for place in marked[odd[0]]]) or "no class"
         raise InputError(f"line {odd[0]} marks {names}, but an image needs exactly one class")
+    for place in sorted({ones[0] for ones in marked.values()}):
+        if None in marks[place]:
+            line = list(table)[marks[place].index(None)]
+            raise InputError(f"line {line} has {table[line][place]} where 0 or 1 belongs")
     used = [ones[0] for ones in marked.values()]
     return [header[place].strip() for place in used], sorted(set(used))
+
+
+def _mark(cell: str) -> bool | None:
+    """Whether the cell holds 1 or 0, however it is written, or None if it holds neither."""
+    text = {"": "0", "false": "0", "true": "1"}.get(cell.lower(), cell)
+    try:
+        return {0.0: False, 1.0: True}.get(float(text.replace(",", ".")))
+    except ValueError:
+        return None
 
 
 def _listed(header: Sequence[str]) -> str:

@@ -152,7 +152,7 @@ def _is_row(line: str, separator: str) -> bool:
 def _own_header(text: str, separator: str) -> tuple[int, int, int] | None:
     """For a header in the user's own words: its line, its width, and the place of the paths.
 
-    It lies right above the first image, and has as many cells.
+    It lies above the first image, and has as many cells.
     """
     above: tuple[int, list[str]] = 0, []
     for number, line in enumerate(
@@ -164,7 +164,9 @@ def _own_header(text: str, separator: str) -> tuple[int, int, int] | None:
             if len(header) != len(cells) or sum(bool(cell.strip()) for cell in header) < 2:
                 return None
             return above[0], len(header), _places(header).get("path", paths[0])
-        if any(cell.strip() for cell in cells) and not re.match(r"#\s", line):
+        is_filled = any(cell.strip() for cell in cells) and not re.match(r"#\s", line)
+        # A row of units may lie below a header that names its paths.
+        if is_filled and ("path" in _places(cells) or "path" not in _places(above[1])):
             above = number, cells
     return None
 
