@@ -16,7 +16,7 @@ from cltrain.methods.gdumb import greedy_balance
 from cltrain.methods.shared.moments import ClassMoments
 from cltrain.models import build
 from cltrain.models.network import Outputs
-from tests.cltrain.experiments import experiment, in_second_task, learn, trained
+from tests.cltrain.experiments import experiment, in_second_task, learn
 from tests.helpers import flat, relative_error
 
 
@@ -112,9 +112,17 @@ def test_distillation_weighs_as_the_share_of_old_classes(arrays, method):
     assert relative_error(run.stepper.objective.loss(step).total, expected) < 1e-5
 
 
-def test_weight_aligning_makes_the_mean_norms_equal(arrays):
-    norms = trained(arrays, method="wa", buffer_size=12)[0].network.head.weight.norm(dim=1)
-    assert norms[4:].mean().item() == pytest.approx(norms[:4].mean().item(), rel=1e-5)
+@pytest.mark.parametrize(
+    ("length", "only_shrinks", "expected"), [(3, True, 1), (0.5, True, 0.5), (0.5, False, 1)]
+)
+def test_weight_aligning_scales_new_rows_to_the_old_mean_norm(
+    arrays, length, only_shrinks, expected
+):
+    run, _ = in_second_task(arrays, method="wa", **{"method.only_shrinks": only_shrinks})
+    weight = run.strategy.network.head.weight.detach()
+    weight[2:4] = length * weight[:2]
+    run.strategy.end_task(run.tasks[1])
+    assert relative_error(weight[2:4], expected * weight[:2]) < 1e-5
 
 
 def test_bic_holds_out_as_many_of_each_class_and_finds_a_known_bias(arrays):
@@ -169,7 +177,8 @@ def test_class_moments_do_not_depend_on_how_the_samples_arrive(cut):
 
 
 def test_slcas_refit_changes_the_predictions_and_not_the_training(arrays):
-    runs = [experiment(arrays, method="slca", **{"method.align_epochs": n}) for n in (0, 20)]
+    options = {"method": "slca", "method.warm_start": False, "clip_norm": None}
+    runs = [experiment(arrays, **options, **{"method.align_epochs": n}) for n in (0, 20)]
     plain, aligned = (run.train(None, progress=False)["summary"]["class_il"] for run in runs)
     assert torch.equal(*(flat(run.strategy.model.parameters()) for run in runs))
     assert aligned > plain + 20

@@ -62,7 +62,7 @@ def test_each_remembers_and_classifies_through_the_kernel(arrays, options):
 @pytest.mark.parametrize("host", ["pronc", "derpp"])
 def test_pronc_adds_its_two_terms_on_all_samples(arrays, host):
     group, more = ("method", {}) if host == "pronc" else ("pronc", {"add": "pronc"})
-    weights = {f"{group}.align": 2, f"{group}.distill": 30}
+    weights = {f"{group}.align": 2, f"{group}.distill": 30, f"{group}.features": "head-input"}
     strategy, step, teacher = in_second_task(arrays, method=host, **weights, **more)
     inputs, labels = (
         torch.cat([batch[part] for batch in step.batches.values()]) for part in (0, 1)

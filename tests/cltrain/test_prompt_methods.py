@@ -31,7 +31,8 @@ def test_ova_routes_better_and_leaves_the_prompts_as_they_were(arrays, method):
 
 
 def test_koppas_keys_are_orthogonal_and_its_first_task_shifts_less_than_codas(arrays):
-    koppa, coda = (experiment(arrays, method=method, **QUICK) for method in ("koppa", "coda"))
+    options = QUICK | {"method.warm_start": False}
+    koppa, coda = (experiment(arrays, method=method, **options) for method in ("koppa", "coda"))
     shifts = [each.train(None, progress=False)["feature_shift"] for each in (koppa, coda)]
     assert shifts[0][0] == [0]
     assert 0 < shifts[0][-1][0] < shifts[1][-1][0] / 2

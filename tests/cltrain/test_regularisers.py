@@ -63,7 +63,7 @@ def test_vcl_is_the_evidence_bound_on_a_drawn_network(arrays):
     drawn = (posterior.mean + spread * batch.noise).float()
     torch.nn.utils.vector_to_parameters(drawn, first.parameters())
     divergence = torch.distributions.kl_divergence(posterior, prior).sum()
-    expected = F.cross_entropy(first(batch.inputs), batch.labels) + divergence / 80
+    expected = F.cross_entropy(first(batch.inputs), batch.labels) + 0.1 * divergence / 80
     assert relative_error(Objective(strategy).loss(step).total, expected) < 1e-4
     assert strategy.prior[1].std() > 0  # the variances trained
 
