@@ -31,7 +31,11 @@ CIFAR_CANDIDATES = [
     *(pronc.method("wa", lr) for lr in (0.03, 0.1)),
 ]
 UNCORRECTED = "bench.accuracy.baselines:Uncorrected"
-CIFAR = [pronc.method(name, 0.1) for name in ("erace", UNCORRECTED, "bic", "wa")]
+CIFAR = [
+    pronc.method("erace", 0.1, from_start=False),
+    *(pronc.method(name, 0.1) for name in (UNCORRECTED, "bic")),
+    pronc.method("wa", 0.1, only_shrinks=False),
+]
 PRETRAINED: dict[str, Options] = {
     "Streaming LDA": {"method": "slda"},
     "FeCAM": {"method": "fecam"},

@@ -112,7 +112,7 @@ def test_prds_prototypes_end_at_their_means(arrays):
 
 @pytest.mark.parametrize("method", ["wa", "bic"])
 def test_a_continued_run_gives_its_new_classes_rows_as_a_whole_run_does(arrays, tmp_path, method):
-    options = {"method": method, "epochs": 1, "lr": 1e-6, "device": "cpu"}
+    options = {"method": method, "epochs": 1, "lr": 1e-6, "method.fresh_rows": True}
     cltrain.run(dataset=of_classes(arrays, [0, 1, 2]), tasks=1, out=tmp_path / "a", **options)
     cltrain.load(tmp_path / "a").learn(of_classes(arrays, [3, 4, 5]), out=tmp_path / "b")
     cltrain.run(dataset=arrays, tasks=2, out=tmp_path / "c", **options)

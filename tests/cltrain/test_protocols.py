@@ -263,7 +263,7 @@ def test_every_preset_resolves(preset):
         ({"blur": 0.5}, "no effect without --scenario blurry"),
         ({"mean": 0.5}, "same number of values"),
         ({"crop_share": 0.5}, "needs an --image-size"),
-        ({"method": "inflora"}, "needs a ViT"),
+        ({"method": "inflora", "model": "mlp"}, "needs a ViT"),
         ({"method": "pass", "freeze": True}, "needs square images"),
     ],
 )

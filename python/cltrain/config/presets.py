@@ -132,8 +132,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     | {"optimizer": "adam", "lr": 5e-4, "schedule": "quarter-cosine"}
     | _method("inflora", 0, warm_start=False),
     "cifar100-icarl-2000": _PYCIL | {"milestones": (80, 120)} | _method("icarl", 2000),
-    "cifar100-wa-2000": _PYCIL | _method("wa", 2000, only_shrinks=False),
-    "cifar100-bic-2000": _PYCIL_BIC | _method("bic", 2000),
+    "cifar100-wa-2000": _PYCIL | _method("wa", 2000, fresh_rows=True, only_shrinks=False),
+    "cifar100-bic-2000": _PYCIL_BIC | _method("bic", 2000, fresh_rows=True),
     "mnist-si": _mnist(0.1, 10) | _method("si", 0, strength=1, damping=0.9, stable=False),
     "mnist-gdumb-500": _SPLIT_MNIST
     | {"epochs": 128, "batch_size": 16, "lr": 0.05, "momentum": 0.9}

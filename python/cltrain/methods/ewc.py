@@ -29,7 +29,12 @@ class OnlineEWC(Penalised):
         """Weight of the Fisher-weighted squared distance to the old weights."""
 
     name = "ewc"
-    ops = "quadratic_penalty_", "accumulate_squares_", "accumulate_gradient_squares_"
+    ops = (
+        "quadratic_penalty_",
+        "accumulate_squares_",
+        "accumulate_gradient_squares_",
+        "kfac_ascent_",
+    )
 
     def __init__(self, context: StrategyContext, options: Options) -> None:
         super().__init__(context, options)

@@ -1,13 +1,12 @@
 """The training that BiC and weight aligning share. They differ in how they remove its bias."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from cltrain.config.fields import Positive
-from cltrain.config.pretrained import OFF_IN_OLDER_RUNS
 from cltrain.data.tasks import Task
 from cltrain.methods.shared import head_rows
 from cltrain.methods.shared.exemplars import HerdingStrategy
@@ -26,7 +25,7 @@ class DistilsWithExemplars(HerdingStrategy):
     class Options:
         temperature: Positive = 2.0
         """The temperature of both networks' softmax in the distillation."""
-        fresh_rows: bool = field(default=True, metadata=OFF_IN_OLDER_RUNS)
+        fresh_rows: bool = False
         """Draw the head's rows for a later task's classes when it begins, as PyCIL does."""
 
     needs_teacher = True
