@@ -47,7 +47,7 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "derpp": Case("derpp", "resnet18", 4, 2, 48, 10),
+    "derpp": Case("derpp", "resnet18", 4, 2, 160, 50),
     "er": Case("er", "slim-resnet18", 10, 5, 120, 24, batch_size=10),
     "icarl": Case(
         "icarl", "resnet32", 4, 2, 192, 50, batch_size=128, lr=0.3, epochs=2, buffer_size=128

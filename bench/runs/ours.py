@@ -24,9 +24,9 @@ def _options(case: Case) -> dict[str, Any]:
     options |= {"refresh": "none", "precision": "fp32", "eval_batch_size": cases.SCORING_BATCH}
     options |= {"schedule": "constant", "weight_decay": 0.0}
     if case.augment:
-        options |= {"augment_policy": "crop-flip", "crop_padding": cases.PADDING}
+        options |= {"augment_policy": "crop-flip", "crop_padding": cases.PADDING, "flip": True}
     if case.has_prompts:
-        options |= {"weights": case.weights, "image_size": case.image_size}
+        options |= {"weights": case.weights, "image_size": case.image_size, "crop_share": 1.0}
         options |= {"standardize": True, "mean": (0.5,), "std": (0.5,)}
         return options | {"optimizer": "adam", "heads": "per-task"}
     options |= {"standardize": False, "optimizer": "sgd", "momentum": 0.0, "heads": "shared"}
@@ -39,6 +39,7 @@ def _of_method(case: Case) -> dict[str, Any]:
         "components": case.tasks * cases.COMPONENTS,
         "length": cases.LENGTH,
         "layers": cases.LAYERS,
+        "warm_start": False,
     }
     basis = {"projection": True, "look_ahead": 1.0, "basis_update": "residual"}
     basis |= {"energy": cases.ENERGY, "queries": cases.QUERIES}
