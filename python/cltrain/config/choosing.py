@@ -9,7 +9,7 @@ from cltrain.config.options import Config
 Kind = Literal["photos", "vectors"]
 """The kinds of data that have defaults of their own."""
 
-PHOTO_MODEL = "facebook/dinov2-small"
+PHOTO_MODEL = pretrained.VIT
 # These would have no effect on a method that takes no steps and keeps no samples.
 _OF_TRAINING = frozenset(
     "epochs steps lr backbone_lr lora optimizer schedule warmup milestones milestone_factor "  # noqa: SIM905

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from cltrain.config import fields
-from cltrain.config.options import BUILT_IN_MODELS, INCIDENTAL, Config
+from cltrain.config.options import BUILT_IN_MODELS, Config
 
 METHOD = "ncm"
 VIT = "facebook/dinov2-small"
-"""The model of a method that works only on a pretrained ViT."""
+"""The model for photos, and for a method that works only on a pretrained ViT."""
 BACKBONE_LR = 1e-5
 BACKBONE_VARIANCE = 1e-8
 REFRESH_TEMPERATURE = 1e-6
@@ -17,25 +17,16 @@ REFRESH_TEMPERATURE = 1e-6
 _SAMPLE_SIDE = 56
 OFF_IN_OLDER_RUNS = {"off in older runs": True}
 """The metadata of a method's switch that is on by default, and that a stored run may lack."""
-# A run that names only these leaves the way of learning to us.
-_OF_DATA_AND_MODEL = INCIDENTAL | {
-    *("model", "weights", "image_size", "standardize", "freeze", "seed", "validation"),
-    *("tasks", "class_order", "class_seed", "train_per_class", "test_per_class"),
-    *("increment", "base_classes", "shots", "imbalance", "imbalance_order"),
-}
 
 
 def is_pretrained(options: Mapping[str, Any]) -> bool:
     """Whether the options name a model from timm, the hub or a folder, with its weights."""
     name = str(options.get("model", "mlp"))
-    is_users = is_users_model(name)
-    return name not in BUILT_IN_MODELS and not is_users and options.get("weights") != "random"
-
-
-def with_default_method(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Names the method for a pretrained model, unless some option says how to train."""
-    chooses = is_pretrained(given) and given.keys() <= _OF_DATA_AND_MODEL
-    return ({"method": METHOD} if chooses else {}) | dict(given)
+    return (
+        name not in BUILT_IN_MODELS
+        and not is_users_model(name)
+        and options.get("weights") != "random"
+    )
 
 
 def defaults(given: Mapping[str, Any], strategy: Any) -> dict[str, Any]:
