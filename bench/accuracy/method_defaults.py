@@ -52,5 +52,5 @@ if __name__ == "__main__":
             print_row(f"`{name}`", *scores(study.run({"method": name}, range(3))))
     else:
         for name in ("ncm", *ADAPTING):
-            runs = study.measure(on_twenty_classes, FEW_IMAGES | {"method": name}, range(2))
+            runs = study.measure(on_twenty_classes, FEW_IMAGES | {"method": name}, [0])
             print_row(f"`{name}`", *scores(runs))
