@@ -37,7 +37,7 @@ def on_twenty_classes(options: Options) -> Results:
     for part in (dataset.train, dataset.test):
         chosen = part[part.labels < 20]
         arrays += [chosen.inputs.permute(0, 2, 3, 1).numpy(), chosen.labels.numpy()]
-    return cltrain.run(**options | {"dataset": tuple(arrays)})
+    return cltrain.run(**dict(options, dataset=tuple(arrays)))
 
 
 if __name__ == "__main__":

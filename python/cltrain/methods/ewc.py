@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 import clkernels as ck
-from clkernels.objective.implicit import ImplicitPenalty, Rates
+from clkernels.objective import ImplicitPenalty, Rates
 from cltrain.config.fields import Weight
 from cltrain.config.options import FisherKind, FisherOptions
 from cltrain.data.tasks import Task

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import clkernels as ck
-from clkernels.objective.implicit import ImplicitDiagonal, Rates
+from clkernels.objective import ImplicitDiagonal, Rates
 from cltrain.methods.shared.penalised import Penalised
 from cltrain.strategy.context import StrategyContext
 from cltrain.strategy.step import Step

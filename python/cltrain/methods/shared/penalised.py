@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from clkernels.objective.implicit import Rates
+from clkernels.objective import Rates
 from cltrain.config.pretrained import OFF_IN_OLDER_RUNS
 from cltrain.data.tasks import Task
 from cltrain.strategy.base import Strategy
