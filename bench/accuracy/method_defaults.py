@@ -37,7 +37,8 @@ def on_twenty_classes(options: Options) -> Results:
     for part in (dataset.train, dataset.test):
         chosen = part[part.labels < 20]
         arrays += [chosen.inputs.permute(0, 2, 3, 1).numpy(), chosen.labels.numpy()]
-    return cltrain.run(**dict(options, dataset=tuple(arrays)))
+    with_arrays: Options = options | {"dataset": tuple(arrays)}
+    return cltrain.run(**with_arrays)
 
 
 if __name__ == "__main__":
