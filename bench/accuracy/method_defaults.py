@@ -37,7 +37,8 @@ def on_twenty_classes(options: Options) -> Results:
     for part in (dataset.train, dataset.test):
         chosen = part[part.labels < 20]
         arrays += [chosen.inputs.permute(0, 2, 3, 1).numpy(), chosen.labels.numpy()]
-    return cltrain.run(**options | {"dataset": tuple(arrays)})
+    with_arrays: Options = options | {"dataset": tuple(arrays)}
+    return cltrain.run(**with_arrays)
 
 
 if __name__ == "__main__":
@@ -52,5 +53,5 @@ if __name__ == "__main__":
             print_row(f"`{name}`", *scores(study.run({"method": name}, range(3))))
     else:
         for name in ("ncm", *ADAPTING):
-            runs = study.measure(on_twenty_classes, FEW_IMAGES | {"method": name}, range(2))
+            runs = study.measure(on_twenty_classes, FEW_IMAGES | {"method": name}, [0])
             print_row(f"`{name}`", *scores(runs))
