@@ -93,7 +93,9 @@ def test_the_readmes_commands_run(tmp_path, monkeypatch, capsys):
     as_folders(tmp_path / "next-week", later, [*names[1:], "gnu"])
     (tmp_path / "papers").symlink_to(ROOT / "papers")
     # The tests download nothing, and need neither ONNX nor LaTeX here.
-    text = "".join(readme_blocks("sh")).replace("facebook/dinov2-small", "convnet")
+    text = "".join(readme_blocks("sh")).replace(
+        "--dataset photos", "--dataset photos --model convnet"
+    )
     text = text.replace(".onnx", ".pt2").replace(" --pdf", "")
     lines = [shlex.split(line, comments=True) for line in text.splitlines()]
     commands = [words[1:] for words in lines if words[:1] == ["clkernels"]]

@@ -18,7 +18,7 @@ GDUMB = [
     for model in ({}, {"model": "bench.accuracy.baselines:mlp_with_batch_norm"})
 ]
 SHORT: Options = {"train_per_class": 500, "epochs": 2}
-CONTRASTIVE = SHORT | {"augment": True, "batch_size": 64}
+CONTRASTIVE = SHORT | {"augment": True, "flip": True, "batch_size": 64}
 SHORT_MNIST = [
     SHORT | {"method": name}
     for name in ("finetune", "er", "erace", "mas", "bic", "wa", "csrel", "slda", "fecam", "slca")
@@ -37,8 +37,8 @@ CIFAR = [
     pronc.method("wa", 0.1, only_shrinks=False),
 ]
 PRETRAINED: dict[str, Options] = {
-    "Streaming LDA": {"method": "slda"},
-    "FeCAM": {"method": "fecam"},
+    "Streaming LDA": {"method": "slda", "method.shrinkage": 1e-4},
+    "FeCAM": {"method": "fecam", "method.resnet_recipe": True},
     "HiDe-Prompt": {"method": "hide", "epochs": 2, "batch_size": 16, "method.warm_start": False},
 }
 

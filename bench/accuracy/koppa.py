@@ -22,6 +22,7 @@ from cltrain.models.network import Outputs
 from cltrain.strategy.resolving import resolve
 
 DATA = {"model": "facebook/dinov2-small", "image_size": 56, "tasks": 10, "augment": False}
+DATA |= {"crop_share": 1.0}
 TEST = DATA | {"train_per_class": 20, "test_per_class": 30}
 VALIDATION = DATA | {"train_per_class": 50, "validation": 0.6}
 TRAINING = {"epochs": 4, "batch_size": 16, "lr": 0.02, "method.warm_start": False}

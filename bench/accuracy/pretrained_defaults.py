@@ -46,6 +46,6 @@ if __name__ == "__main__":
     print_head("Model", "Options", *names, "Mean")
     for model, size in MODELS.items():
         for title, options in CANDIDATES.items():
-            common = options | {"model": model, "image_size": size}
+            common = options | {"model": model, "image_size": size, "crop_share": 1.0, "flip": True}
             row = [accuracy(common | {"dataset": arrays}) for arrays in data]
             print_row(f"`{model}`", title, *(f"{value:.1f}" for value in (*row, np.mean(row))))
