@@ -137,6 +137,12 @@ def frozen_casts(loop):
     return step
 
 
+def familiarity(loop):
+    features = loop.inputs.mean((2, 3))
+    near = reloaded(ck.nn.Familiarity(features[:2]).fit(features[2:]))
+    return lambda: [near(features)]
+
+
 def replay_buffer(loop):
     buffer = ck.nn.ReplayBuffer(12, generator=loop.generator)
     images = (40 * loop.inputs + 128).clamp(0, 255).byte()
@@ -204,7 +210,7 @@ def tracker(loop):
 CURVATURES = "diagonal", "kfac", "ekfac", "low rank"
 USES = [(use, kind) for use in (refresh, natural_gradient, weight_penalty) for kind in CURVATURES]
 USES += [(use,) for use in (schedules, potentials, replay_buffer, progressive_etf, koppa, tracker)]
-USES += [(streaming_lda,), (frozen_casts,)]
+USES += [(streaming_lda,), (frozen_casts,), (familiarity,)]
 
 
 def test_every_public_class_is_used_here():

@@ -147,7 +147,7 @@ class Experiment:
             watch = watching(self, out, signals, backends, bar, logs)
             for task in self.tasks[len(self.learned) :]:
                 try:
-                    self._learn(task, watch)
+                    self._learn(task, watch, calibrates=out is not None and task is self.tasks[-1])
                 except DivergedError as error:
                     error.results = watch.publish(watch.outcome("diverged") | {"error": str(error)})
                     raise
@@ -157,8 +157,6 @@ class Experiment:
             outcome["state_bytes"] = checkpoint.size_of(self.learner.state_dict())
             if self.analysis is not None:
                 outcome["analysis"] = self.analysis.report()
-            if out is not None and watch.has_trained:
-                self._calibrate()
             outcome = watch.finish(outcome)
         classes, pretrained = self.strategy.past_classes, is_pretrained(outcome["config"])
         if self.ranks.writes and (
@@ -167,7 +165,7 @@ class Experiment:
             warnings.warn(advice, NearChance, stacklevel=2)
         return outcome
 
-    def _learn(self, task: Task, watch: Watch) -> None:
+    def _learn(self, task: Task, watch: Watch, *, calibrates: bool = False) -> None:
         config, record = self.settings.config, self.record
         if record.ahead and len(record.ahead["accuracy_before"]) == task.index:
             record.ahead["accuracy_before"] += self._accuracies_ahead([task])
@@ -179,14 +177,14 @@ class Experiment:
         if self.analysis is not None:
             self.analysis.end_task(task)
         with self._scoring():
-            record.score(self.scorer, [*self.learned, task])
+            scored = calibration.Scored(self.strategy, self.tasks) if calibrates else None
+            record.score(self.scorer, [*self.learned, task], scored.add if scored else None)
+            if scored is not None:
+                earlier, batch_size = self.origin.get("calibration"), self.scorer.batch_size
+                self.origin["calibration"] = calibration.fit(
+                    scored, self.tasks, batch_size, earlier
+                )
         watch.scored()
-
-    def _calibrate(self) -> None:
-        earlier, batch_size = self.origin.get("calibration"), self.scorer.batch_size
-        with self._scoring():
-            found = calibration.fit(self.strategy, self.tasks, batch_size, earlier)
-        self.origin["calibration"] = found
 
     def _accuracies_ahead(self, tasks: list[Task]) -> list[dict[str, float]]:
         with self._scoring():

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from cltrain.data.tasks import Task
-from cltrain.evaluation.accuracy import Scorer
+from cltrain.evaluation.accuracy import Note, Scorer
 from cltrain.evaluation.shift import FeatureShift
 from cltrain.output import results
 
@@ -63,10 +63,12 @@ class Record:
     def note_failures(self, lines: Iterable[str]) -> None:
         self.kernel_failures = list(dict.fromkeys([*self.kernel_failures, *lines]))
 
-    def score(self, scorer: Scorer, seen: list[Task]) -> None:
+    def score(self, scorer: Scorer, seen: list[Task], note: Note | None = None) -> None:
         """Adds the figures after a task."""
         strategy = scorer.strategy
-        figures, collapse, self.confusion = scorer.evaluate(seen, FeatureShift(self.first_features))
+        figures, collapse, self.confusion = scorer.evaluate(
+            seen, FeatureShift(self.first_features), note
+        )
         etfs = (part.etf() for part in (strategy, *strategy.plugins))
         etf = next((vertices for vertices in etfs if vertices is not None), None)
         self.collapse.append(collapse.measures(etf, self.earlier_etf))

@@ -1,7 +1,7 @@
 """Accuracy and the measures of the features, from one pass over the tasks' test samples."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,9 @@ from cltrain.strategy.classify import best_within, mask_of
 
 # Building a pool costs about as much as this many small passes.
 _FEW_TASKS = 5
+
+Note = Callable[[Outputs, Tensor], None]
+"""Gets the outputs and the labels of each batch that is scored."""
 
 
 class Evaluation(NamedTuple):
@@ -81,7 +84,9 @@ class Scorer:
         self._count = 0
 
     @torch.no_grad()
-    def evaluate(self, tasks: Sequence[Task], shift: FeatureShift) -> Evaluation:
+    def evaluate(
+        self, tasks: Sequence[Task], shift: FeatureShift, note: Note | None = None
+    ) -> Evaluation:
         """`tasks` are all that have been learned, of which those of earlier calls come first."""
         strategy, head, classes = (
             self.strategy,
@@ -92,10 +97,13 @@ class Scorer:
         rows: dict[str, list[Any]] = {"class_il": [], "task_il": [], "routing": []}
         shifts, pairs = [], []
         for group in self._groups(tasks):
-            answers, parts = [], []
+            answers, parts, done = [], [], 0
             for outputs in strategy.outputs(group.samples, self.batch_size):
                 answers.append(torch.stack(group.predicted(strategy, outputs)))
                 parts.append(outputs.features.cpu())
+                if note is not None:
+                    note(outputs, group.samples.labels[done : done + len(parts[-1])])
+                done += len(parts[-1])
             (among_all, within_task), features = torch.cat(answers, 1), torch.cat(parts)
             for measure, values in group.percentages(among_all, within_task).items():
                 rows[measure] += values

@@ -35,18 +35,30 @@ class Calibration(TypedDict):
     when the run goes on without their data."""
 
 
+class Scored:
+    """Evenly spaced samples of a run's last scoring, so that the fit needs no pass of its own."""
+
+    def __init__(self, strategy: Strategy, tasks: Sequence[Task]) -> None:
+        most = min(_MOST_SCORED, _MOST_SCORES // strategy.past_classes)
+        self.strategy, self.step = strategy, sum(len(task.test) for task in tasks) // most + 1
+        self.parts: list[tuple[Tensor, Tensor, Tensor]] = []
+        """Scores, features and labels."""
+        self._seen = 0
+
+    def add(self, outputs: Outputs, labels: Tensor) -> None:
+        rows = slice(-self._seen % self.step, None, self.step)
+        self._seen += len(labels)
+        if len(labels[rows]):
+            kept = Outputs(outputs.logits[rows].clone(), outputs.features[rows].clone())
+            self.parts.append((scores_of(self.strategy, kept), kept.features, labels[rows]))
+
+
 @torch.no_grad()
 def fit(
-    strategy: Strategy, tasks: Sequence[Task], batch_size: int, earlier: Calibration | None
+    scored: Scored, tasks: Sequence[Task], batch_size: int, earlier: Calibration | None
 ) -> Calibration:
     """`earlier` is that of the run which this one continues."""
-    most = min(_MOST_SCORED, _MOST_SCORES // strategy.past_classes)
-    step = sum(len(task.test) for task in tasks) // most + 1
-    parts = [
-        (scores_of(strategy, outputs), outputs.features, labels)
-        for task in tasks
-        for outputs, labels in _some_outputs(strategy, task.test, step, batch_size)
-    ]
+    strategy, parts = scored.strategy, list(scored.parts)
     if tasks[0].index and earlier and "scored" in earlier:
         features, labels = (column.to(strategy.device) for column in earlier["scored"])
         rescored = map(strategy.network.from_features, features.split(batch_size))
