@@ -21,8 +21,9 @@ SHORT: Options = {"train_per_class": 500, "epochs": 2}
 CONTRASTIVE = SHORT | {"augment": True, "flip": True, "batch_size": 64}
 SHORT_MNIST = [
     SHORT | {"method": name}
-    for name in ("finetune", "er", "erace", "mas", "bic", "wa", "csrel", "slda", "fecam", "slca")
+    for name in ("finetune", "er", "erace", "mas", "bic", "wa", "csrel", "fecam", "slca")
 ] + [
+    SHORT | {"method": "slda", "method.shrinkage": 1e-4},
     SHORT | {"method": "pass"},
     *(CONTRASTIVE | {"method": name} for name in ("prd", "co2l")),
 ]

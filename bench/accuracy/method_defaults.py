@@ -16,7 +16,7 @@ METHODS = {
 ON_ANY_MODEL = [name for name, kind in METHODS.items() if not (kind.own_head or kind.takes_terms)]
 ADAPTING = ["slca", *(name for name, kind in METHODS.items() if kind.own_head)]
 FEW_IMAGES: Options = {"model": VIT, "image_size": 56, "precision": "bf16"}
-FEW_IMAGES |= {"train_per_class": 20, "test_per_class": 20}
+FEW_IMAGES |= {"train_per_class": 20, "test_per_class": 20, "crop_share": 1.0, "flip": True}
 CANDIDATES: list[Options] = [
     {"method": method, f"method.{option}": value}
     for method, option, values in (
