@@ -147,7 +147,7 @@ class Experiment:
             watch = watching(self, out, signals, backends, bar, logs)
             for task in self.tasks[len(self.learned) :]:
                 try:
-                    self._learn(task, watch, calibrates=out is not None and task is self.tasks[-1])
+                    self._learn(task, watch)
                 except DivergedError as error:
                     error.results = watch.publish(watch.outcome("diverged") | {"error": str(error)})
                     raise
@@ -165,7 +165,7 @@ class Experiment:
             warnings.warn(advice, NearChance, stacklevel=2)
         return outcome
 
-    def _learn(self, task: Task, watch: Watch, *, calibrates: bool = False) -> None:
+    def _learn(self, task: Task, watch: Watch) -> None:
         config, record = self.settings.config, self.record
         if record.ahead and len(record.ahead["accuracy_before"]) == task.index:
             record.ahead["accuracy_before"] += self._accuracies_ahead([task])
@@ -177,6 +177,7 @@ class Experiment:
         if self.analysis is not None:
             self.analysis.end_task(task)
         with self._scoring():
+            calibrates = watch.out is not None and task is self.tasks[-1]
             scored = calibration.Scored(self.strategy, self.tasks) if calibrates else None
             record.score(self.scorer, [*self.learned, task], scored.add if scored else None)
             if scored is not None:
