@@ -1,6 +1,7 @@
 """Writes a tiny unfinished run of every method and plug-in, with the results of resuming it.
 
-Run it from the repository's root with a release on PYTHONPATH, to keep that release's files.
+Run it from the repository's root with a release on PYTHONPATH, to keep that release's files. A run
+that the folder already has is left as it is.
 """
 
 import contextlib
@@ -23,7 +24,10 @@ BASE |= {"model": "tests.cltrain.tiny_models:network", "device": "cpu", "checkpo
 VIT = {"model": "tests.cltrain.tiny_models:vit"}
 POOL = {"components": 3, "length": 2, "layers": 2}
 TARGETS = "labels", "logits", "teacher", "uniform", "weights"
-PLAIN = "finetune joint er der derpp ewc lwf cpr vcl agem gem gpm icarl ncm nct pronc"
+PLAIN = (
+    "finetune joint er der derpp ewc lwf cpr vcl agem gem gpm icarl ncm nct pronc "
+    "bic erace fecam gdumb prd si slca slda wa"
+)
 RUNS: dict[str, dict[str, Any]] = {name: {"method": name} for name in PLAIN.split()} | {
     "ranpac": {"method": "ranpac", "method_options": {"width": 20}},
     "unified": {"terms": [cltrain.Term(SquaredNorm(), target, 0.1) for target in TARGETS]},
@@ -40,6 +44,20 @@ RUNS: dict[str, dict[str, Any]] = {name: {"method": name} for name in PLAIN.spli
         "natural_options": {"curvature": "ekfac"},
     },
     "coda+ova": VIT | {"method": "coda", "method_options": POOL, "add": "ova"},
+    "co2l": {"method": "co2l", "method_options": {"head_epochs": 3}},
+    "csrel": {
+        "method": "csrel",
+        "method_options": {"rounds": 2, "steps": 2, "reference_epochs": 1},
+    },
+    "mas": {"method": "mas", "method_options": {"samples": 8, "strength": 0.1}},
+    "pass": {"method": "pass", "method_options": {"prototypes": 4}},
+    "inflora": VIT | {"method": "inflora", "method_options": {"rank": 2}},
+    "hide": VIT
+    | {
+        "method": "hide",
+        "method_options": {"layers": 2, "length": 2, "centroids": 2}
+        | {"refit_epochs": 2, "router_epochs": 2},
+    },
 }
 
 
@@ -48,7 +66,7 @@ def checkpoints_of(options: dict[str, Any]) -> list[dict[str, Any]]:
     written, save = [], torch.save
 
     def keep(contents: Any, file: Any) -> None:
-        if isinstance(contents, dict):
+        if isinstance(contents, dict) and "record" in contents:
             written.append(copy.deepcopy(contents))
         save(contents, file)
 
@@ -88,7 +106,8 @@ def main(folder: Path) -> None:
     with contextlib.chdir(folder):
         np.savez("data.npz", allow_pickle=False, **arrays)
         for name, options in RUNS.items():
-            write_run(name, options)
+            if not Path(name).exists():
+                write_run(name, options)
 
 
 if __name__ == "__main__":

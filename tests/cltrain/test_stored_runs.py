@@ -1,4 +1,7 @@
-"""Commit 91b49b8 wrote these runs, by tools/make_method_fixtures.py. Never write them again."""
+"""Releases wrote these runs, by tools/make_method_fixtures.py. Never write them again.
+
+Each is from the first release that had its method: commit 91b49b8, or else c7e8dce.
+"""
 
 import json
 import shutil
