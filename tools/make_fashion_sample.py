@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cltrain.data.sources import SAMPLE, read_named
+from cltrain.data.read.sources import SAMPLE, read_named
 
 # As many as stay under 2 MB.
 PER_CLASS = {"train": 330, "test": 100}

@@ -5,7 +5,7 @@ from torch import nn
 from bench.accuracy import koppa, pronc
 from bench.accuracy.split_mnist import command_line
 from bench.accuracy.study import Options, Study, print_head, print_row, scores
-from cltrain.methods.shared.distilling import DistilsWithExemplars
+from cltrain.methods.shared.exemplars import DistilsWithExemplars
 
 MNIST: Options = {"preset": "mnist-finetune", "buffer_size": 500}
 ETF_CANDIDATES = [

@@ -16,8 +16,8 @@ from torch import Tensor
 
 import cltrain
 from cltrain import models
-from cltrain.config.choosing import PHOTO_MODEL
-from cltrain.config.options import Config
+from cltrain.options.defaults import PHOTO_MODEL
+from cltrain.options.run import Config
 
 KNOWN, OF_KNOWN, OF_FOREIGN, GIVEN = 30, 80, 6, 30
 METHODS = "ncm", "slda", "fecam", "ranpac", "derpp"

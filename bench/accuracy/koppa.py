@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from bench.accuracy.study import Options, Results, Study, mean_and_spread, print_head, print_row
-from cltrain.data import sources
+from cltrain.data.read import sources
 from cltrain.data.tasks import Task, split
-from cltrain.engine.experiment import Experiment
-from cltrain.engine.training import Observer, train_task
 from cltrain.evaluation.accuracy import percentages
-from cltrain.evaluation.shift import FeatureShift
+from cltrain.evaluation.diagnostics import FeatureShift
 from cltrain.methods.ova import OVAPlugin
 from cltrain.models.network import Outputs
 from cltrain.strategy.resolving import resolve
+from cltrain.training.task_loop import Observer, train_task
+from cltrain.training.trainer import Experiment
 
 DATA = {"model": "facebook/dinov2-small", "image_size": 56, "tasks": 10, "augment": False}
 DATA |= {"crop_share": 1.0}

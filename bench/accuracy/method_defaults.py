@@ -5,9 +5,9 @@ import numpy as np
 import cltrain
 from bench.accuracy.split_mnist import command_line
 from bench.accuracy.study import Options, Results, Study, print_head, print_row, scores
-from cltrain.config.options import Config
-from cltrain.config.pretrained import VIT
-from cltrain.data import sources
+from cltrain.data.read import sources
+from cltrain.options.defaults import VIT
+from cltrain.options.run import Config
 from cltrain.strategy import registry
 
 METHODS = {

@@ -6,8 +6,8 @@ import numpy as np
 
 import cltrain
 from bench.accuracy.study import Options, print_head, print_row
-from cltrain.config.options import Config
-from cltrain.data import sources
+from cltrain.data.read import sources
+from cltrain.options.run import Config
 
 MODELS = {"facebook/dinov2-small": 56, "resnet18.a1_in1k": 64}
 CANDIDATES: dict[str, Options] = {

@@ -1,7 +1,7 @@
 """The methods on Split MNIST beside their published figures, over five seeds."""
 
 from bench.accuracy.study import Options, Study, print_head, print_row, scores
-from cltrain.config.fields import flag
+from cltrain.options.fields import flag
 
 # Buzzega et al. (2020), Class-IL / Task-IL.
 PUBLISHED = {

@@ -2,11 +2,11 @@ import pytest
 import torch
 
 from bench import timing
-from cltrain.data import sources
+from cltrain.data.read import sources
 from cltrain.data.tasks import split
-from cltrain.engine.experiment import Experiment
-from cltrain.engine.training import Observer, train_task
 from cltrain.strategy.resolving import resolve
+from cltrain.training.task_loop import Observer, train_task
+from cltrain.training.trainer import Experiment
 
 METHODS = {
     "ER": {"preset": "mnist-er-500"},

@@ -15,9 +15,9 @@ import torch
 import cltrain
 from bench.accuracy.study import print_head, print_row
 from bench.runs.shares import Clock
-from cltrain.engine.objective import Objective
-from cltrain.engine.watch import Watch
 from cltrain.models.network import Network
+from cltrain.training.objective import Objective
+from cltrain.training.watch import Watch
 
 # Tasks and classes: those of a small run, and of one with ten times as many.
 SIZES = {"tasks": [(20, 40), (200, 400)], "classes": [(2, 1000), (2, 10_000)]}

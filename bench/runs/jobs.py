@@ -34,7 +34,7 @@ def seconds_of(folder: Path, flags: list[str], variables: dict[str, str]) -> flo
 
 
 def weights_in(folder: Path) -> list[list[bytes]]:
-    from cltrain.output import checkpoint
+    from cltrain.store import checkpoint
 
     states = (checkpoint.read(run)["learner"]["descent"] for run in sorted(folder.iterdir()))
     return [[tensor.numpy().tobytes() for tensor in state["model"].values()] for state in states]

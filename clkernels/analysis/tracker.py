@@ -21,8 +21,12 @@ from clkernels.curvature.batches import (
     outputs_of,
     read_batches,
 )
-from clkernels.curvature.likelihoods import kept_targets, likelihood_of, refuse_wrong_default
-from clkernels.curvature.names import ByName
+from clkernels.curvature.per_sample.likelihoods import (
+    kept_targets,
+    likelihood_of,
+    refuse_wrong_default,
+)
+from clkernels.curvature.running.names import ByName
 from clkernels.curvature.samples import Estimate, Precision
 from clkernels.ops.dots import multi_dot
 

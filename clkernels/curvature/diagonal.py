@@ -6,12 +6,17 @@ import torch
 from torch import Tensor, nn
 
 from clkernels import distributed
-from clkernels.curvature import closed_forms
 from clkernels.curvature.batches import Batches, Forward
-from clkernels.curvature.closed_forms import Share
-from clkernels.curvature.fisher_pass import Plan, SampleGradients, sweep, trained_parameters
+from clkernels.curvature.per_sample import closed_forms
+from clkernels.curvature.per_sample.closed_forms import Share
+from clkernels.curvature.per_sample.fisher_pass import (
+    Plan,
+    SampleGradients,
+    sweep,
+    trained_parameters,
+)
+from clkernels.curvature.per_sample.taps import Use
 from clkernels.curvature.samples import Estimate, check_kind
-from clkernels.curvature.taps import Use
 from clkernels.ops.squares import accumulate_squares_
 
 

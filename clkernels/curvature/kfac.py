@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from clkernels import distributed
 from clkernels.curvature.batches import Batches, Forward
-from clkernels.curvature.fisher_pass import sweep, trained_parameters
 from clkernels.curvature.kfac_collectors import FactorCollector, Layer, MomentCollector
+from clkernels.curvature.per_sample.fisher_pass import sweep, trained_parameters
 from clkernels.curvature.samples import Estimate, check_kind
 
 # Past ResNet-50's 4,608 and ViT-H's 5,120. Such a factor and its eigenvectors take 0.5 GB.

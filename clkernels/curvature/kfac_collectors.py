@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from clkernels.curvature import closed_forms
 from clkernels.curvature.diagonal import DiagonalCollector
-from clkernels.curvature.fisher_pass import Plan, SampleGradients
 from clkernels.curvature.moments import SecondMoments
-from clkernels.curvature.taps import Use
+from clkernels.curvature.per_sample import closed_forms
+from clkernels.curvature.per_sample.fisher_pass import Plan, SampleGradients
+from clkernels.curvature.per_sample.taps import Use
 from clkernels.ops.gradient_squares import accumulate_gradient_squares_
 from clkernels.ops.linear import linear
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from clkernels.curvature.names import bare_name
+from clkernels.curvature.running.names import bare_name
 
 _DOWN = re.compile(r"(?P<layer>.*)\.lora_(embedding_)?A\.(?P<adapter>[^.]+)(\.weight)?")
 _MARKED_ENTRIES = 64

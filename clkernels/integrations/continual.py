@@ -18,8 +18,8 @@ from clkernels.analysis.preserve_state import own_randomness, unnoticed
 from clkernels.analysis.score_matrix import score_metrics
 from clkernels.analysis.tracker import ForgettingTracker
 from clkernels.curvature.batches import Batches, Forward, outputs_of, read_batches
-from clkernels.curvature.likelihoods import likelihood_of, refuse_wrong_default
-from clkernels.curvature.names import current_names
+from clkernels.curvature.per_sample.likelihoods import likelihood_of, refuse_wrong_default
+from clkernels.curvature.running.names import current_names
 from clkernels.curvature.samples import Estimate
 from clkernels.integrations import upgrade
 from clkernels.integrations.adapters import Adapters, trained_loras

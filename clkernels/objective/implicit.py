@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from clkernels.curvature.block import Block
+from clkernels.curvature.running.block import Block
 from clkernels.objective.penalty import WeightPenalty, _grad_of
 from clkernels.ops.kfac import KroneckerFactor, kfac_ascent_
 from clkernels.ops.penalty import quadratic_penalty_

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from clkernels import distributed, sharding
 from clkernels.curvature.batches import Batches, Forward
-from clkernels.curvature.block import Block
-from clkernels.curvature.names import ByName, renamed
-from clkernels.curvature.running import fit
-from clkernels.curvature.running_kfac import RunningKFAC, running_curvature
-from clkernels.curvature.running_sharded import RunningSharded
+from clkernels.curvature.running.block import Block
+from clkernels.curvature.running.diagonal import fit
+from clkernels.curvature.running.kfac import RunningKFAC, running_curvature
+from clkernels.curvature.running.names import ByName, renamed
+from clkernels.curvature.running.sharded import RunningSharded
 from clkernels.curvature.samples import Estimate
 from clkernels.ops.penalty import quadratic_penalty, quadratic_penalty_
 

@@ -11,8 +11,8 @@ from torch.optim.optimizer import ParamsT
 
 from clkernels import distributed
 from clkernels.curvature.batches import Batches, Forward
-from clkernels.curvature.running import Step
-from clkernels.curvature.running_kfac import running_curvature
+from clkernels.curvature.running.diagonal import Step
+from clkernels.curvature.running.kfac import running_curvature
 from clkernels.curvature.samples import Estimate, check_kind
 from clkernels.ops.layout import beside
 from clkernels.optim.state import reserve_key, split_extra, with_extra

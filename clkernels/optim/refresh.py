@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from clkernels import distributed, sharding, torch_private
 from clkernels.curvature.batches import Batches, Forward
-from clkernels.curvature.running import Step
-from clkernels.curvature.running_kfac import running_curvature
+from clkernels.curvature.running.diagonal import Step
+from clkernels.curvature.running.kfac import running_curvature
 from clkernels.curvature.samples import Estimate
 from clkernels.ops.layout import beside
 from clkernels.optim.closures import Closure, run_afresh

@@ -7,14 +7,12 @@ from cltrain.errors import DivergedError, InputError, RunError
 
 if TYPE_CHECKING:
     from cltrain import methods
+    from cltrain.deploy.trained import Trained, load
     from cltrain.methods.unified import Term
     from cltrain.models.network import Outputs
     from cltrain.runner import run
-    from cltrain.strategy.base import Strategy
-    from cltrain.strategy.context import StrategyContext
-    from cltrain.strategy.plugin import Plugin
+    from cltrain.strategy.base import Plugin, Strategy, StrategyContext
     from cltrain.strategy.terms import Batch, LossTerm, all_samples, new_samples, two_views
-    from cltrain.trained import Trained, load
 
 __all__ = [
     "Batch",
@@ -38,13 +36,13 @@ __all__ = [
 
 _ON_DEMAND = {
     "run": "runner",
-    "load": "trained",
-    "Trained": "trained",
+    "load": "deploy.trained",
+    "Trained": "deploy.trained",
     "Term": "methods.unified",
     "Outputs": "models.network",
     "Strategy": "strategy.base",
-    "StrategyContext": "strategy.context",
-    "Plugin": "strategy.plugin",
+    "StrategyContext": "strategy.base",
+    "Plugin": "strategy.base",
 } | dict.fromkeys(
     ["Batch", "LossTerm", "all_samples", "new_samples", "two_views"], "strategy.terms"
 )

@@ -14,31 +14,34 @@ from torch import nn
 
 import clkernels as ck
 from cltrain import models
-from cltrain.config import importing
-from cltrain.config.choosing import PHOTO_MODEL
-from cltrain.config.settings import Settings, with_preset
-from cltrain.data import continuing, corrections, relearning, sources, stages
+from cltrain.data.continuing import corrections, extending, stages
+from cltrain.data.continuing.corrections import relearned_tasks
+from cltrain.data.convert.sample_format import DARK, Form
 from cltrain.data.dataset import Dataset
-from cltrain.data.exhaustion import needing_memory
-from cltrain.data.form import Form
-from cltrain.data.levels import DARK
+from cltrain.data.memory_limits import needing_memory
+from cltrain.data.read import sources
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.distributed import Ranks
-from cltrain.engine import devices, kernel_check, resuming
-from cltrain.engine.experiment import Experiment, plan_of
-from cltrain.engine.learner import Learner
-from cltrain.engine.record import Record
-from cltrain.engine.watch import Watch
 from cltrain.errors import InputError, Notice, notify
 from cltrain.methods.shared.frozen import FrozenFeatures
 from cltrain.methods.unified import Term
 from cltrain.models import padding
-from cltrain.output import checkpoint, display, loggers, storage
-from cltrain.output.checkpoint import Checkpoint
-from cltrain.output.locks import FolderLock
+from cltrain.options import importing
+from cltrain.options.defaults import PHOTO_MODEL
+from cltrain.options.settings import Settings, with_preset
+from cltrain.progress import display, loggers
+from cltrain.store import checkpoint, folder
+from cltrain.store.checkpoint import Checkpoint
+from cltrain.store.folder import FolderLock
 from cltrain.strategy import suiting
 from cltrain.strategy.resolving import group_of, why_no_relearning
+from cltrain.training import devices, resuming
+from cltrain.training.gpu import kernel_check
+from cltrain.training.learner import Learner
+from cltrain.training.record import Record
+from cltrain.training.trainer import Experiment, plan_of
+from cltrain.training.watch import Watch
 
 AnyPath = str | os.PathLike[str]
 _LESS_DATA = "Give --stream, or lower --train-per-class or --image-size"
@@ -138,7 +141,7 @@ def execute(
             lock = stack.enter_context(FolderLock(request.out))
             request = dataclasses.replace(request, lock=lock)
             # A checkpoint is read under the lock. A new folder is made once the input is good.
-            if storage.checkpoint_in(lock.folder) and _is_first_rank():
+            if folder.checkpoint_in(lock.folder) and _is_first_rank():
                 lock.take()
         return _execute(request, progress, on_start, watching)
 
@@ -176,7 +179,7 @@ def _execute(
         if ranks.writes:
             if out is not None and request.lock is not None:
                 request.lock.take()
-                storage.claim(out, overwrite=request.overwrite, resumes=resumes)
+                folder.claim(out, overwrite=request.overwrite, resumes=resumes)
                 checkpoint.note_if_unloadable(experiment.learner.model.state_dict(), "model")
             on_start()
         return experiment.train(out, progress, watching)
@@ -201,10 +204,10 @@ def _has_checkpoint(request: Request) -> bool:
         and out.resolve() == (source.parent if source.is_file() else source).resolve()
     ):
         raise InputError(f"{out} keeps the finished run: choose another --out for what follows it")
-    if request.resume and storage.checkpoint_in(out):
+    if request.resume and folder.checkpoint_in(out):
         return True
     if not request.overwrite:
-        storage.check_unused(out)
+        folder.check_unused(out)
     if request.resume and not (request.options or source):
         raise InputError(f"{out} holds no checkpoint to go on from: give the run's options again")
     return False
@@ -324,7 +327,7 @@ def _continued(
     review = corrections.review(stored["stages"], record.class_names, dataset, config)
     wanted = _with_what_is_new(review, settings, tasks_given=given)
     if wanted is None:
-        loaded, tasks = relearning.load(review, device, tasks_given=given)
+        loaded, tasks = relearned_tasks(review, device, tasks_given=given)
         notify(f"{review.changes or 'a class has another name'}, so all classes are learned again")
         added, record, stored = tasks, Record([]), stored | {"calibration": None}
     else:
@@ -364,7 +367,7 @@ def _with_what_is_new(
     if review.changes:
         return None
     try:
-        return continuing.extended(
+        return extending.extended(
             review.stages,
             review.names,
             review.sources[-1].dataset,
@@ -372,7 +375,7 @@ def _with_what_is_new(
             tasks_given=tasks_given,
             refusal=why_no_relearning(settings),
         )
-    except continuing.NothingNew:
+    except extending.NothingNew:
         if review.renames and can_forget:
             return None
         raise

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from clkernels.nn import replay
 from clkernels.ops import etf
-from cltrain.engine import graphs
+from cltrain.training.gpu import graphs
 
 WAITING = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__"}
 

@@ -6,10 +6,10 @@ import cltrain
 from clkernels.objective import SquaredNorm
 from cltrain.data.dataset import Dataset
 from cltrain.data.tasks import split
-from cltrain.engine.experiment import Experiment
-from cltrain.engine.training import Observer, train_task
 from cltrain.strategy import registry
 from cltrain.strategy.resolving import resolve
+from cltrain.training.task_loop import Observer, train_task
+from cltrain.training.trainer import Experiment
 
 METHODS, PLUGINS = (
     {name: registry.find(name, role)[1] for name in registry.built_in(role)}

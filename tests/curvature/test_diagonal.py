@@ -6,7 +6,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import clkernels as ck
-from clkernels.curvature import closed_forms, diagonal, diagonal_fisher
+from clkernels.curvature import diagonal, diagonal_fisher
+from clkernels.curvature.per_sample import closed_forms
 from tests.curvature import networks
 from tests.helpers import flat, relative_error
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import clkernels as ck
 from clkernels.curvature import kfac_collectors, moments
-from clkernels.curvature.running_kfac import running_curvature
+from clkernels.curvature.running.kfac import running_curvature
 from clkernels.curvature.samples import Estimate
 from tests.curvature import networks
 from tests.helpers import flat, relative_error

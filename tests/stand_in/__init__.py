@@ -17,7 +17,7 @@ from unittest import mock
 
 import torch
 
-from cltrain.engine.stepper import Stepper
+from cltrain.training.stepper import Stepper
 from tests.stand_in import kernels, tensors
 from tests.stand_in.tensors import CPU, GPU, NOW, on_gpu
 
@@ -93,7 +93,7 @@ def gpu(installed=WITH_NVCC, *, interpreted=False, capability=(9, 0)):
         "torch.cuda.is_current_stream_capturing": False,
         "torch.accelerator.is_available": False,
         "torch.accelerator.current_accelerator": None,
-        "cltrain.engine.graphs.Recorder.suits": False,
+        "cltrain.training.gpu.graphs.Recorder.suits": False,
     }
     patches = {name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()} | {
         "torch.Generator": Generator,
@@ -101,7 +101,7 @@ def gpu(installed=WITH_NVCC, *, interpreted=False, capability=(9, 0)):
         "torch.autocast.__init__": lambda self, device_type, *a, **k: cast(self, "cpu", *a, **k),
         "torch.autograd._engine_run_backward": tensors.watched(torch.autograd._engine_run_backward),
         "torch.optim.Optimizer._group_tensors_by_device_and_dtype": staticmethod(grouped),
-        "cltrain.engine.stepper.Stepper.device_step": counted,
+        "cltrain.training.stepper.Stepper.device_step": counted,
     }
     with contextlib.ExitStack() as stack:
         for target, replacement in patches.items():

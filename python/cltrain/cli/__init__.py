@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cltrain.cli import parser
-from cltrain.config.fields import flag
 from cltrain.errors import InputError, Notice, RunError, UnknownOption
+from cltrain.options.fields import flag
 
 
 # In this module `list` names the subcommand's module, once that is imported.

@@ -6,12 +6,12 @@ import torch
 from rich.table import Table
 
 import clkernels as ck
-from cltrain.checking import capturable, predictions, repeatable, resumable
-from cltrain.checking.trial import Trial
-from cltrain.config.fields import flag
-from cltrain.engine import devices
+from cltrain.authoring import capturable, consistency
+from cltrain.authoring.trial import Trial
 from cltrain.errors import InputError
-from cltrain.output import display
+from cltrain.options.fields import flag
+from cltrain.progress import display
+from cltrain.training import devices
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
 
@@ -30,9 +30,9 @@ def main(device: str | None = None, strict: bool = False, **options: Any) -> int
 def _check_method(trial: Trial, strict: bool) -> int:
     console, unbroken = display.console(), trial.run()
     findings = [
-        repeatable.check(trial),
-        resumable.check(trial, unbroken),
-        predictions.check(unbroken),
+        consistency.check_repeating(trial),
+        consistency.check_resuming(trial, unbroken),
+        consistency.check_predictions(unbroken),
         capturable.check(trial),
     ]
     for question, fault, _, advice in findings:

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from cltrain import exporting, trained
-from cltrain.output import display
+from cltrain.deploy import exporting, trained
+from cltrain.progress import display
 
 
 def main(

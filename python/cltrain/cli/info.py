@@ -6,8 +6,8 @@ import torch
 from rich.table import Column, Table
 
 import clkernels as ck
-from cltrain.engine import devices
-from cltrain.output import display
+from cltrain.progress import display
+from cltrain.training import devices
 
 
 def main() -> int:

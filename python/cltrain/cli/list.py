@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from rich.table import Column, Table
 
-from cltrain.config.presets import PRESETS
-from cltrain.data.names import DATASETS
-from cltrain.output import display
+from cltrain.options.presets import DATASETS, PRESETS
+from cltrain.progress import display
 from cltrain.strategy import registry
 
 

@@ -7,13 +7,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from cltrain.config import fields
-from cltrain.config.launching import SlurmOptions
-from cltrain.config.options import Config, NaturalOptions, RefreshOptions
-from cltrain.config.presets import PRESETS
-from cltrain.config.table import Layout
-from cltrain.config.tuning import TuneOptions
 from cltrain.errors import check_known
+from cltrain.options import fields
+from cltrain.options.presets import PRESETS
+from cltrain.options.run import Config, NaturalOptions, RefreshOptions
+from cltrain.options.sweep_file import TuneOptions
+from cltrain.options.sweep_options import Layout, SlurmOptions
 from cltrain.strategy import registry
 from cltrain.strategy.registry import METHOD, PLUGIN
 from cltrain.strategy.resolving import group_of, listed

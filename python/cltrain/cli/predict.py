@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cltrain import trained
-from cltrain.config import fields
-from cltrain.config.fields import Count
-from cltrain.config.options import Unit
-from cltrain.data import folders, unlabelled
+from cltrain.data.read import folders, unlabelled
+from cltrain.deploy import trained
 from cltrain.errors import InputError, Notice
+from cltrain.options import fields
+from cltrain.options.fields import Count
+from cltrain.options.run import Unit
 
 _UNKNOWN = "unknown"
 

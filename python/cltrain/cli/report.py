@@ -3,12 +3,12 @@
 import dataclasses
 from pathlib import Path
 
-from cltrain.config import fields
-from cltrain.config.table import Layout
 from cltrain.errors import InputError, notify
-from cltrain.output import display
+from cltrain.options import fields
+from cltrain.options.sweep_options import Layout
+from cltrain.progress import display
 from cltrain.report import bounds, choices, page, paper, runs
-from cltrain.report.pdf import check_usable
+from cltrain.report.paper import check_usable
 
 
 def main(

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cltrain.config import sweep
 from cltrain.errors import DivergedError, InputError
+from cltrain.options import sweep_file
 from cltrain.strategy.registry import class_name
 from cltrain.strategy.suiting import resolve
-from cltrain.sweeping import pool, study
+from cltrain.sweep import launchers, study
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,13 @@ def main(
     **flags: Any,
 ) -> int:
     """Trains one run or a whole sweep, and prints the results."""
-    stored = {} if config is None else sweep.read_config(Path(config).expanduser())
+    stored = {} if config is None else sweep_file.read_config(Path(config).expanduser())
     stored_out = stored.pop("out", None)
     folder = Path(str(out or stored_out)).expanduser() if out or stored_out else None
     manner = _Manner(overwrite, resume, Path(continue_from).expanduser() if continue_from else None)
     asked = stored | flags
     if str(asked.get("jobs", 1)) != "1" and asked.get("launcher", "local") == "local":
-        pool.warm_up()
+        launchers.warm_up()
     try:
         planned = study.plan(stored, flags)
         if isinstance(planned, dict) and not (resume or continue_from):
@@ -56,18 +56,18 @@ def main(
     if folder is None:  # a config's folder keeps its name, so that running it again goes on
         method = planned.runs[0].method
         folder = Path("runs", Path(config).stem) if config else _new_folder(method)
-    from cltrain.sweeping.stages import Sweep
+    from cltrain.sweep.stages import Sweep
 
     return Sweep(planned, folder, overwrite).run()
 
 
 def _run_one(options: dict[str, Any], folder: Path, manner: _Manner) -> int:
     from cltrain import runner
-    from cltrain.engine import heap
-    from cltrain.output import display
+    from cltrain.progress import display
+    from cltrain.training import process
 
     try:
-        with heap.owning_process():
+        with process.owning_process():
             outcome = runner.execute(runner.Request(options, folder, **vars(manner)), progress=True)
     except DivergedError as error:
         display.show_results(error.results, folder)

@@ -1,17 +1,53 @@
-"""Labelled samples, held on a device or read as they are needed."""
+"""Labelled samples, held on a device or read as they are needed.
+
+Slurm, systemd and `timeout` send SIGTERM to every process of a job. torch would answer a worker's
+death with an error in the middle of a step.
+"""
 
 import itertools
 import multiprocessing
 import os
+import signal
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from cltrain.data import workers
 from cltrain.errors import InputError
+
+_STOPS = signal.SIGINT, signal.SIGTERM
+
+
+def started(loader: DataLoader[Any]) -> Iterator[Any]:
+    """The loader's batches, from workers that obey no signal to stop but their parent's."""
+    if not loader.num_workers or not hasattr(signal, "sigwaitinfo"):
+        return iter(loader)
+    loader.worker_init_fn = _obey_parent_only
+    # A forked worker inherits the mask, and so is safe from its first moment.
+    start = multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS if start == "fork" else ())
+    try:
+        return iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _obey_parent_only(_worker: int) -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+
+    def wait() -> None:
+        while signal.sigwaitinfo(_STOPS).si_pid != parent.pid:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+    threading.Thread(target=wait, daemon=True).start()
+
 
 Change = Callable[[Tensor], Tensor]
 Reader = Callable[[Tensor], Tensor]
@@ -207,7 +243,7 @@ class Streamed(Samples):
             column[order.to(device, non_blocking=True)].split(size)[skip:]
             for column in self._annotations()
         ]
-        for inputs, *others in zip(workers.started(loader), *annotations, strict=False):
+        for inputs, *others in zip(started(loader), *annotations, strict=False):
             if isinstance(inputs, InputError):
                 raise inputs
             yield inputs.to(device, non_blocking=True), *others

@@ -1,19 +1,23 @@
 """Cutting a data set into tasks: of some classes each, or of all classes in a new domain."""
 
+import functools
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from cltrain.config.options import Config
-from cltrain.data import domains, order, room, streams
+from cltrain.data import memory_limits
 from cltrain.data.dataset import Dataset, Key
-from cltrain.data.history import History, Ledger, Members, Namer
-from cltrain.data.rows import Chooser, scored_part
 from cltrain.data.samples import Change, Samples
+from cltrain.data.split import class_order, selection
+from cltrain.data.split.history import History, Ledger, Members, Namer
+from cltrain.data.split.selection import Chooser, scored_part
 from cltrain.errors import InputError
+from cltrain.options.run import Config
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,12 +100,12 @@ def split(
 ) -> list[Task]:
     """Cuts a data set into tasks. `plan` has each task's classes, by the data set's numbers."""
     chooser = dataset if isinstance(dataset, Chooser) else Chooser(dataset)
-    plan, start = plan or order.plan(chooser.dataset, config), start or Start()
+    plan, start = plan or class_order.plan(chooser.dataset, config), start or Start()
     ledger = ledger or Ledger(records=False)
     if not config.changes_domain:
         return _by_class(chooser, config, plan, device, start, ledger)
     (whole,) = _by_class(chooser, config, plan[:1], device, Start(before=start.before), ledger)
-    changes = domains.changes(
+    changes = domain_changes(
         config.scenario, start.task + len(plan), whole.test.example, config.seed
     )
     tasks, previous, count = [], start.previous, len(whole.classes)
@@ -127,12 +131,12 @@ def _by_class(
     if start.members is None:
         numbered = zip(itertools.chain(*labels), itertools.chain(*plan), strict=True)
         known = [number for label, number in numbered if label < start.label]
-        rows = streams.thinned(
+        rows = selection.thinned(
             chooser.unseen(config, start.before, known), plan, config, start.task
         )
         chosen = [rows] * len(plan)
         if config.is_blurry:
-            plan, chosen = streams.blurred(rows, plan, config)
+            plan, chosen = selection.blurred(rows, plan, config)
             labels = labels_for(dataset, plan, start.label)
     else:
         chosen = [chooser.holding(config, members) for members in start.members]
@@ -146,7 +150,7 @@ def _by_class(
                     f"task {index} has no samples to be {purpose}: its classes are {listed}"
                 )
             used += count
-    is_streamed = dataset.can_stream and room.streams(
+    is_streamed = dataset.can_stream and memory_limits.streams(
         config.stream, used * dataset.train[:1].nbytes, device
     )
 
@@ -178,3 +182,43 @@ def _by_class(
         )
         seen = new.stop
     return tasks
+
+
+_ROTATED_AT_ONCE = 4096
+
+
+def domain_changes(scenario: str, tasks: int, inputs: Tensor, seed: int) -> list[Change]:
+    """The permutation or rotation of each task, for its training and test samples alike."""
+    generator = torch.Generator().manual_seed(seed)
+    if scenario == "permuted":
+        places = math.prod(inputs.shape[2 if inputs.dim() == 4 else 1 :])
+        orders = (torch.randperm(places, generator=generator) for _ in range(tasks))
+        return [functools.partial(_permuted, order) for order in orders]
+    if inputs.dim() != 4:
+        raise InputError(
+            f"--scenario rotated needs images, not samples of {tuple(inputs.shape[1:])}"
+        )
+    angles = math.pi * torch.rand(tasks, generator=generator, dtype=torch.float64)
+    return [functools.partial(rotated, angle) for angle in angles.tolist()]
+
+
+def _permuted(order: Tensor, inputs: Tensor) -> Tensor:
+    """Permutes the pixels, and keeps the channels of each pixel together."""
+    return (
+        inputs.reshape(-1, len(order)).index_select(1, order.to(inputs.device)).view(inputs.shape)
+    )
+
+
+def rotated(angle: float, images: Tensor) -> Tensor:
+    """Rotates images anticlockwise about their centre. The corners become black."""
+    _, _, height, width = images.shape
+    cos, sin = math.cos(angle), math.sin(angle)
+    turn = torch.tensor([[[cos, -sin * height / width, 0], [sin * width / height, cos, 0]]])
+    grid = F.affine_grid(turn, [1, 1, height, width], align_corners=False).to(images.device)
+    parts = []
+    for part in images.split(_ROTATED_AT_ONCE):
+        turned = F.grid_sample(
+            part.float(), grid.expand(len(part), -1, -1, -1), align_corners=False
+        )
+        parts.append((turned if part.is_floating_point() else turned.round_()).to(part.dtype))
+    return torch.cat(parts)

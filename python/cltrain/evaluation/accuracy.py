@@ -1,6 +1,7 @@
-"""Accuracy and the measures of the features, from one pass over the tasks' test samples."""
+"""Accuracy after a task and at any time, and telling a user that it is near chance."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,12 +10,11 @@ from torch import Tensor
 
 from cltrain.data.samples import Streamed
 from cltrain.data.tasks import Task
-from cltrain.evaluation.collapse import Collapse
-from cltrain.evaluation.shift import MOST_SAMPLES, FeatureShift
+from cltrain.evaluation.diagnostics import MOST_SAMPLES, Collapse, FeatureShift
 from cltrain.models.network import Outputs
 from cltrain.strategy.base import Strategy, has_scores, predictions, scores_of
 from cltrain.strategy.cache import Pooled
-from cltrain.strategy.classify import best_within, mask_of
+from cltrain.strategy.predicting import best_within, mask_of
 
 # Building a pool costs about as much as this many small passes.
 _FEW_TASKS = 5
@@ -147,3 +147,69 @@ def evaluate_ahead(strategy: Strategy, task: Task, batch_size: int) -> dict[str,
     parts = (best_within(part.logits, allowed) for part in strategy.outputs(task.test, batch_size))
     scores = percentages(list(torch.cat(list(map(torch.stack, parts)), 1)), task)
     return {kind: scores[kind] for kind in ("class_il", "task_il")}
+
+
+class Anytime:
+    """Counts the training samples, and scores the model when that is due."""
+
+    def __init__(
+        self, strategy: Strategy, tasks: Sequence[Task], state: dict[str, Any], batch_size: int
+    ) -> None:
+        """`state` is part of the run's record, and is updated in place."""
+        self.strategy, self.tasks, self.state, self.batch_size = strategy, tasks, state, batch_size
+        met = torch.arange(tasks[-1].new_classes.stop) < tasks[0].new_classes.start
+        if "met" in state:
+            met[: len(state["met"])] |= state["met"].cpu()
+        state |= {"count": 0, "samples": [], "accuracy": []} | state
+        state["met"] = met.to(strategy.device)
+
+    def is_due_after(self, labels: Tensor, every: int) -> bool:
+        """Notes a step's samples, and says whether they have passed a multiple of `every`."""
+        self.state["met"].index_fill_(0, labels, True)
+        self.state["count"] += len(labels)
+        return self.state["count"] % every < len(labels)
+
+    @torch.no_grad()
+    def score(self) -> None:
+        """Adds a point to the curve. It leaves the model in the mode that it had."""
+        strategy, met = self.strategy, self.state["met"]
+        modes = [(module, module.training) for module in strategy.model.modules()]
+        allowed, hits = [met.nonzero()[:, 0].tolist()], []
+        for task in self.tasks:
+            if (known := met[task.test.labels]).any():
+                samples = task.test if known.all() else task.test[known]
+                parts = strategy.outputs(samples, self.batch_size)
+                answers = torch.cat([predictions(strategy, part, allowed)[0] for part in parts])
+                hits.append(answers == samples.labels)
+        for module, training in modes:
+            module.training = training
+        if hits:
+            self.state["samples"].append(self.state["count"])
+            self.state["accuracy"].append(100 * int(torch.cat(hits).sum()) / sum(map(len, hits)))
+
+
+# With fewer steps than this in a task, a network from random weights has hardly moved.
+_FEW_STEPS = 100
+
+
+def advice_if_near_chance(results: dict[str, Any], classes: int, *, pretrained: bool) -> str | None:
+    """A message if the final accuracy is within a quarter, or two standard errors, of chance."""
+    chance, accuracy = 100 / classes, results["summary"]["accuracy"]
+    error = math.sqrt(chance * (100 - chance) / sum(results["test_samples"]))
+    if classes < 2 or accuracy > min(max(1.25 * chance, chance + 2 * error), 50 + chance / 2):
+        return None
+    steps, remedies = results["steps"] // len(results["classes"]), []
+    if any(len(names) == 1 for names in results["classes"]):
+        remedies.append("lower --tasks, since a task of one class teaches no contrast")
+    if results["summary"]["task_il"] > 75 and results["classes"][1:]:
+        remedies.append("choose a --method that forgets less, or a larger --buffer-size")
+    if 0 < steps < _FEW_STEPS:
+        remedies.append(f"raise --epochs, since a task had only {steps} steps")
+    if pretrained:
+        remedies.append("leave the pretrained weights as they are, with --freeze or --method ncm")
+    else:
+        remedies.append("try another --lr, or for photos --model facebook/dinov2-small")
+    return (
+        f"the run ended near chance: {accuracy:.1f}% are right, and guessing gives {chance:.1f}%. "
+        f"What to try: {'; '.join(remedies)}"
+    )

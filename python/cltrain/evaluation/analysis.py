@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import clkernels as ck
+from cltrain.data.augment import Transform
 from cltrain.data.tasks import Task
-from cltrain.data.transform import Transform
 from cltrain.strategy.base import FEATURE_BATCH, Strategy
 from cltrain.strategy.terms import Batch
 

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
-from cltrain.methods.shared.distilling import DistilsWithExemplars
+from cltrain.methods.shared.exemplars import DistilsWithExemplars
 from cltrain.models.network import Outputs
-from cltrain.strategy.base import FEATURE_BATCH
-from cltrain.strategy.context import StrategyContext
+from cltrain.strategy.base import FEATURE_BATCH, StrategyContext
 
 # A few held-out samples may be separable. This pull toward no correction keeps the fit finite.
 _RIDGE = 1e-3

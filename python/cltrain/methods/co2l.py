@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.config.fields import Count, Positive, Weight
 from cltrain.data.tasks import Task
 from cltrain.methods.shared.contrastive import Contrastive
 from cltrain.methods.shared.exemplars import ExemplarStrategy
 from cltrain.methods.shared.fitting import balanced_rows, fit
 from cltrain.models.network import Outputs
-from cltrain.strategy.context import StrategyContext
+from cltrain.options.fields import Count, Positive, Weight
+from cltrain.strategy.base import StrategyContext
 from cltrain.strategy.terms import Batch, LossTerm, two_views
 
 _HEAD_BATCH = 512

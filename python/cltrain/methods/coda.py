@@ -7,12 +7,12 @@ from typing import cast
 import torch
 
 import clkernels as ck
-from cltrain.config.fields import Count, Even
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError
-from cltrain.methods.prompt.base import PromptStrategy
-from cltrain.methods.shared.head_rows import StartOptions
-from cltrain.strategy.context import StrategyContext
+from cltrain.methods.shared.heads import StartOptions
+from cltrain.methods.shared.prompts import PromptStrategy
+from cltrain.options.fields import Count, Even
+from cltrain.strategy.base import StrategyContext
 
 
 class CODAPrompt(PromptStrategy):

@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 
 from clkernels.objective import NegativeEntropy
-from cltrain.config.fields import Weight
-from cltrain.strategy import losses
-from cltrain.strategy.base import Strategy
-from cltrain.strategy.context import StrategyContext
-from cltrain.strategy.plugin import Plugin
+from cltrain.options.fields import Weight
+from cltrain.strategy import terms
+from cltrain.strategy.base import Plugin, Strategy, StrategyContext
 from cltrain.strategy.terms import LossTerm
 
 
@@ -22,7 +20,7 @@ class CPRPlugin(Plugin):
     name = "cpr"
 
     def terms(self) -> list[LossTerm]:
-        return [losses.from_uniform(NegativeEntropy(), self.options.beta, reverse=True)]
+        return [terms.from_uniform(NegativeEntropy(), self.options.beta, reverse=True)]
 
 
 class CPR(Strategy):

@@ -8,15 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cltrain.config.fields import Count, Positive, Weight
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
-from cltrain.methods.shared.fitting import constant, fit
-from cltrain.methods.shared.restarting import KeepsFirstWeights
+from cltrain.methods.shared.fitting import KeepsFirstWeights, constant, fit
 from cltrain.models.network import Network
-from cltrain.strategy import losses
-from cltrain.strategy.base import FEATURE_BATCH
-from cltrain.strategy.context import StrategyContext
+from cltrain.options.fields import Count, Positive, Weight
+from cltrain.strategy import terms
+from cltrain.strategy.base import FEATURE_BATCH, StrategyContext
 from cltrain.strategy.terms import LossTerm
 
 _REFERENCE_BATCH = 32
@@ -55,7 +53,7 @@ class CSReL(KeepsFirstWeights):
         """For each task, the reference losses of its stored samples, in the memory's order."""
 
     def terms(self) -> list[LossTerm]:
-        return [losses.from_targets(self.label_loss, self.memory.labels, self.options.alpha)]
+        return [terms.from_targets(self.label_loss, self.memory.labels, self.options.alpha)]
 
     def end_task(self, task: Task) -> None:
         twin, options = self.network.frozen_copy(), self.options

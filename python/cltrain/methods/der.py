@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from clkernels.objective import SquaredNorm
-from cltrain.config.fields import Weight
-from cltrain.strategy import losses
+from cltrain.options.fields import Weight
+from cltrain.strategy import terms
 from cltrain.strategy.base import Strategy
 from cltrain.strategy.terms import LossTerm
 
@@ -24,7 +24,7 @@ class DER(Strategy):
     stores = stores_logits = True
 
     def terms(self) -> list[LossTerm]:
-        return [losses.from_targets(SquaredNorm(), self.memory.logits, self.options.alpha)]
+        return [terms.from_targets(SquaredNorm(), self.memory.logits, self.options.alpha)]
 
 
 class DERPlusPlus(DER):
@@ -41,5 +41,5 @@ class DERPlusPlus(DER):
     name = "derpp"
 
     def terms(self) -> list[LossTerm]:
-        labels = losses.from_targets(self.label_loss, self.memory.labels, self.options.beta)
+        labels = terms.from_targets(self.label_loss, self.memory.labels, self.options.beta)
         return [*super().terms(), labels]

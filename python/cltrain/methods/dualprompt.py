@@ -6,12 +6,12 @@ from typing import Any, cast
 import torch
 import torch.nn.functional as F
 
-from cltrain.config.fields import Count, Even, Size, Weight
 from cltrain.data.tasks import Task
-from cltrain.methods.prompt.base import PromptStrategy, key_term
-from cltrain.methods.shared.head_rows import StartOptions
+from cltrain.methods.shared.heads import StartOptions
+from cltrain.methods.shared.prompts import PromptStrategy, key_term
 from cltrain.models.prompted import DualPool
-from cltrain.strategy.context import StrategyContext
+from cltrain.options.fields import Count, Even, Size, Weight
+from cltrain.strategy.base import StrategyContext
 from cltrain.strategy.terms import LossTerm
 
 

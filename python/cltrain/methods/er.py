@@ -1,6 +1,6 @@
 """Experience replay."""
 
-from cltrain.strategy import losses
+from cltrain.strategy import terms
 from cltrain.strategy.base import Strategy
 from cltrain.strategy.terms import LossTerm
 
@@ -15,4 +15,4 @@ class ExperienceReplay(Strategy):
     stores = True
 
     def main_term(self) -> LossTerm:
-        return losses.from_targets(self.label_loss, self.memory.joined)
+        return terms.from_targets(self.label_loss, self.memory.joined)

@@ -6,14 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cltrain.config.fields import Weight
-from cltrain.config.pretrained import OFF_IN_OLDER_RUNS
 from cltrain.data.tasks import Task
-from cltrain.methods.shared import cosine_head
+from cltrain.methods.shared import heads
 from cltrain.models.network import Outputs
-from cltrain.strategy import losses
-from cltrain.strategy.base import Strategy
-from cltrain.strategy.context import StrategyContext
+from cltrain.options.defaults import OFF_IN_OLDER_RUNS
+from cltrain.options.fields import Weight
+from cltrain.strategy import terms
+from cltrain.strategy.base import Strategy, StrategyContext
 from cltrain.strategy.step import Step
 from cltrain.strategy.terms import Batch, LossTerm
 
@@ -34,7 +33,7 @@ class ERACE(Strategy):
 
     name = "erace"
     stores = True
-    ops = cosine_head.OPS
+    ops = heads.OPS
 
     def __init__(self, context: StrategyContext, options: Options) -> None:
         super().__init__(context, options)
@@ -43,15 +42,13 @@ class ERACE(Strategy):
 
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
         if self.options.cosine_scale:
-            cosine_head.give_rows_a_direction(self.network, self.context.generator)
+            heads.give_rows_a_direction(self.network, self.context.generator)
 
     def forward(self, batch: Batch) -> Outputs:
         outputs = super().forward(batch)
         if not (scale := self.options.cosine_scale):
             return outputs
-        return Outputs(
-            scale * cosine_head.cosines(self.network, outputs.features), outputs.features
-        )
+        return Outputs(scale * heads.cosines(self.network, outputs.features), outputs.features)
 
     def prepare(self, step: Step) -> Step:
         # As in the authors' code, the classes from the last one seen upward stay in the softmax.
@@ -73,4 +70,4 @@ class ERACE(Strategy):
         return self.label_loss.loss(batch.labels, outputs.logits.masked_fill(absent, -torch.inf))
 
     def terms(self) -> list[LossTerm]:
-        return [losses.from_targets(self.label_loss, self.memory.labels)] if self.has_begun else []
+        return [terms.from_targets(self.label_loss, self.memory.labels)] if self.has_begun else []

@@ -7,11 +7,11 @@ from torch import Tensor
 
 import clkernels as ck
 from clkernels.objective import ImplicitPenalty, Rates
-from cltrain.config.fields import Weight
-from cltrain.config.options import FisherKind, FisherOptions
 from cltrain.data.tasks import Task
-from cltrain.methods.shared.penalised import Penalised
-from cltrain.strategy.context import StrategyContext
+from cltrain.methods.shared.penalties import Penalised
+from cltrain.options.fields import Weight
+from cltrain.options.run import FisherKind, FisherOptions
+from cltrain.strategy.base import StrategyContext
 from cltrain.strategy.fisher import fisher_batches
 from cltrain.strategy.step import Step
 

@@ -11,7 +11,7 @@ from cltrain.data.tasks import Task
 from cltrain.methods.shared.frozen import FrozenFeatures
 from cltrain.methods.shared.moments import ClassMoments
 from cltrain.models.network import Outputs
-from cltrain.strategy.context import StrategyContext
+from cltrain.strategy.base import StrategyContext
 
 
 class FeCAM(FrozenFeatures):

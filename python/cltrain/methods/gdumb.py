@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cltrain.config.options import Unit
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError
 from cltrain.methods.shared.drawing import DrawsOnDevice
-from cltrain.methods.shared.restarting import KeepsFirstWeights
+from cltrain.methods.shared.fitting import KeepsFirstWeights
 from cltrain.models.network import Outputs
-from cltrain.strategy.context import StrategyContext
+from cltrain.options.run import Unit
+from cltrain.strategy.base import StrategyContext
 from cltrain.strategy.step import Step
 from cltrain.strategy.terms import Batch, LossTerm
 

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.config.fields import Weight
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError
-from cltrain.strategy.base import Strategy
-from cltrain.strategy.context import StrategyContext
+from cltrain.options.fields import Weight
+from cltrain.strategy.base import Strategy, StrategyContext
 from cltrain.strategy.step import Step, assembled
 from cltrain.strategy.terms import Pick
 

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.config.fields import Count, Share
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError
-from cltrain.strategy.base import Strategy
-from cltrain.strategy.context import StrategyContext
+from cltrain.options.fields import Count, Share
+from cltrain.strategy.base import Strategy, StrategyContext
 from cltrain.strategy.fisher import fisher_batches
 from cltrain.strategy.step import Step
 

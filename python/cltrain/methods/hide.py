@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import clkernels as ck
-from cltrain.config.fields import Count, Even, Fraction, Positive, Size, Weight
 from cltrain.data.tasks import Task
-from cltrain.methods.prompt.base import PromptStrategy
 from cltrain.methods.shared.fitting import balanced_rows, fit
-from cltrain.methods.shared.head_rows import StartOptions
+from cltrain.methods.shared.heads import StartOptions
+from cltrain.methods.shared.prompts import PromptStrategy
 from cltrain.models.network import Outputs
-from cltrain.strategy.context import StrategyContext
+from cltrain.options.fields import Count, Even, Fraction, Positive, Size, Weight
+from cltrain.strategy.base import StrategyContext
 from cltrain.strategy.terms import Batch, LossTerm
 
 _REFIT_BATCH, _ROUTER_BATCH, _LLOYD_STEPS = 120, 24, 10

@@ -11,7 +11,7 @@ from cltrain.errors import InputError
 from cltrain.methods.shared.exemplars import HerdingStrategy
 from cltrain.methods.shared.means import MeanClassifier, mean_directions
 from cltrain.models.network import Outputs
-from cltrain.strategy.context import StrategyContext
+from cltrain.strategy.base import StrategyContext
 from cltrain.strategy.terms import Batch, LossTerm, all_samples
 
 

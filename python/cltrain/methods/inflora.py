@@ -10,14 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.config.fields import Count, Share
-from cltrain.config.pretrained import VIT
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError
-from cltrain.methods.shared import head_rows
-from cltrain.models.vit_adapters import LowRankKeysAndValues, blocks_of
-from cltrain.strategy.base import FEATURE_BATCH, Strategy
-from cltrain.strategy.context import StrategyContext
+from cltrain.methods.shared import heads
+from cltrain.models.adapters import LowRankKeysAndValues, blocks_of
+from cltrain.options.defaults import VIT
+from cltrain.options.fields import Count, Share
+from cltrain.strategy.base import FEATURE_BATCH, Strategy, StrategyContext
 
 
 class InfLoRA(Strategy):
@@ -28,7 +27,7 @@ class InfLoRA(Strategy):
     """
 
     @dataclass(frozen=True)
-    class Options(head_rows.StartOptions):
+    class Options(heads.StartOptions):
         rank: Count = 10
         """The rank of each task's adapters."""
         energy: Share = 0.95
@@ -89,7 +88,7 @@ class InfLoRA(Strategy):
             is_free = rows.norm(dim=1, keepdim=True) > 0.1
             layer.down.copy_(F.normalize(rows) * is_free / 3**0.5)
         if self.options.warm_start:
-            head_rows.set_to_means(self.network.linear_head(), task, self.features(task.train))
+            heads.set_to_means(self.network.linear_head(), task, self.features(task.train))
 
     def end_task(self, task: Task) -> None:
         for layer in self.layers:

@@ -7,7 +7,7 @@ import torch
 
 from cltrain.data.samples import Samples, Streamed
 from cltrain.data.tasks import Task
-from cltrain.methods.shared.restarting import KeepsFirstWeights
+from cltrain.methods.shared.fitting import KeepsFirstWeights
 
 
 class Joint(KeepsFirstWeights):

@@ -6,11 +6,11 @@ from typing import Literal
 
 import torch
 
-from cltrain.config.fields import Count, Share
 from cltrain.data.tasks import Task
 from cltrain.methods.coda import CODAPrompt
 from cltrain.methods.ova import OVAPlugin
-from cltrain.strategy.context import StrategyContext
+from cltrain.options.fields import Count, Share
+from cltrain.strategy.base import StrategyContext
 
 
 class KOPPA(CODAPrompt):

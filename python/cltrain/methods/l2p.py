@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from cltrain.config.fields import Count, Even, Weight
 from cltrain.errors import InputError
-from cltrain.methods.prompt.base import PromptStrategy, key_term
-from cltrain.methods.shared.head_rows import StartOptions
+from cltrain.methods.shared.heads import StartOptions
+from cltrain.methods.shared.prompts import PromptStrategy, key_term
 from cltrain.models.prompted import BestKeysPool
-from cltrain.strategy.context import StrategyContext
+from cltrain.options.fields import Count, Even, Weight
+from cltrain.strategy.base import StrategyContext
 from cltrain.strategy.terms import LossTerm
 
 

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from clkernels.objective import NegativeEntropy
-from cltrain.config.fields import Positive, Weight
 from cltrain.models.network import Outputs
-from cltrain.strategy import losses
+from cltrain.options.fields import Positive, Weight
+from cltrain.strategy import terms
 from cltrain.strategy.base import Strategy
 from cltrain.strategy.terms import Batch, LossTerm
 
@@ -40,4 +40,4 @@ class LwF(Strategy):
         if not self.tasks_done:
             return []
         potential = NegativeEntropy(self.options.temperature)
-        return [losses.from_teacher(potential, self.past_classes, self.options.alpha)]
+        return [terms.from_teacher(potential, self.past_classes, self.options.alpha)]

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from cltrain.config.fields import Count, Weight
 from cltrain.data.tasks import Task
-from cltrain.methods.shared.anchored import Anchored
+from cltrain.methods.shared.penalties import Anchored
+from cltrain.options.fields import Count, Weight
 from cltrain.strategy.terms import Batch
 
 

@@ -13,7 +13,7 @@ from cltrain.errors import Notice
 from cltrain.methods.shared.frozen import FrozenFeatures
 from cltrain.methods.shared.means import MeanClassifier, class_sums
 from cltrain.models.network import Outputs
-from cltrain.strategy.context import StrategyContext
+from cltrain.strategy.base import StrategyContext
 
 
 class NearestClassMean(FrozenFeatures, MeanClassifier):

@@ -10,17 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.config.fields import Positive, Share, Size
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError
-from cltrain.methods.prompt.statistics import ClassStatistics
 from cltrain.methods.shared.means import mean_directions
+from cltrain.methods.shared.prompts import ClassStatistics
 from cltrain.models.network import Outputs
-from cltrain.strategy.base import Strategy
-from cltrain.strategy.classify import COSINE_SCALE, Classes, best_within, mask_of
-from cltrain.strategy.component import overridden_outside
+from cltrain.options.fields import Positive, Share, Size
+from cltrain.strategy.base import Plugin, Strategy, overridden_outside
 from cltrain.strategy.cosine import cosine_decay
-from cltrain.strategy.plugin import Plugin
+from cltrain.strategy.predicting import COSINE_SCALE, Classes, best_within, mask_of
 from cltrain.strategy.terms import Batch, LossTerm
 
 _REFIT_BATCH = 256

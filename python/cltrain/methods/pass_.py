@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import clkernels as ck
-from cltrain.config.fields import Count, Positive, Weight
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError
 from cltrain.methods.shared.drawing import DrawsOnDevice
 from cltrain.models.network import Outputs
-from cltrain.strategy.context import StrategyContext
+from cltrain.options.fields import Count, Positive, Weight
+from cltrain.strategy.base import StrategyContext
 from cltrain.strategy.step import Step
 from cltrain.strategy.terms import Batch, LossTerm, Pick
 

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cltrain.config.fields import Positive, Weight
-from cltrain.config.pretrained import OFF_IN_OLDER_RUNS
 from cltrain.data.tasks import Task
-from cltrain.methods.shared import cosine_head, head_rows
+from cltrain.methods.shared import heads
 from cltrain.methods.shared.contrastive import Contrastive
 from cltrain.models.network import Network, Outputs
+from cltrain.options.defaults import OFF_IN_OLDER_RUNS
+from cltrain.options.fields import Positive, Weight
 from cltrain.strategy.terms import Batch, LossTerm, two_views
 
 
@@ -41,17 +41,17 @@ class PRD(Contrastive):
     needs_teacher = True
     widths = 512, 512, 128
     defaults = {"lr": 0.01, "batch_size": 128}
-    ops = "etf_classify", *cosine_head.OPS
+    ops = "etf_classify", *heads.OPS
 
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
-        cosine_head.give_rows_a_direction(self.network, self.context.generator)
+        heads.give_rows_a_direction(self.network, self.context.generator)
 
     def main_term(self) -> LossTerm:
         return LossTerm(self.on_new_classes, two_views)
 
     def on_new_classes(self, batch: Batch, outputs: Outputs) -> Tensor:
         """The contrastive loss, and the pull, which gives the backbone no gradient."""
-        cosines = cosine_head.cosines(self.network, outputs.features.detach())
+        cosines = heads.cosines(self.network, outputs.features.detach())
         pull = 1 - cosines.gather(1, batch.labels[:, None]).mean()
         return (
             self.contrastive(self.projector(outputs.features), batch.labels)
@@ -83,10 +83,10 @@ class PRD(Contrastive):
 
     def end_task(self, task: Task) -> None:
         if self.options.end_at_means:
-            head_rows.set_to_means(self.network.linear_head(), task, self.features(task.train))
+            heads.set_to_means(self.network.linear_head(), task, self.features(task.train))
 
     def task_loss(self, outputs: Outputs, labels: Tensor) -> Tensor:
-        return self.label_loss.loss(labels, cosine_head.cosines(self.network, outputs.features))
+        return self.label_loss.loss(labels, heads.cosines(self.network, outputs.features))
 
     def vertices(self) -> Tensor:
         return F.normalize(self.network.linear_head().weight.detach())

@@ -9,9 +9,7 @@ from torch import Tensor
 from cltrain.data.tasks import Task
 from cltrain.methods.shared.etf import ETFOptions, Features, check_width, etf_term, make_head
 from cltrain.methods.shared.exemplars import ExemplarStrategy
-from cltrain.strategy.base import Strategy
-from cltrain.strategy.context import StrategyContext
-from cltrain.strategy.plugin import Plugin
+from cltrain.strategy.base import Plugin, Strategy, StrategyContext
 from cltrain.strategy.terms import LossTerm
 
 

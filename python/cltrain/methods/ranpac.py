@@ -8,15 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.config.fields import Count, Positive
 from cltrain.data.tasks import Task
-from cltrain.methods.shared import cosine_head
+from cltrain.methods.shared import heads
 from cltrain.methods.shared.frozen import FrozenFeatures
 from cltrain.methods.shared.ridge import Ridge
-from cltrain.models import vit_adapters
+from cltrain.models import adapters
 from cltrain.models.network import Outputs
-from cltrain.strategy.classify import COSINE_SCALE
-from cltrain.strategy.context import StrategyContext
+from cltrain.options.fields import Count, Positive
+from cltrain.strategy.base import StrategyContext
+from cltrain.strategy.predicting import COSINE_SCALE
 from cltrain.strategy.terms import Batch, LossTerm
 
 
@@ -37,13 +37,13 @@ class RanPAC(FrozenFeatures):
         """Adapt a frozen ViT to the first task, by branches beside the MLPs or by scales."""
 
     name = "ranpac"
-    ops = cosine_head.OPS
+    ops = heads.OPS
     score_scale = 10.0  # Its scores are fitted to 0 and 1.
 
     def __init__(self, context: StrategyContext, options: Options) -> None:
         super().__init__(context, options)
         if options.adapter:
-            vit_adapters.adapt(self.model, options.adapter)
+            adapters.adapt(self.model, options.adapter)
         shape = self.network.use_features(), options.width
         self.projection = torch.randn(shape, generator=context.generator).to(self.device)
         self.forget()
@@ -61,7 +61,7 @@ class RanPAC(FrozenFeatures):
 
     def on_cosines(self, batch: Batch, outputs: Outputs) -> Tensor:
         """The cross-entropy of a cosine head, which trains an adapter on the first task."""
-        cosines = cosine_head.cosines(self.network, outputs.features)[:, : self.seen_classes]
+        cosines = heads.cosines(self.network, outputs.features)[:, : self.seen_classes]
         return F.cross_entropy(COSINE_SCALE * cosines, batch.labels)
 
     def expanded(self, features: Tensor) -> Tensor:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cltrain.config.fields import Positive, Weight
 from cltrain.data.tasks import Task
-from cltrain.methods.shared.anchored import Anchored
-from cltrain.strategy.context import StrategyContext
+from cltrain.methods.shared.penalties import Anchored
+from cltrain.options.fields import Positive, Weight
+from cltrain.strategy.base import StrategyContext
 from cltrain.strategy.step import Step
 
 

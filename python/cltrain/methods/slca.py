@@ -8,15 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cltrain.config.fields import Positive, Size, Weight
-from cltrain.config.pretrained import OFF_IN_OLDER_RUNS
 from cltrain.data.tasks import Task
-from cltrain.methods.shared import head_rows
+from cltrain.methods.shared import heads
 from cltrain.methods.shared.fitting import fit
 from cltrain.methods.shared.moments import ClassMoments
 from cltrain.models.network import Outputs
-from cltrain.strategy.base import Strategy
-from cltrain.strategy.context import StrategyContext
+from cltrain.options.defaults import OFF_IN_OLDER_RUNS
+from cltrain.options.fields import Positive, Size, Weight
+from cltrain.strategy.base import Strategy, StrategyContext
 from cltrain.strategy.step import Step
 
 _DRAWS = 256
@@ -30,7 +29,7 @@ class SLCA(Strategy):
     """
 
     @dataclass(frozen=True)
-    class Options(head_rows.StartOptions):
+    class Options(heads.StartOptions):
         backbone_factor: Weight = 0.01
         """The backbone's learning rate, as a multiple of the head's."""
         align_epochs: Size = 5
@@ -70,7 +69,7 @@ class SLCA(Strategy):
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
         self._note_old_rows()
         if self.options.warm_start:
-            head_rows.set_to_means(self.network.linear_head(), task, self.features(task.train))
+            heads.set_to_means(self.network.linear_head(), task, self.features(task.train))
 
     def end_task(self, task: Task) -> None:
         classes, options = self.seen_classes, self.options

@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.config.fields import Share
 from cltrain.data.tasks import Task
 from cltrain.methods.shared.frozen import FrozenFeatures
 from cltrain.models.network import Outputs
-from cltrain.strategy.context import StrategyContext
+from cltrain.options.fields import Share
+from cltrain.strategy.base import StrategyContext
 
 
 class StreamingLDA(FrozenFeatures):

@@ -11,12 +11,10 @@ from torch import Tensor
 from clkernels.objective import Potential
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError, check_known
-from cltrain.methods.shared.weights import flat, regrown
+from cltrain.methods.shared.penalties import flat, regrown
 from cltrain.models.network import Outputs
-from cltrain.strategy import losses
-from cltrain.strategy.base import Strategy
-from cltrain.strategy.context import StrategyContext
-from cltrain.strategy.terms import Batch, LossTerm
+from cltrain.strategy.base import Strategy, StrategyContext
+from cltrain.strategy.terms import Batch, LossTerm, from_targets, from_teacher, from_uniform
 
 
 @dataclass(frozen=True)
@@ -76,13 +74,11 @@ class Unified(Strategy):
         for term in self.context.terms:
             potential, how = term.potential, (term.weight, term.reverse)
             if term.target in ("labels", "logits"):
-                terms.append(
-                    losses.from_targets(potential, getattr(self.memory, term.target), *how)
-                )
+                terms.append(from_targets(potential, getattr(self.memory, term.target), *how))
             elif term.target == "uniform":
-                terms.append(losses.from_uniform(potential, *how))
+                terms.append(from_uniform(potential, *how))
             elif term.target == "teacher" and self.tasks_done:
-                terms.append(losses.from_teacher(potential, self.past_classes, *how))
+                terms.append(from_teacher(potential, self.past_classes, *how))
             elif term.target == "weights" and self.anchor is not None:
                 terms.append(LossTerm(functools.partial(self._from_anchor, term, self.anchor)))
         return terms

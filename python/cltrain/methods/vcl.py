@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from clkernels.objective import GaussianEntropy
-from cltrain.config.fields import Positive, Weight
 from cltrain.data.generators import generator_state, restore_generator
 from cltrain.data.tasks import Task
-from cltrain.methods.shared.weights import flat, regrown
+from cltrain.methods.shared.penalties import flat, regrown
 from cltrain.models.network import Outputs
-from cltrain.strategy.base import Strategy
-from cltrain.strategy.context import StrategyContext
+from cltrain.options.fields import Positive, Weight
+from cltrain.strategy.base import Strategy, StrategyContext
 from cltrain.strategy.step import Step
 from cltrain.strategy.terms import Batch, LossTerm
 

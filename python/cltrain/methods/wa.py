@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from cltrain.config.pretrained import OFF_IN_OLDER_RUNS
 from cltrain.data.tasks import Task
-from cltrain.methods.shared.distilling import DistilsWithExemplars
+from cltrain.methods.shared.exemplars import DistilsWithExemplars
+from cltrain.options.defaults import OFF_IN_OLDER_RUNS
 
 
 class WeightAligning(DistilsWithExemplars):

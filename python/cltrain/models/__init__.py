@@ -7,20 +7,18 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from cltrain.config.options import BUILT_IN_MODELS, Config
-from cltrain.data.exhaustion import raise_if_exhausted
-from cltrain.data.form import Needs
-from cltrain.data.transform import PRECISIONS, ImageFormat, Transform
+from cltrain.data.augment import PRECISIONS, ImageFormat, Transform
+from cltrain.data.convert.sample_format import Needs
+from cltrain.data.memory_limits import raise_if_exhausted
 from cltrain.errors import InputError
-from cltrain.models import adapting, factory, padding
-from cltrain.models.identity import identity
+from cltrain.models import adapters, factory, padding
 from cltrain.models.network import Network, logits_in
-from cltrain.models.resnet import resnet18
-from cltrain.models.resnet32 import resnet32
-from cltrain.models.small import alexnet, convnet, mlp
+from cltrain.models.resnets import resnet18, resnet32
+from cltrain.models.small import alexnet, convnet, identity, mlp
+from cltrain.options.run import BUILT_IN_MODELS, Config
 
 if TYPE_CHECKING:
-    from cltrain.models.description import Description
+    from cltrain.models.pretrained import Description
 
 CONVOLUTIONAL: dict[str, Callable[[Sequence[int], int], nn.Module]] = {
     "convnet": convnet,
@@ -37,7 +35,7 @@ def check_name(name: str) -> None:
     if factory.is_named(name):
         factory.find(name)
     elif name not in BUILT_IN:
-        from cltrain.models import pretrained  # timm takes seconds to load
+        from cltrain.models import pretrained
 
         pretrained.check_name(name, BUILT_IN)
 
@@ -112,7 +110,7 @@ def prepare(
         transform.note_unusual_range(some)
     network = Network(model, example, PRECISIONS[config.precision])
     if not own_head:  # Such a method freezes the model by itself.
-        adapting.restrict_training(network, config)
+        adapters.restrict_training(network, config)
     return network, transform
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from cltrain.config import importing
 from cltrain.errors import InputError
+from cltrain.options import importing
 
 
 def is_named(name: str) -> bool:

@@ -1,13 +1,14 @@
-"""timm models, with weights from timm, a local file, or a checkpoint in the transformers layout."""
+"""Models from timm, the hub or a folder: their weights, and the description that a run stores."""
 
 import contextlib
 import difflib
 import json
+import math
 import pickle
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import huggingface_hub
 import safetensors
@@ -16,11 +17,72 @@ import torch
 from timm.models import vision_transformer
 from torch import Tensor, nn
 
-from cltrain.config.options import Config
-from cltrain.data.transform import ImageFormat
+from cltrain.data.augment import ImageFormat
 from cltrain.errors import InputError
-from cltrain.models import description, transformers_layout
-from cltrain.models.description import Description
+from cltrain.models import transformers_layout
+from cltrain.options.run import Config
+
+_PIL_BILINEAR = 2
+
+
+class Description(TypedDict):
+    """All that is needed to build the model again, and to prepare its images."""
+
+    config: dict[str, Any] | None
+    """Its config.json. A timm name has none."""
+    revision: str | None
+    """The commit of its repository on the hub."""
+    images: tuple[Any, ...]
+    """The fields of its `ImageFormat`."""
+    preprocessing: dict[str, Any]
+    """The values of --crop-share, --interpolation and --aspect that it was published with."""
+
+
+def of_timm(settings: dict[str, Any], config: dict[str, Any] | None) -> Description:
+    """From timm's `pretrained_cfg`."""
+    data = timm.data.resolve_data_config(pretrained_cfg=settings)
+    size = int(data["input_size"][-1])
+    return Description(
+        config=config,
+        revision=None,
+        images=tuple(ImageFormat(size, tuple(data["mean"]), tuple(data["std"]))),
+        preprocessing={
+            "crop_share": min(1.0, size / math.floor(size / data["crop_pct"])),
+            "interpolation": "bilinear" if data["interpolation"] == "bilinear" else "bicubic",
+            "aspect": "stretch" if data["crop_mode"] == "squash" else "crop",
+        },
+    )
+
+
+def of_transformers(config: dict[str, Any], preprocessor: dict[str, Any]) -> Description:
+    """From config.json and preprocessor_config.json, which is empty if the model has none."""
+    size, mean, spread = transformers_layout.image_format(
+        {"model_type": None} | config, preprocessor
+    )
+    resized = preprocessor.get("size") or size
+    crops = preprocessor.get("do_center_crop", "crop_size" in preprocessor)
+    keeps_aspect = "shortest_edge" in resized if isinstance(resized, dict) else crops
+    if isinstance(resized, dict):
+        resized = resized.get("shortest_edge") or resized.get("height", size)
+    size = size if crops else resized
+    if not preprocessor.get("do_normalize", True):
+        mean, spread = (0.0,) * len(mean), (1.0,) * len(spread)
+    # Our pixels lie in [0, 1], so any other scale goes into the statistics.
+    rescales = preprocessor.get("do_rescale", True)
+    white = 255 * (preprocessor.get("rescale_factor", 1 / 255) if rescales else 1)
+    mean, spread = (tuple(value / white for value in part) for part in (mean, spread))
+    usual = 3 if config.get("model_type") == "dinov2" else _PIL_BILINEAR
+    is_bilinear = preprocessor.get("resample", usual) == _PIL_BILINEAR
+    own = {
+        "crop_share": min(1.0, size / resized),
+        "interpolation": "bilinear" if is_bilinear else "bicubic",
+        "aspect": "crop" if keeps_aspect else "stretch",
+    }
+    images = tuple(ImageFormat(size, mean, spread))
+    return Description(
+        config=config, revision=None, images=images, preprocessing=own if preprocessor else {}
+    )
+
 
 _PREPROCESSOR = "preprocessor_config.json"
 _UNREADABLE = (
@@ -51,18 +113,18 @@ def describe(name: str, *, may_guess: bool = False) -> Description:
         # timm would take "someone/resnet50" for its own resnet50.
         if timm.is_model(name) and "/" not in name:
             known = timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
-            return description.of_timm(known.to_dict(), None)
+            return of_timm(known.to_dict(), None)
         config = _json(file := _file(name, "config.json"))
         revision = None if Path(name).expanduser().is_dir() else file.parent.name
         if "architecture" in config:
-            found = description.of_timm(config.get("pretrained_cfg", config), config)
+            found = of_timm(config.get("pretrained_cfg", config), config)
         else:
             preprocessor = _find(name, _PREPROCESSOR, revision)
             if not (preprocessor or may_guess or _is_known_to_lack(name, revision)):
                 raise FileNotFoundError(
                     f"its {_PREPROCESSOR} is not in the cache, and the hub cannot be reached"
                 )
-            found = description.of_transformers(config, _json(preprocessor) if preprocessor else {})
+            found = of_transformers(config, _json(preprocessor) if preprocessor else {})
     return found | {"revision": revision}
 
 

@@ -1,4 +1,4 @@
-"""The plain models: an MLP, and two stacks of convolutions."""
+"""The plain models: an MLP, two stacks of convolutions, and a head alone for features."""
 
 import math
 from collections.abc import Sequence
@@ -79,3 +79,14 @@ def alexnet(sample_shape: Sequence[int], classes: int) -> nn.Module:
     for before in (256 * math.prod(sides), 2048):
         layers += [nn.Linear(before, 2048), nn.ReLU(), nn.Dropout(0.5)]
     return nn.Sequential(*layers, nn.Linear(2048, classes))
+
+
+def identity(sample_shape: Sequence[int], classes: int) -> nn.Module:
+    """A linear head on the inputs and one constant.
+
+    Most classifiers on frozen features compare directions. Beside the constant, two rows that
+    differ only in their length have different directions too.
+    """
+    width = math.prod(sample_shape)
+    constant = nn.ConstantPad1d((0, 1), 2 * math.sqrt(width))
+    return nn.Sequential(nn.Flatten(), constant, nn.Linear(width + 1, classes))

@@ -8,7 +8,7 @@ import torch
 from timm.models import VisionTransformer
 from torch import Tensor, nn
 
-from cltrain.data.transform import ImageFormat
+from cltrain.data.augment import ImageFormat
 from cltrain.errors import InputError
 
 _NAMES = {

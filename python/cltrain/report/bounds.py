@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import clkernels as ck
-from cltrain.config import fields
-from cltrain.config.fields import Positive, Weight
-from cltrain.config.options import Config
-from cltrain.engine.schedule import Schedule
+from cltrain.options import fields
+from cltrain.options.fields import Positive, Weight
+from cltrain.options.run import Config
+from cltrain.training.optimizers import Schedule
 
 # The bounds take a pass over all steps for each task.
 _MOST_WORK = 10**7

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from cltrain.output.estimates import Estimate
 from cltrain.report.runs import Comparison, flat_options
 from cltrain.report.tables import Table
+from cltrain.store.results import Estimate
 
 _OF_TUNING = "lr", "backbone_lr", "weight_decay", "momentum"
 

@@ -13,10 +13,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from cltrain.output.display import DECOMPOSITION
-from cltrain.output.estimates import estimate
+from cltrain.progress.display import DECOMPOSITION
 from cltrain.report import classes, loop_scores, tables
 from cltrain.report.runs import Group
+from cltrain.store.results import estimate
 
 _WIDTH = 10
 _STYLE: Any = {

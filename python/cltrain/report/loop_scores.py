@@ -11,7 +11,7 @@ from typing import Any
 
 from clkernels.analysis import lower_is_better, score_metrics
 from cltrain.errors import InputError
-from cltrain.output.estimates import Estimate, estimate
+from cltrain.store.results import Estimate, estimate
 
 FILE = "scores.json"
 _FORMAT = 1

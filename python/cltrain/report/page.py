@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 
 from cltrain.errors import InputError
-from cltrain.report import bounds, choices, figures, loop_scores, pdf, tables
+from cltrain.report import bounds, choices, figures, loop_scores, paper, tables
 from cltrain.report.paper import PaperTable
 from cltrain.report.runs import Comparison
 
@@ -34,7 +34,7 @@ def write(
     tuning = choices.table(comparisons)
     files = _files([table, *([tuning] if tuning else [])])
     if compiles:
-        files[f"{table.stem}.pdf"] = pdf.compiled(table.latex())
+        files[f"{table.stem}.pdf"] = paper.compiled(table.latex())
     overview = {
         "paper": table,
         "has_pdf": compiles,

@@ -2,18 +2,23 @@
 
 import itertools
 import re
+import shutil
 import statistics
+import subprocess
+import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from cltrain.config.options import Config
-from cltrain.config.table import Layout
-from cltrain.output import results
-from cltrain.output.display import accuracy_titles
-from cltrain.output.estimates import Estimate, estimate
+from cltrain.errors import InputError
+from cltrain.options.run import Config
+from cltrain.options.sweep_options import Layout
+from cltrain.progress.display import accuracy_titles
 from cltrain.report import loop_scores, tables
 from cltrain.report.runs import Comparison, Group, flat_options, shown
+from cltrain.store import results
+from cltrain.store.results import Estimate, estimate
 
 # These change the problem and not the method, so each of their values gets a column.
 _OF_PROTOCOL = "shots", "imbalance", "imbalance_order", "disjoint", "blur", "train_per_class"
@@ -263,3 +268,44 @@ def _note(columns: Sequence[_Column]) -> str:
     if uneven := [c.name for c in columns if len({frozenset(g.by_seed) for g in c.groups}) > 1]:
         note += f" The rows do not all have the same seeds and orders in: {'; '.join(uneven)}."
     return note
+
+
+_MOST_SECONDS = 120
+_DOCUMENT = r"""\documentclass{article}
+\begin{document}
+\setbox0=\hbox{\input{table}}
+\pdfpagewidth=\dimexpr\wd0+20pt\relax
+\pdfpageheight=\dimexpr\ht0+\dp0+20pt\relax
+\hoffset=\dimexpr10pt-1in\relax
+\voffset=\hoffset
+\shipout\box0
+\end{document}
+"""
+
+
+def check_usable() -> None:
+    """Refuses --pdf where there is no compiler."""
+    if shutil.which("pdflatex") is None:
+        raise InputError("--pdf needs pdflatex, which on Debian is in texlive-latex-base")
+
+
+def compiled(tabular: str) -> bytes:
+    """The PDF of a LaTeX `tabular`."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "table.tex").write_text(tabular, "utf-8", errors="replace")
+        Path(folder, "page.tex").write_text(_DOCUMENT)
+        command = ["pdflatex", "-no-shell-escape", "-halt-on-error", "-interaction=nonstopmode"]
+        try:
+            done = subprocess.run(
+                [*command, "page.tex"], cwd=folder, capture_output=True, timeout=_MOST_SECONDS
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise InputError(f"pdflatex did not run to its end: {error}") from error
+        if done.returncode:
+            lines = done.stdout.decode(errors="replace").splitlines()
+            cause = next((line[2:] for line in lines if line.startswith("! ")), "it gave no cause")
+            raise InputError(
+                f"pdflatex cannot set the table ({cause}): rename with --name what it has no "
+                "letters for, or leave --pdf out"
+            )
+        return Path(folder, "page.pdf").read_bytes()

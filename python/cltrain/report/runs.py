@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-from cltrain.config.options import INCIDENTAL, ORDER, Config
-from cltrain.config.table import Layout
 from cltrain.errors import InputError, check_known
-from cltrain.output import notes, results
+from cltrain.options.run import INCIDENTAL, ORDER, Config
+from cltrain.options.sweep_options import Layout
 from cltrain.report import loop_scores
+from cltrain.store import notes, results
 
 MOST_GROUPS = 100
 # These options change what a run learns at most by rounding, so they form no new group.

@@ -10,11 +10,11 @@ from typing import Any
 
 import scipy.stats
 
-from cltrain.output import results
-from cltrain.output.display import DECOMPOSITION, accuracy_titles
-from cltrain.output.estimates import Estimate, estimate
+from cltrain.progress.display import DECOMPOSITION, accuracy_titles
 from cltrain.report import bounds, classes, loop_scores
 from cltrain.report.runs import Group, flat_options
+from cltrain.store import results
+from cltrain.store.results import Estimate, estimate
 
 _METRICS = {
     "final_accuracy": "Final accuracy",

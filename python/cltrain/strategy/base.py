@@ -1,24 +1,139 @@
-"""The base class of methods."""
+"""The base classes of methods and plug-ins, and what the engine gives them."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 
 import clkernels as ck
 from clkernels.objective import NegativeEntropy
+from cltrain.data.augment import Transform
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
+from cltrain.distributed import Ranks
 from cltrain.errors import InputError
-from cltrain.models.network import Outputs
-from cltrain.strategy.classify import COSINE_SCALE, Classes, best_within, nearest_within
-from cltrain.strategy.component import Component, overridden_outside
-from cltrain.strategy.context import StrategyContext
-from cltrain.strategy.losses import PerTaskHeads, from_targets
-from cltrain.strategy.plugin import Plugin
+from cltrain.models.network import Network, Outputs
+from cltrain.strategy.cache import Cache
+from cltrain.strategy.memory import Memory
+from cltrain.strategy.predicting import COSINE_SCALE, Classes, best_within, nearest_within
 from cltrain.strategy.step import Step
-from cltrain.strategy.terms import Batch, LossTerm, new_samples
+from cltrain.strategy.terms import Batch, LossTerm, PerTaskHeads, from_targets, new_samples
+
+CLASSIFYING_HOOKS = "scores", "predict", "vertices"
+
+
+class Component:
+    """The declarations and hooks of both `Strategy` and `Plugin`.
+
+    The engine does its own work around each hook. So an override needs `super()` only to keep what
+    a parent method does there.
+    """
+
+    @dataclass(frozen=True)
+    class Options:
+        """Each field becomes a flag, and the docstring below it becomes the flag's help."""
+
+    options: Any
+    name: ClassVar[str]
+    """What the command line calls a built-in one."""
+    stores = False
+    """Whether each step's new samples go to the memory, which keeps a random share of them."""
+    stores_logits = False
+    """Whether their logits are stored too. A first-task term on `memory.logits` implies it."""
+    needs_teacher = False
+    """Whether each batch after the first task carries the last task's outputs, as `teacher`."""
+    relearns_classes = True
+    """Whether a later task may have a class that an earlier one had."""
+    has_class_state = False
+    """Whether it keeps something for each class that it has learned, such as a mean.
+
+    It then cannot score a class ahead of its task, nor learn permuted or rotated images.
+    """
+    score_scale: float = 1.0
+    """The factor on its `scores` before the softmax that gives probabilities."""
+    capture_blocker: str | None = None
+    """Why its step cannot run as a CUDA graph, or None if it can.
+
+    A class outside this package runs eagerly unless its own body sets this to None.
+    """
+    ops: Sequence[str] = ()
+    """The ops that a built-in one calls, which a run on a GPU checks first."""
+
+    def terms(self) -> list[LossTerm]:
+        """The terms that it adds to the main term of the loss."""
+        return []
+
+    def parameters(self) -> list[Tensor]:
+        """Parameters of its own, for the optimizer to train beside the model's."""
+        return []
+
+    def end_task(self, task: Task) -> None:
+        """Called after a task's last step, before the task is scored."""
+
+    def vertices(self) -> Tensor | None:
+        """A unit vector for each class, to classify the features by the nearest one."""
+        return None
+
+    def etf(self) -> Tensor | None:
+        """The vertices that training pulls the features to, for the measures of neural collapse."""
+        return None
+
+    def graph_key(self) -> Hashable:
+        """A value that changes whenever a step of the same task would launch other kernels."""
+        return None
+
+    def generators(self) -> list[torch.Generator]:
+        """The generators of its own, on the device, that a captured step draws from."""
+        return []
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that it keeps from step to step, as tensors and plain values."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes back what `state_dict` returned, with its tensors on the run's device."""
+
+
+def is_built_in(kind: type) -> bool:
+    """Whether the class is part of this package."""
+    return kind.__module__.startswith("cltrain.")
+
+
+def overridden_outside(component: object, hook: str) -> bool:
+    """Whether the hook that the engine would call comes from a user's class."""
+    return not is_built_in(next(kind for kind in type(component).__mro__ if hook in vars(kind)))
+
+
+@dataclass
+class StrategyContext:
+    """The parts of a run that a method works with, and its progress. The engine updates it."""
+
+    network: Network
+    transform: Transform
+    memory: Memory
+    generator: torch.Generator
+    """For the method's own random choices. It is on the CPU, and checkpoints hold its state."""
+    task_sizes: tuple[int, ...]
+    """Each task's new classes. Use later tasks' only to size a model, or to refuse a run early."""
+    tasks: int
+    own_heads: bool
+    """Whether the run has --heads per-task."""
+    ranks: Ranks
+    terms: Sequence[Any] = ()
+    """What was given as `cltrain.run(terms=...)`."""
+    new_classes: range = range(0)
+    """The classes that the current task is the first to have."""
+    in_task: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.bool))
+    """For each class so far, whether the current task has it. It is on the run's device."""
+    tasks_done: int = 0
+    past_classes: int = 0
+    teacher: Network | None = None
+    """The network as the last task left it, if the method or a plug-in needs a teacher."""
+    frozen_features: Cache[Tensor] | None = None
+    """The features of stored samples, while nothing but the model's head can change."""
+
 
 FEATURE_BATCH = 256
 
@@ -225,3 +340,39 @@ def scores_of(strategy: Strategy, outputs: Outputs) -> Tensor:
     ) or (strategy, strategy.scores(outputs))
     are_cosines = part.vertices() is not None and not overridden_outside(part, "scores")
     return scores[:, :classes] * (COSINE_SCALE if are_cosines else part.score_scale)
+
+
+if TYPE_CHECKING:
+    pass
+
+
+class Plugin(Component):
+    """Adds terms to any method, and may take over its predictions. `--add` names one.
+
+    It reads its host as `self.strategy`, and sets none of the host's attributes. What it needs, it
+    declares, as in `needs_teacher = True` or `stores = True`. Its hooks run after the host's.
+    """
+
+    def __init__(self, strategy: "Strategy", options: Any) -> None:
+        self.strategy = strategy
+        self.options = options
+        self.memory = strategy.memory
+
+    def begin_task(self, task: Task) -> None:
+        """Called before a task's first step."""
+
+    def classifies(self) -> bool:
+        """Whether its predictions replace the host's, in this task or a later one."""
+        kind = type(self)
+        return any(getattr(kind, h) is not getattr(Plugin, h) for h in CLASSIFYING_HOOKS)
+
+    def scores(self, outputs: Outputs) -> Tensor | None:
+        """As `Strategy.scores`, or None to leave the predictions to the host."""
+        vertices = self.vertices()
+        return None if vertices is None else ck.etf_logits(outputs.features, vertices)
+
+    def predict(self, outputs: Outputs, allowed: Sequence[Classes]) -> list[Tensor] | None:
+        """As `Strategy.predict`, or None to leave the predictions to the host."""
+        if not overridden_outside(self, "scores") and (vertices := self.vertices()) is not None:
+            return nearest_within(outputs.features, vertices, allowed)
+        return None if (scores := self.scores(outputs)) is None else best_within(scores, allowed)

@@ -9,13 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cltrain.data.augment import Transform
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
-from cltrain.data.transform import Transform
 from cltrain.errors import DivergedError
 from cltrain.models.network import logits_in
-from cltrain.strategy.base import Strategy
-from cltrain.strategy.component import overridden_outside
+from cltrain.strategy.base import Strategy, overridden_outside
 from cltrain.strategy.terms import Batch
 
 # Fixed, so that no batch-size option changes the rounding of the estimate.

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.config import limits
-from cltrain.data.exhaustion import raise_if_exhausted
+from cltrain.data.memory_limits import raise_if_exhausted
 from cltrain.data.samples import Samples
 from cltrain.distributed import Ranks
 from cltrain.errors import InputError
+from cltrain.options import limits
 from cltrain.strategy.step import Step
 from cltrain.strategy.terms import Pick, Source
 

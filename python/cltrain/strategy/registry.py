@@ -10,8 +10,8 @@ import importlib.metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cltrain.config import importing
 from cltrain.errors import InputError, check_known
+from cltrain.options import importing
 
 ENTRY_POINTS = "clkernels.methods"
 METHOD, PLUGIN = "method", "plug-in"

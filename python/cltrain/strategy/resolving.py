@@ -5,10 +5,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cltrain.config import choosing, fields, limits, pretrained
-from cltrain.config.options import Config, FisherOptions, NaturalOptions, RefreshOptions
-from cltrain.config.settings import Settings, with_preset
 from cltrain.errors import InputError, check_known
+from cltrain.options import defaults, fields, limits
+from cltrain.options.run import Config, FisherOptions, NaturalOptions, RefreshOptions
+from cltrain.options.settings import Settings, with_preset
 from cltrain.strategy import registry
 from cltrain.strategy.registry import METHOD, PLUGIN
 
@@ -21,13 +21,13 @@ def resolve(given: Mapping[str, Any], terms: Sequence[Any] = ()) -> Settings:
     The options of a part are dotted keys, such as "method.alpha". "method" and "add" may hold
     classes as well as names.
     """
-    values = choosing.with_method(with_preset(given))
+    values = defaults.with_method(with_preset(given))
     if "method" not in values:
         values.setdefault("refresh", "diagonal")
     name, strategy = registry.find(values.get("method", Config.method), METHOD)
     if "blurry" in str(values.get("scenario")).lower():
         values.setdefault("epochs", 1)  # A stream is seen once.
-    values = dict(strategy.defaults) | pretrained.defaults(values, strategy) | values
+    values = dict(strategy.defaults) | defaults.defaults(values, strategy) | values
     plugins = dict(registry.find(plugin, PLUGIN) for plugin in listed(values.get("add", ())))
     classes = {group_of(plugin): kind for plugin, kind in plugins.items()}
     if len(classes) < len(plugins) or classes.keys() & set(_PARTS):

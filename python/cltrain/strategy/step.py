@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from cltrain.data.augment import Transform
 from cltrain.data.samples import Samples
-from cltrain.data.transform import Transform
 from cltrain.distributed import Ranks
 from cltrain.strategy.terms import Batch, Pick, Source
 

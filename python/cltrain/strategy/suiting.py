@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cltrain.config import choosing
-from cltrain.config.settings import Settings, with_preset
+from cltrain.options import defaults
+from cltrain.options.settings import Settings, with_preset
 from cltrain.strategy import resolving
 
 
@@ -12,8 +12,8 @@ def resolve(given: Mapping[str, Any], terms: Sequence[Any] = (), data: Any = Non
     """As `resolving.resolve`, with a model that suits the data. `data` may come from Python."""
     if with_preset(given).keys() & {"model", "weights"}:
         return resolving.resolve(given, terms)
-    from cltrain.data import glance  # loads torch
+    from cltrain.data.read import glance
 
     plain = resolving.resolve(given, terms)
-    chosen = choosing.for_data(glance.kind_of(plain.config, data), given, plain.strategy)
+    chosen = defaults.for_data(glance.kind_of(plain.config, data), given, plain.strategy)
     return resolving.resolve(chosen | dict(given), terms) if chosen else plain

@@ -6,11 +6,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from cltrain.config import fields
 from cltrain.errors import InputError
-from cltrain.strategy.base import Strategy
-from cltrain.strategy.component import is_built_in
-from cltrain.strategy.plugin import Plugin
+from cltrain.options import fields
+from cltrain.strategy.base import Plugin, Strategy, is_built_in
 from cltrain.strategy.terms import LossTerm
 
 # Names that an author may expect the engine to call, and what to use in their place.

@@ -6,8 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 import clkernels as ck
-from cltrain.strategy.base import Strategy
-from cltrain.strategy.context import StrategyContext
+from cltrain.strategy.base import Strategy, StrategyContext
 
 
 class Contrastive(Strategy):

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 
 from cltrain.data.generators import generator_state, restore_generator
-from cltrain.strategy.base import Strategy
-from cltrain.strategy.context import StrategyContext
+from cltrain.strategy.base import Strategy, StrategyContext
 
 
 class DrawsOnDevice(Strategy):

@@ -7,10 +7,8 @@ from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError
 from cltrain.models.network import Outputs
-from cltrain.strategy.base import FEATURE_BATCH, Strategy
+from cltrain.strategy.base import FEATURE_BATCH, Strategy, StrategyContext, overridden_outside
 from cltrain.strategy.cache import Cache
-from cltrain.strategy.component import overridden_outside
-from cltrain.strategy.context import StrategyContext
 from cltrain.strategy.step import Step
 
 

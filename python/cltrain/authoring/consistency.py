@@ -1,0 +1,187 @@
+"""Whether a method gives the same result in any batch, when a step repeats, and when it resumes."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cltrain.authoring.trial import Finding, Trial, changed, snapshot
+from cltrain.data.samples import Samples
+from cltrain.store import checkpoint
+from cltrain.strategy.base import Strategy, overridden_outside, predictions
+from cltrain.strategy.step import Step
+from cltrain.training import lifecycle
+from cltrain.training.objective import Loss
+from cltrain.training.stepper import Stepper
+from cltrain.training.trainer import Experiment
+from cltrain.training.watch import Watch
+
+
+def check_predictions(experiment: Experiment) -> Finding:
+    """Predicts each test sample alone, beside its own task's samples, and beside all."""
+    strategy, tests = experiment.strategy, [task.test for task in experiment.tasks]
+    every, fault = Samples.joined(tests), None
+    classes, scores = predicted(strategy, [every], 1)
+    for company, parts in (("its own task's samples", tests), ("all samples", [every[:]])):
+        other_classes, other_scores = predicted(strategy, parts, len(every))
+        flipped = int((classes != other_classes).sum())
+        rounding = 1e-3 * float(scores.nan_to_num(0, 0, 0).abs().max())
+        if flipped or not torch.allclose(scores, other_scores, 0, rounding, equal_nan=True):
+            fault = (
+                f"A sample gets other scores alone than in a batch of {company}, and {flipped} of "
+                f"{len(every)} get another class. Test batches hold one task each, so this leaks "
+                "the task's identity. In `forward`, `scores` and `predict`, use nothing that is "
+                "computed over the batch."
+            )
+            break
+    return Finding("Is each prediction independent of its batch?", fault)
+
+
+@torch.no_grad()
+def predicted(strategy: Strategy, parts: list[Samples], batch_size: int) -> tuple[Tensor, Tensor]:
+    """Each sample's class among all classes, and the scores behind it."""
+    classes, scores, has_scores = [], [], overridden_outside(strategy, "scores")
+    for samples in parts:
+        for outputs in strategy.outputs(samples, batch_size):
+            classes.append(predictions(strategy, outputs, [range(strategy.past_classes)])[0])
+            scores.append(strategy.scores(outputs) if has_scores else outputs.logits)
+    return torch.cat(classes), torch.cat(scores)
+
+
+def check_repeating(trial: Trial) -> Finding:
+    """Differentiates every step of a run twice more, at the same weights."""
+    faults: list[str] = []
+
+    def probe(experiment: Experiment) -> None:
+        stepper, descend = experiment.stepper, experiment.stepper.descend
+
+        def repeated(step: Step) -> Loss:
+            if not faults and (fault := _repeating_fault(stepper, step)):
+                faults.append(f"In task {stepper.strategy.tasks_done + 1}, {fault}")
+            return descend(step)
+
+        vars(stepper)["descend"] = repeated
+
+    trial.run(probe)
+    return Finding("Is the loss repeatable?", next(iter(faults), None))
+
+
+def _repeating_fault(stepper: Stepper, step: Step) -> str | None:
+    strategy = stepper.strategy
+    modes = {module: module.training for module in strategy.model.modules()}
+    strategy.model.eval()  # The model's own dropout and running statistics are not in question.
+    before = snapshot(strategy)
+    _loss_and_gradients(stepper, step)
+    # A value that the first pass only notes for `record` is the same after each later pass.
+    settled, first = snapshot(strategy), _loss_and_gradients(stepper, step)
+    after, second = snapshot(strategy), _loss_and_gradients(stepper, step)
+    for module, training in modes.items():
+        module.training = training
+    if names := changed(settled, after):
+        return (
+            f"each pass of the loss changes {', '.join(names)}, and refresh learning makes several "
+            "passes in a step. Change state in `prepare` or `record`, which run once."
+        )
+    if len(first) != len(second) or not all(map(torch.equal, first, second)):
+        names = changed(before, after)
+        hint = f" The passes also set {', '.join(names)}." if names else ""
+        return (
+            "two passes over the same step gave different losses or gradients. Draw random numbers "
+            f"in `prepare`, which runs once in a step, and hand them on as `batch.noise`.{hint}"
+        )
+    return None
+
+
+def _loss_and_gradients(stepper: Stepper, step: Step) -> list[Tensor]:
+    loss = stepper.backward(step).total.detach()
+    gradients = [param.grad for param in stepper.parameters() if param.grad is not None]
+    return [tensor.to_dense().nan_to_num() for tensor in (loss, *gradients)]
+
+
+# This falls within the second epoch of a trial's task.
+_STEPS_BEFORE_STOP = 8
+
+
+class _Stopped(Exception):
+    """The run has written its checkpoint, and stops as it would on a signal."""
+
+
+class _Stopping(Watch):
+    """Stops a run once within each task, and once after it."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.first_step = self.run.learner.stepper.steps
+        self.stops_within, self.has_scored = self.run.steps_in_task is None, False
+
+    def scored(self) -> None:
+        self.has_scored = True
+
+    def stop_requested(self) -> bool:
+        steps = self.run.learner.stepper.steps - self.first_step
+        return self.has_scored or (self.stops_within and steps >= _STEPS_BEFORE_STOP)
+
+    def stop(self) -> None:
+        raise _Stopped
+
+
+def check_resuming(trial: Trial, unbroken: Experiment) -> Finding:
+    """Compares the weights, accuracies and predictions of the two runs, bit for bit."""
+    return Finding("Does a resumed run equal an unbroken one?", _resuming_fault(trial, unbroken))
+
+
+def _resuming_fault(trial: Trial, unbroken: Experiment) -> str | None:
+    if kinds := checkpoint.unloadable_kinds(lifecycle.state_of(unbroken.strategy)):
+        return (
+            f"`state_dict` holds {', '.join(kinds)}, which a checkpoint cannot load without "
+            "running pickled code. Return tensors and plain values, such as a module's state dict."
+        )
+    resumed, lost = _stopped_and_resumed(trial)
+    if _end_alike(resumed, unbroken):
+        return None
+    if not _end_alike(trial.run(), unbroken):
+        return (
+            "Even two unbroken runs with the same seed differ. Draw random numbers from torch or "
+            "from `self.context.generator`, not from Python or NumPy, and keep no state in the "
+            "class or in a global."
+        )
+    if lost:
+        return (
+            f"A resumed run starts with other values in {', '.join(lost)}. Return them from "
+            "`state_dict`, and take them back in `load_state_dict`."
+        )
+    return (
+        "The resumed run ends otherwise. Look for state that `state_dict` leaves out, such as what "
+        "`begin_task` sets on the model, and for a `begin_epoch` that must not run twice."
+    )
+
+
+def _stopped_and_resumed(trial: Trial) -> tuple[Experiment, list[str]]:
+    """The run as loaded from its last checkpoint, and the attributes that some resumption lost."""
+    runs: list[Experiment] = []
+    lost: dict[str, None] = {}
+
+    def compare(experiment: Experiment) -> None:
+        if runs:
+            saved, loaded = (snapshot(run.strategy) for run in (runs.pop(), experiment))
+            lost.update(dict.fromkeys(changed(saved, loaded)))
+        runs.append(experiment)
+
+    with tempfile.TemporaryDirectory() as folder:
+        while True:
+            with contextlib.suppress(_Stopped):
+                trial.run(compare, Path(folder), _Stopping)
+                return trial.run(compare, Path(folder)), list(lost)
+
+
+def _end_alike(first: Experiment, second: Experiment) -> bool:
+    same_bits = all(map(torch.equal, _end(first), _end(second)))
+    return same_bits and first.record.accuracy == second.record.accuracy
+
+
+def _end(run: Experiment) -> list[Tensor]:
+    answers = predicted(run.strategy, [task.test for task in run.tasks], 64)
+    return [tensor.nan_to_num() for tensor in (*run.stepper.parameters(), *answers)]

@@ -1,0 +1,1 @@
+"""Turning arrays and image files into samples as a run stores them."""

@@ -1,0 +1,216 @@
+"""A folder of images for each class, maybe within train and test folders."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from cltrain.data.convert.images import is_image
+from cltrain.data.read import image_list
+from cltrain.data.read.image_list import Entry, Listing, as_label
+from cltrain.errors import InputError, notify
+
+_WRAPPERS = ("images", "imgs", "img", "data", "jpegimages")
+_LISTS = (".txt", ".csv", ".tsv", ".lst", ".list", ".json", ".mat", ".xlsx")
+# Such files accompany images. Any other kind in a class folder may be a picture that is left out.
+_SIDECARS = frozenset([*_LISTS, ".xml", ".xmp", ".aae", ".md", ".yaml", ".db", ".ini", ".html"])
+
+
+def subfolders(folder: Path) -> list[Path]:
+    """The folders directly in a folder, sorted and without hidden ones."""
+    return sorted(child for child in folder.iterdir() if child.is_dir() and not _hidden(child.name))
+
+
+def _hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
+
+
+def files_in(folder: Path) -> Iterator[str]:
+    """Yields the files at any depth that are not hidden."""
+    visited = set()
+    for parent, children, files in os.walk(folder, onerror=_raise, followlinks=True):
+        if (real := os.path.realpath(parent)) in visited:  # a link may lead in a circle
+            children.clear()
+            continue
+        visited.add(real)
+        children[:] = sorted(name for name in children if not _hidden(name))
+        yield from (os.path.join(parent, name) for name in files if not _hidden(name))
+
+
+def images_in(folder: Path) -> list[str]:
+    """The image files at any depth, sorted so that the file system's order does not matter."""
+    found, others = [], []
+    for path in files_in(folder):
+        if is_image(Path(path)):
+            found.append(path)
+        elif Path(path).suffix.lower() not in _SIDECARS:
+            others.append(path)
+    if others:
+        notify(
+            f"{len(others)} of the files in {folder} have no known image suffix and are not used, "
+            f"such as {os.path.basename(min(others))}"
+        )
+    return sorted(found, key=as_label)
+
+
+def _raise(error: OSError) -> None:
+    raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
+
+
+def _holds_images(folder: Path) -> bool:
+    """Whether images lie directly in the folder."""
+    return any(map(is_image, folder.iterdir()))
+
+
+def _with_images(folder: Path) -> list[Path]:
+    """The subfolders that have images at any depth."""
+    return [c for c in subfolders(folder) if any(is_image(Path(path)) for path in files_in(c))]
+
+
+def levels_down(root: Path) -> Iterator[Path]:
+    """Yields the root, and then each folder that merely wraps the data, as an archive's does."""
+    yield root
+    inside = _with_images(root)
+    if len(inside) == 1 and subfolders(inside[0]) and not _holds_images(inside[0]):
+        is_wrapper = len(subfolders(root)) == 1 or inside[0].name.lower() in _WRAPPERS
+        if (is_wrapper or _with_images(inside[0])[1:]) and not parts_of(root):
+            yield from levels_down(inside[0])
+
+
+def by_class(folder: Path, part: str = "train") -> list[Entry]:
+    """Lists the images of a folder that holds one subfolder for each class."""
+    inside = _with_images(folder)
+    if len(inside) == 1 and inside[0].name.lower() in _WRAPPERS:
+        if not _with_images(inside[0]):
+            if part != "train":
+                notify(f"{inside[0]} has no class folders, so it is not used")
+                return []
+            raise InputError(f"{inside[0]} needs a folder for each class, or else give a manifest")
+        return by_class(inside[0], part)
+    if subfolders(folder) and _holds_images(folder):
+        notify(f"the images directly in {folder} have no class folder, so they are not used")
+    entries: list[Entry] = []
+    seen: dict[str, Path] = {}
+    for class_folder in subfolders(folder):
+        if not (paths := images_in(class_folder)):
+            notify(f"{class_folder} holds no images, so it is no class")
+        elif seen.setdefault(label := as_label(class_folder.name), class_folder) != class_folder:
+            raise InputError(f"two folders in {folder} have names that read {label}: rename one")
+        entries += [Entry(path, label, part) for path in paths]
+    return entries
+
+
+def parts_of(root: Path) -> dict[Path, str]:
+    """The folders that are parts of a split, such as train and test, with the part of each.
+
+    It is empty if the classes lie directly in the root, even if a class is called train.
+    """
+    inside = subfolders(root)
+    named = {
+        c: image_list.PARTS[c.name.lower()] for c in inside if c.name.lower() in image_list.PARTS
+    }
+    loose = {c: part for c in inside if (part := image_list.part_in(c.name))}
+    nested = {folder: part for folder, part in loose.items() if subfolders(folder)}
+    # One name such as freight_train may be a class's. With a test folder beside it, it is a part.
+    is_split = "train" in nested.values() and (
+        len(set(loose.values())) > 1 or nested.keys() == {*inside}
+    )
+    if is_split:
+        # Beside train and test, a folder such as trainval or test_hard may repeat their images.
+        named |= {folder: part for folder, part in loose.items() if part not in named.values()}
+    train = next((folder for folder, part in named.items() if part == "train"), None)
+    if train is not None and subfolders(train):
+        return named
+    flat = next((folder for folder, part in loose.items() if part == "train"), None)
+    if flat and (train or len(set(loose.values())) > 1) and loose.keys() >= {*_with_images(root)}:
+        raise InputError(f"{flat} needs a folder for each class, or else give a CSV manifest")
+    return {}
+
+
+def read(root: Path) -> Listing:
+    """Lists the images of a folder with their classes and parts."""
+    *above, folder = levels_down(root)
+    split = parts_of(folder)
+    if above and not split and subfolders(folder)[1:]:
+        notify(f"the folders in {folder} are taken as the classes")
+    for child in subfolders(folder) if split else []:
+        if child not in split:
+            notify(f"{child} is called none of train, test and val, so it is not used")
+        elif not subfolders(child):
+            notify(f"{child} has no class folders, so it is not used")
+    entries = (
+        [entry for pair in split.items() for entry in by_class(*pair)] if split else _flat(folder)
+    )
+    if not entries:
+        raise InputError(f"{root} needs a folder of images for each class")
+    if all(entry.part == "train" for entry in entries):
+        _note_other_splits([*above, folder])
+    return Listing(entries)
+
+
+def _flat(root: Path) -> list[Entry]:
+    """Classes that lie directly in the root. Each may have train and test folders of its own."""
+    entries, classes = by_class(root), _with_images(root)
+    if [folder.name.lower() in _WRAPPERS for folder in classes] == [True]:
+        return entries
+    split: dict[str, str] = {}
+    inner_names = set()
+    for folder in classes:
+        inner = _with_images(folder)
+        named = {str(child): part for child in inner if (part := image_list.part_in(child.name))}
+        if len(named) == len(inner) and not _holds_images(folder):
+            split |= named
+        elif named and len(set(named.values())) > 1:
+            image_list.note_unused(folder, "put all of its images in its train and test folders")
+        inner_names.add(tuple(child.name for child in inner if str(child) not in named))
+        if image_list.part_in(folder.name) in ("test", "validation"):
+            notify(
+                f"{folder} is taken as a class. As a test part, it needs a train folder beside it"
+            )
+    if len(classes) > 1 and len(inner_names) == 1 and len(shared := inner_names.pop()) > 1:
+        notify(
+            f"{', '.join(folder.name for folder in classes[:5])} are taken as the classes, though "
+            f"each holds the folders {', '.join(shared[:5])}. If they are the parts of a split, "
+            "call them train and test"
+        )
+    if "train" not in split.values():
+        return entries
+
+    def part_of(path: str) -> str:
+        return split.get(str(root.joinpath(*Path(path).relative_to(root).parts[:2])), "train")
+
+    return [entry._replace(part=part_of(entry.path)) for entry in entries]
+
+
+def _note_other_splits(levels: list[Path]) -> None:
+    """Names any list file or neighbouring folder that may hold a split which is not used."""
+    root = levels[0].absolute()
+    for other in image_list.counterparts(root):
+        image_list.note_unused(other, f"give --dataset the folder {root.parent}")
+    if root.name.lower() in _WRAPPERS:
+        levels = [root.parent, *levels]
+    places = [
+        place
+        for level in levels
+        for place in (level, *(c for c in subfolders(level) if _may_hold_lists(c)))
+    ]
+    files = [
+        str(file)
+        for place in places
+        for file in sorted(place.iterdir() if place in levels else map(Path, files_in(place)))
+        if file.suffix.lower() in _LISTS and not _hidden(file.name) and _names_a_split(file)
+    ]
+    if files:
+        image_list.note_unused(", ".join(files[:4]), "give --dataset a list file or a manifest")
+
+
+def _may_hold_lists(folder: Path) -> bool:
+    words = ("meta", "split", "list", "annot", "label", "set")
+    return any(word in folder.name.lower() for word in words) and os.access(folder, os.R_OK)
+
+
+def _names_a_split(file: Path) -> bool:
+    """By its name, or for a table by its first line."""
+    if image_list.suggests_split(file.stem) or file.suffix.lower() not in (".csv", ".tsv"):
+        return image_list.suggests_split(file.stem)
+    with file.open(errors="replace") as lines:
+        return image_list.suggests_split(lines.read(4096).replace("\0", "").partition("\n")[0])

@@ -1,0 +1,1 @@
+"""Using a finished run: loading it, predicting with it, and exporting it."""

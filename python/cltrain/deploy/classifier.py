@@ -1,0 +1,119 @@
+"""A trained run as one torch module, from samples as the user gave them to class probabilities."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import clkernels as ck
+from cltrain.data.convert.sample_format import Form
+from cltrain.errors import InputError
+from cltrain.evaluation.calibration import Calibration
+from cltrain.models.network import Outputs
+from cltrain.strategy.base import outputs_of, scores_of
+from cltrain.strategy.terms import Batch
+from cltrain.training.learner import Learner
+
+
+class Classifier(nn.Module):
+    """`Trained.classifier`: the preprocessing, the network and the method's own classifier.
+
+    It takes a batch of samples like those of the training data. Images may be [N, H, W, C] or
+    [N, C, H, W], and grey ones also [N, H, W]. It returns probabilities of shape [N, classes].
+    """
+
+    def __init__(
+        self, learner: Learner, class_names: list[str], form: Form, calibration: Calibration | None
+    ) -> None:
+        super().__init__()
+        self.learner, self.class_names, self.form = learner, class_names, form
+        self.model = learner.model
+        self.scale, self.familiarity = 1.0, None
+        if calibration is not None:
+            self.scale = calibration["scale"]
+            if "familiarity" in calibration:
+                self.familiarity = ck.nn.Familiarity(**calibration["familiarity"])
+                self.familiarity.to(learner.strategy.device)
+        self.eval()
+
+    def forward(self, samples: Tensor) -> Tensor:
+        return self.probabilities(self.outputs(samples))
+
+    def outputs(self, samples: Tensor) -> Outputs:
+        """What the network makes of the samples."""
+        learner, strategy = self.learner, self.learner.strategy
+        self.model.eval()
+        inputs = self._as_stored(samples)
+        if learner.encoder is not None:
+            inputs = learner.encoder.network(learner.encoder.transform.traceable(inputs)).features
+        return outputs_of(strategy, Batch.unlabelled(strategy.transform.traceable(inputs)))
+
+    def probabilities(self, outputs: Outputs) -> Tensor:
+        """[N, classes]."""
+        scores = scores_of(self.learner.strategy, outputs)
+        return (self.scale * (scores - scores.amax(1, keepdim=True))).softmax(1)
+
+    def confidence(self, outputs: Outputs) -> Tensor:
+        """[N]: how near each sample lies to the known classes, or else its best probability."""
+        if self.familiarity is None:
+            return self.probabilities(outputs).amax(1)
+        return self.familiarity(outputs.features)
+
+    def input_description(self) -> dict[str, Any]:
+        """What it takes, and for images, how `predict` would prepare a file."""
+        example, stored = self.example(), self.learner.example
+        shape, dtype = list(example.shape[1:]), str(example.dtype).removeprefix("torch.")
+        if stored.dim() != 4 or not (stored.dtype == torch.uint8 or self.form.scaled):
+            return {"dtype": dtype, "shape": shape}
+        channels, height, width = stored.shape[1:]
+        return {
+            "dtype": dtype,
+            "shape": shape,
+            "layout": "NCHW" if self.form.scaled else "NHWC",
+            "black_and_white": list(self.form.scaled or (0, 255)),
+            "exif_orientation": "apply",
+            "transparent": "white",
+            "mode": "L" if channels == 1 else "RGB",
+            "width": width,
+            "height": height,
+            "aspect": "stretch" if self.form.stretches else "crop",
+            "interpolation": self.form.interpolation,
+        }
+
+    def example(self) -> Tensor:
+        """Two blank samples. Images of bytes are [N, H, W, C], as PIL and NumPy hold them."""
+        like = self.learner.example
+        blank = like.new_zeros(2, *like.shape[1:])
+        is_image = like.dim() == 4 and like.dtype == torch.uint8
+        return blank.permute(0, 2, 3, 1).contiguous() if is_image else blank
+
+    def _as_stored(self, samples: Tensor) -> Tensor:
+        like = self.learner.example
+        if like.dim() == 4 and samples.dim() == 3:
+            samples = samples[:, None]
+        elif like.dim() == samples.dim() == 4 and samples.shape[1:] != like.shape[1:]:
+            samples = samples.permute(0, 3, 1, 2)
+        if self.form.scaled is not None:
+            black, white = (0, 255) if samples.dtype == torch.uint8 else self.form.scaled
+            samples = ((samples.float() - black) / (white - black)).clamp(0, 1)
+        fits = samples.dtype == like.dtype or (like.is_floating_point() and like.dim() != 4)
+        fits |= samples.is_floating_point() and like.is_floating_point()
+        if samples.shape[1:] != like.shape[1:] or not fits:
+            wanted = self.example()
+            raise InputError(
+                f"the classifier takes {wanted.dtype} samples of {tuple(wanted.shape[1:])}. For "
+                "files, or images of another size or type, use predict_proba"
+            )
+        return samples.to(like)
+
+
+class WithConfidence(nn.Module):
+    """A classifier that returns each sample's confidence beside its probabilities."""
+
+    def __init__(self, classifier: Classifier) -> None:
+        super().__init__()
+        self.classifier = classifier
+
+    def forward(self, samples: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = self.classifier.outputs(samples)
+        return self.classifier.probabilities(outputs), self.classifier.confidence(outputs)

@@ -1,1 +1,0 @@
-"""What runs a method: the loops over tasks and steps, the optimizers, CUDA graphs and signals."""

@@ -1,0 +1,153 @@
+"""What the prompt methods share: a frozen ViT, its queries, and a head for each task."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import clkernels as ck
+from cltrain.data.samples import Samples
+from cltrain.data.tasks import Task
+from cltrain.errors import InputError
+from cltrain.methods.shared import heads
+from cltrain.methods.shared.means import class_sums
+from cltrain.models.network import Network, Outputs
+from cltrain.models.prompted import Prompted
+from cltrain.options.defaults import VIT
+from cltrain.strategy.base import FEATURE_BATCH, Strategy, StrategyContext
+from cltrain.strategy.cache import Cache
+from cltrain.strategy.step import Step
+from cltrain.strategy.terms import Batch, LossTerm
+
+
+def key_term(pool: Any, weight: float) -> LossTerm:
+    """Pulls the keys that the new samples choose toward their queries."""
+    return LossTerm(lambda batch, _outputs: weight * pool.key_loss(batch.queries))
+
+
+class PromptStrategy(Strategy):
+    """Trains a pool of prompts and a head on a frozen ViT. A sample's query selects its prompts."""
+
+    model: Prompted
+    accepts: ClassVar[Sequence[str]] = ("ova",)
+    own_head = True
+    relearns_classes = False
+    defaults = {
+        "model": VIT,
+        "optimizer": "adam",
+        "lr": 1e-3,
+        "schedule": "cosine",
+        "heads": "per-task",
+    }
+    ops: Sequence[str] = "etf_logits", "etf_logits_backward"
+
+    def __init__(
+        self, context: StrategyContext, options: Any, blocks: int, pool: Callable[[int], nn.Module]
+    ) -> None:
+        """`pool` gets the ViT's width, and makes prefixes for its first `blocks` blocks."""
+        example = context.network.example
+        try:
+            backbone = ck.nn.PrefixViT(context.network.model)
+            if blocks > backbone.depth:
+                raise ValueError(f"the prompts go into {blocks} blocks, of only {backbone.depth}")
+            model = Prompted(backbone, pool(backbone.width), sum(context.task_sizes))
+            network = Network(model.to(example.device), example, context.network.dtype)
+        except ValueError as error:
+            raise InputError(
+                f"{error}. Check the --method.* options, and that --model is a ViT, such as "
+                "facebook/dinov2-small"
+            ) from error
+        context.network = network
+        super().__init__(context, options)
+        self._last_features: tuple[Samples, Tensor] | None = None
+        self._queries = Cache[Tensor](torch.cat)
+
+    def queries(self, samples: Samples) -> Tensor:
+        """The frozen network's features of stored samples. They are computed only once."""
+        return self._queries.get(samples, self._computed_queries)
+
+    def _computed_queries(self, samples: Samples) -> Tensor:
+        batches = (self.transform.plain(x) for x, *_ in samples.batches(FEATURE_BATCH))
+        return torch.cat([self.model.queries(part) for part in batches])
+
+    def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
+        optimizer.state.clear()  # Momentum would go on moving the last task's head and prompts.
+        if self.options.warm_start:
+            heads.set_to_means(self.model.head, task, self.queries(task.train))
+
+    def training_samples(self, task: Task) -> Samples:
+        if self.transform.augments:
+            return task.train
+        return task.train.annotated(task.train.labels, self.queries(task.train))
+
+    def prepare(self, step: Step) -> Step:
+        self._last_features = None  # the step changes the prompts
+        queries, inputs = step.stored.queries, step.inputs
+        if queries is not None:  # those of the new samples are known, and replayed ones may follow
+            queries = queries[self.ranks.share] if step.is_shared else queries
+            inputs = inputs[len(queries) :]
+        if len(inputs):
+            with self.network.autocast():
+                others = self.model.queries(inputs).float()
+            queries = others if queries is None else torch.cat([queries, others])
+        assert queries is not None
+        return step.with_each_batch(queries=queries.split(step.sizes()))
+
+    def forward(self, batch: Batch) -> Outputs:
+        return self.network(batch.inputs, batch.queries)
+
+    def features(self, samples: Samples) -> Tensor:
+        """The latest are kept, since at a task's end several plug-ins may ask for the same."""
+        if self._last_features is None or self._last_features[0] is not samples:
+            self._last_features = samples, super().features(samples)
+        return self._last_features[1]
+
+    def outputs(self, samples: Samples, batch_size: int) -> Iterator[Outputs]:
+        return super().outputs(samples.annotated(samples.labels, self.queries(samples)), batch_size)
+
+
+class ClassStatistics:
+    """Gaussians of the normalised features. Their size does not grow with the samples."""
+
+    def __init__(self, width: int, shrinkage: float, device: torch.device) -> None:
+        self.shrinkage = shrinkage
+        self.means = torch.empty(0, width, device=device)
+        self.scatter = torch.zeros(width, width, device=device)
+        self.count = 0
+        self.root = torch.eye(width, device=device)
+        """The covariance's Cholesky factor."""
+        self.directions = self.means
+        """Each mean times the covariance's inverse."""
+
+    def add(self, features: Tensor, labels: Tensor, classes: range) -> None:
+        unit = F.normalize(features.float())
+        sums = class_sums(features.float(), labels - classes.start, len(classes))
+        self.means = torch.cat([self.means, sums / (labels - classes.start).bincount()[:, None]])
+        centred = unit - self.means[labels]
+        self.scatter, self.count = self.scatter.addmm(centred.T, centred), self.count + len(unit)
+        covariance = self.scatter.cpu().double() / self.count
+        # The floor is for classes of one sample, which have no spread at all.
+        variance = max(float(covariance.diagonal().mean()), 1e-8)
+        covariance = covariance.lerp(variance * torch.eye(len(covariance)).double(), self.shrinkage)
+        root = torch.linalg.cholesky_ex(covariance).L
+        self.directions = torch.cholesky_solve(self.means.cpu().double().T, root).T.to(self.means)
+        self.root = root.to(self.means)
+
+    def sample(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Features and their labels, from all classes alike."""
+        labels = torch.randint(len(self.means), (count,), generator=generator).to(self.means.device)
+        noise = torch.randn(count, len(self.root), generator=generator).to(self.root)
+        return self.means[labels].addmm_(noise, self.root.T), labels
+
+    def logits(self, features: Tensor) -> Tensor:
+        """Each class's log-density, up to a term that they all share."""
+        offsets = -0.5 * (self.means * self.directions).sum(1)
+        return F.linear(F.normalize(features.float()), self.directions, offsets)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)

@@ -1,1 +1,0 @@
-"""What a run leaves and shows: checkpoints, `results.json`, progress and logs."""

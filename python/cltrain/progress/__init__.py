@@ -1,0 +1,1 @@
+"""What a run shows while it goes on: the terminal and the loggers."""

@@ -1,0 +1,108 @@
+"""What a run has measured so far."""
+
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from cltrain.data.tasks import Task
+from cltrain.evaluation.accuracy import Note, Scorer
+from cltrain.evaluation.diagnostics import FeatureShift
+from cltrain.store import results
+
+Matrices = dict[str, list[list[Any]]]
+
+
+@dataclass
+class Record:
+    """A run's figures so far. They are plain values and tensors, which a checkpoint stores."""
+
+    classes: list[list[str]]
+    """Of every task, also of earlier ones whose data is gone."""
+    accuracy: Matrices = field(default_factory=lambda: {"class_il": [], "task_il": []})
+    measures: Matrices = field(default_factory=lambda: {"routing": [], "feature_shift": []})
+    collapse: list[dict[str, float | None]] = field(default_factory=list)
+    ahead: dict[str, list[dict[str, float]]] = field(default_factory=dict)
+    first_features: dict[int, Tensor] = field(default_factory=dict)
+    earlier_etf: Tensor | None = None
+    train_seconds: float = 0.0
+    backends: dict[str, str] = field(default_factory=dict)
+    eager: str | None = None
+    """Why steps on a GPU were not captured."""
+    continues: str | None = None
+    kernel_failures: list[str] = field(default_factory=list)
+    """A line for each kernel that failed its check, and was replaced."""
+
+    confusion: Tensor | None = None
+    """After the latest task, rows of (true class, predicted class, count)."""
+    class_names: list[str] = field(default_factory=list)
+    """The name of each class, by its label."""
+    anytime: dict[str, Any] = field(default_factory=dict)
+    """Under --eval-every, the state of `Anytime`."""
+    idle_tasks: int = 0
+    """How many tasks took no step. The logs count each as one, so that their points lie apart."""
+
+    def __post_init__(self) -> None:
+        # An older checkpoint lacks these names. Past its last class, they repeat.
+        self.class_names = self.class_names or [name for names in self.classes for name in names]
+
+    def add_tasks(self, tasks: Iterable[Task]) -> None:
+        """Notes the classes of tasks that are still to be learned."""
+        for task in tasks:
+            self.classes.append(task.names)
+            self.class_names += task.new_names
+
+    def rename(self, names: list[str]) -> None:
+        """Gives the classes these names."""
+        renamed = dict(zip(self.class_names, names, strict=True))
+        self.classes = [[renamed[name] for name in task] for task in self.classes]
+        self.class_names = list(names)
+
+    def note_failures(self, lines: Iterable[str]) -> None:
+        self.kernel_failures = list(dict.fromkeys([*self.kernel_failures, *lines]))
+
+    def score(self, scorer: Scorer, seen: list[Task], note: Note | None = None) -> None:
+        """Adds the figures after a task."""
+        strategy = scorer.strategy
+        figures, collapse, self.confusion = scorer.evaluate(
+            seen, FeatureShift(self.first_features), note
+        )
+        etfs = (part.etf() for part in (strategy, *strategy.plugins))
+        etf = next((vertices for vertices in etfs if vertices is not None), None)
+        self.collapse.append(collapse.measures(etf, self.earlier_etf))
+        self.earlier_etf = etf
+        for key, rows in (self.accuracy | self.measures).items():
+            rows.append(figures[key])
+
+    def note_backends(self, used: dict[str, str]) -> None:
+        for op, names in used.items():
+            both = {*names.split("+"), *self.backends.get(op, names).split("+")}
+            self.backends[op] = "+".join(sorted(both))
+
+    def figures(self, test_samples: list[int]) -> dict[str, Any]:
+        """Its part of `results.json`."""
+        done = len(self.accuracy["class_il"])
+        accuracies = {"accuracy": self.accuracy} | {
+            key: {kind: [row[kind] for row in rows[:done]] for kind in self.accuracy}
+            for key, rows in self.ahead.items()
+        }
+        summary, curve = results.summarize(self.accuracy, test_samples), {}
+        if self.anytime:
+            points = self.anytime["accuracy"]
+            summary["auc"] = statistics.fmean(points) if points else None
+            curve["anytime"] = {"samples": self.anytime["samples"], "accuracy": points}
+        return {
+            **accuracies,
+            **curve,
+            "summary": summary,
+            "test_samples": test_samples,
+            "confusion": None if self.confusion is None else self.confusion.tolist(),
+            "metrics": results.metrics(accuracies),
+            **self.measures,
+            "collapse": self.collapse,
+            "train_seconds": self.train_seconds,
+            "backends": self.backends,
+            "kernel_failures": self.kernel_failures,
+        }

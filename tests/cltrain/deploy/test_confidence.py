@@ -1,0 +1,102 @@
+"""Calibrated probabilities, the answer unknown, and both in an exported file."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageOps
+
+import cltrain
+from bench.accuracy.confidence import calibration_error
+from cltrain.cli import main
+from cltrain.deploy import exporting
+from cltrain.store import checkpoint
+from tests.cltrain.experiments import OWN, as_folders, save_image
+
+CENTRES = np.random.default_rng(0).normal(size=(12, 64))
+
+
+def drawn(classes, each, noise, seed):
+    labels = np.repeat(classes, each)
+    spread = noise * np.random.default_rng(seed).normal(size=(len(labels), 64))
+    return (CENTRES[labels] + spread).astype("f4"), labels
+
+
+@pytest.mark.parametrize("method", ["ncm", "slda", "fecam", "ranpac", "derpp"])
+@pytest.mark.parametrize("classes", [2, 10])
+def test_probabilities_are_calibrated_and_the_accuracy_is_untouched(tmp_path, method, classes):
+    data = *drawn(range(classes), 40, 4, 1), *drawn(range(classes), 400 // classes, 4, 2)
+    options = {"dataset": data, "method": method, "device": "cpu"} | OWN.get(method, {})
+    assert cltrain.run(out=tmp_path, **options)["accuracy"] == cltrain.run(**options)["accuracy"]
+    inputs, labels = drawn(range(classes), 2000 // classes, 4, 3)
+    probabilities = cltrain.load(tmp_path).predict_proba(inputs)
+    assert calibration_error(probabilities, torch.tensor(labels)) < 0.06
+
+
+def test_foreign_samples_are_unknown_also_when_earlier_data_is_gone(tmp_path, capsys):
+    cltrain.run(dataset=drawn([0, 1], 100, 1, 1), method="ncm", out=tmp_path / "a")
+    with pytest.warns(UserWarning, match="came from Python"):
+        cltrain.load(tmp_path / "a").learn(drawn([2, 3], 100, 1, 1), out=tmp_path / "b")
+
+    def unknown(run, classes):
+        np.save(tmp_path / "x.npy", drawn(classes, 100, 1, 2)[0])
+        command = ["predict", str(tmp_path / run), str(tmp_path / "x.npy")]
+        assert main([*command, "--min-confidence", "0.8"]) == 0
+        return capsys.readouterr().out.count("unknown") / (100 * len(classes))
+
+    assert unknown("a", [0, 1]) < 0.12 < 0.95 < unknown("a", [2, 3, 4])
+    assert unknown("b", [0, 1, 2, 3]) < 0.15 < 0.9 < unknown("b", [4, 5])
+
+
+def test_a_stored_run_keeps_its_probabilities_and_its_fecam(tmp_path):
+    inputs, labels = drawn([0, 1], 20, 4, 1)
+    cltrain.run(dataset=(inputs, labels), method="fecam", out=tmp_path)
+    stored = checkpoint.read(tmp_path)
+    del stored["calibration"], stored["learner"]["descent"]["strategy"]["knows_vit_recipe"]
+    checkpoint.write(stored, tmp_path)
+    trained = cltrain.load(tmp_path)
+    assert not trained._learner.strategy.knows_vit_recipe
+    scores = trained._learner.strategy.scores(trained.classifier.outputs(torch.tensor(inputs)))
+    probabilities, confidence = trained.predict_with_confidence(inputs)
+    torch.testing.assert_close(probabilities, (10 * scores).softmax(1))
+    assert torch.equal(confidence, probabilities.amax(1))
+
+
+def test_fecam_on_features_with_negative_values_follows_the_recipe_for_a_vit(tmp_path):
+    inputs, labels = drawn([0, 1], 20, 1, 1)
+    model, options = torch.nn.Linear(64, 2), {"method": "fecam", "method.train_first": False}
+    cltrain.run(dataset=2 * (inputs, labels), model=model, out=tmp_path, **options)
+    trained, unit = cltrain.load(tmp_path, model=model), F.normalize(torch.tensor(inputs))
+    covariance = unit[:20].T.cov()
+    covariance += covariance.diagonal().mean() * torch.eye(64)
+    offsets = (unit - F.normalize(unit[:20].mean(0), dim=0)) * covariance.diagonal().sqrt()
+    scores = trained._learner.strategy.scores(trained.classifier.outputs(torch.tensor(inputs)))
+    torch.testing.assert_close(scores[:, 0], -(offsets @ covariance.inverse() * offsets).sum(1))
+
+
+@pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
+def test_an_exported_file_says_how_to_prepare_an_image(arrays, tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(exporting, "_MOST_ONNX_BYTES", 0)
+    as_folders(tmp_path / "images", arrays)
+    cltrain.run(dataset=tmp_path / "images", method="slda", steps=2, out=tmp_path)
+    trained, file = cltrain.load(tmp_path), tmp_path / f"file{suffix}"
+    trained.export(file, confidence=True)
+    if suffix == ".pt2":
+        extra = {"input.json": ""}
+        module = torch.export.load(file, extra_files=extra).module()
+        how, run = json.loads(extra["input.json"]), lambda x: module(torch.tensor(x))
+    else:
+        assert file.with_name("file.onnx.data").is_file()
+        session = pytest.importorskip("onnxruntime").InferenceSession(file)
+        how = json.loads(session.get_modelmeta().custom_metadata_map["input"])
+        run = lambda x: session.run(["probabilities", "confidence"], {"samples": x})  # noqa: E731
+    photo = Image.fromarray(arrays["x_test"][0, ..., 0]).resize((22, 20)).convert("RGB")
+    method = Image.Resampling[how["interpolation"].upper()]
+    assert (how["aspect"], how["layout"]) == ("crop", "NHWC")
+    pixels = ImageOps.fit(photo.convert(how["mode"]), (how["width"], how["height"]), method)
+    found = run(np.asarray(pixels).reshape(1, *how["shape"]))
+    expected = trained.predict_with_confidence(save_image(tmp_path / "photo.png", photo))
+    for ours, theirs in zip(expected, found, strict=True):
+        torch.testing.assert_close(torch.as_tensor(theirs), ours, atol=1e-4, rtol=0)
