@@ -17,7 +17,7 @@ from cltrain.strategy import registry
 from cltrain.strategy.registry import METHOD, PLUGIN
 from cltrain.strategy.resolving import group_of, listed
 
-_SWITCHES = [name for name, hint in Config.__annotations__.items() if hint in (bool, bool | None)]
+_SWITCHES = [f.name for f in dataclasses.fields(Config) if f.type in (bool, bool | None)]
 _OPTIONAL_VALUE: dict[str, Any] = {"nargs": "?", "const": "true"}
 _OF_FOLDERS = {
     "--out": ("DIR", "For results.json and checkpoints. Default: a new one in runs/."),

@@ -37,7 +37,7 @@ _NEAR = 0.25
 _ROWS_AT_ONCE = 256
 
 
-def originals(samples: Samples, *, near: bool) -> Tensor:
+def originals_of(samples: Samples, *, near: bool) -> Tensor:
     """For each sample, the first row that holds it, or with `near`, an image much like it."""
     near = near and samples.example.dim() == 4 and not samples.example.is_complex()
     ids, thumbnails = [torch.zeros(0, dtype=torch.int64)], []

@@ -11,7 +11,7 @@ import clkernels as ck
 from cltrain.deploy.classifier import Classifier, WithConfidence
 from cltrain.errors import InputError, StorageError
 from cltrain.store import checkpoint
-from cltrain.store import folder as storage
+from cltrain.store.folder import write_whole
 
 # One ONNX file holds at most 2 GiB. Larger weights go to FILE.data beside it.
 _MOST_ONNX_BYTES = 2_000_000_000
@@ -37,7 +37,7 @@ def write(classifier: Classifier, file: Path, *, confidence: bool = False) -> No
     notes = {"class_names": classifier.class_names, "input": classifier.input_description()}
     if file.suffix.lower() == ".pt2":
         extra = {f"{key}.json": json.dumps(value) for key, value in notes.items()}
-        storage.write(file, lambda stream: torch.export.save(program, stream, extra_files=extra))
+        write_whole(file, lambda stream: torch.export.save(program, stream, extra_files=extra))
         return
     outputs = ["probabilities", "confidence"] if confidence else ["probabilities"]
     converted = torch.onnx.export(
@@ -46,7 +46,7 @@ def write(classifier: Classifier, file: Path, *, confidence: bool = False) -> No
     assert converted is not None
     converted.model.metadata_props.update({key: json.dumps(value) for key, value in notes.items()})
     if checkpoint.size_of([program.state_dict, program.constants]) < _MOST_ONNX_BYTES:
-        storage.write(file, lambda stream: stream.write(converted.model_proto.SerializeToString()))
+        write_whole(file, lambda stream: stream.write(converted.model_proto.SerializeToString()))
         return
     try:
         with tempfile.TemporaryDirectory(dir=file.parent) as folder:

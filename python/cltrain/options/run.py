@@ -1,4 +1,8 @@
-"""The options of a run, of refresh learning and of the natural gradient. A method has its own."""
+"""The options of a run, in groups. Each field is a flag, and the text below it is its help.
+
+A part of a run is given the group that concerns it. `Config` is their sum, so the flags are flat.
+A method has options of its own.
+"""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -25,8 +29,8 @@ BUILT_IN_MODELS = "mlp", "identity", "convnet", "alexnet", "resnet18", "slim-res
 
 
 @dataclass(frozen=True)
-class Config:
-    """The options of a run itself. Each field is a flag, and the text below it is its help."""
+class MethodChoice:
+    """What learns, and from which seed."""
 
     method: str = "derpp"
     """The continual-learning method: a name, or your own class as my_file:MyClass. A pretrained
@@ -37,6 +41,14 @@ class Config:
     """Refresh learning: none, diagonal, kfac or ekfac. With no method or preset: diagonal."""
     preset: str | None = None
     """Published settings. Any flag given beside it wins."""
+    seed: Seed = 0
+    """Seeds the weights, the order of the samples, replay and noise."""
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    """Where the data lies, and how it is read."""
+
     dataset: str = "fashion-sample"
     """fashion-sample (built in), mnist, fashion-mnist, cifar10, cifar100, tiny-imagenet,
     mini-imagenet, imagenet-r, domainnet; or an npz file, an image folder or a CSV manifest."""
@@ -49,6 +61,12 @@ class Config:
     workers: Size | None = None
     """Processes that read streamed batches ahead. If not given: up to 8 for image files that feed
     a GPU, and otherwise none."""
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    """Which samples are used, and how they are cut into tasks."""
+
     train_per_class: Count | None = None
     """Keep only the first so many training samples of each class."""
     test_per_class: Count | None = None
@@ -80,6 +98,22 @@ class Config:
     --class-seed mixes them."""
     shots: Count | None = None
     """After the first task, keep only so many training samples of each class."""
+
+    @property
+    def changes_domain(self) -> bool:
+        """Whether each task has all classes, in images of its own kind."""
+        return self.scenario in ("permuted", "rotated")
+
+    @property
+    def is_blurry(self) -> bool:
+        """Whether some classes are spread over all tasks."""
+        return self.scenario in ("blurry", "si-blurry")
+
+
+@dataclass(frozen=True)
+class InputOptions:
+    """How a stored sample becomes the model's input."""
+
     augment: bool | None = None
     """Random crops. If not given: on for colour images, unless --freeze."""
     flip: bool | None = None
@@ -107,6 +141,12 @@ class Config:
     """Each channel's mean, to standardize by. If not given: the model's, or the first task's."""
     std: tuple[Positive, ...] = ()
     """Each channel's standard deviation, to go with --mean."""
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """The model, and which of its weights train."""
+
     model: str = "mlp"
     """mlp, identity, convnet, alexnet, resnet18, slim-resnet18, resnet32, a timm name, a hub name,
     a folder, or package.module:factory. If not given, photos get facebook/dinov2-small, and feature
@@ -121,6 +161,12 @@ class Config:
     """Train only the model's head. Without augmentation, features are then computed only once."""
     lora: Count | None = None
     """Freeze the model, and train its head and LoRA adapters of this rank. It needs peft."""
+
+
+@dataclass(frozen=True)
+class TrainingOptions:
+    """A task's steps, and the optimizer that takes them."""
+
     epochs: Count = 5
     """Passes over each task."""
     steps: Count | None = None
@@ -165,22 +211,38 @@ class Config:
     """Average the gradients of so many batches, each with its own replay, in one step."""
     clip_norm: Positive | None = None
     """Scale the whole gradient down to at most this norm."""
+
+
+@dataclass(frozen=True)
+class ReplayOptions:
+    """The replay memory."""
+
     replay_size: Count | None = None
     """Samples in a replayed batch. If not given: the batch size."""
-    eval_batch_size: Count = 256
-    """Samples scored at a time. It does not change the predictions."""
     buffer_size: Size = 500
     """Samples that the replay memory holds."""
     buffer_per_class: Count | None = None
     """For a method with a class-balanced memory: so many of each class, in place of a total."""
+
+
+@dataclass(frozen=True)
+class ScoringOptions:
+    """What is measured, and when."""
+
+    eval_batch_size: Count = 256
+    """Samples scored at a time. It does not change the predictions."""
     eval_every: Count | None = None
     """Also score the classes seen so far after every so many training samples."""
     analyze: bool = False
     """Decompose the forgetting, and measure the gradients' alignment. Training stays the same."""
     analyze_every: Count = 1
     """Measure the alignment at every so many steps."""
-    seed: Seed = 0
-    """Seeds the weights, the order of the samples, replay and noise."""
+
+
+@dataclass(frozen=True)
+class DeviceOptions:
+    """Where and in which precision a run computes."""
+
     device: str = "auto"
     """A torch device. auto takes a GPU where there is one."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
@@ -200,6 +262,12 @@ class Config:
     deterministic run."""
     deterministic: bool = False
     """On a GPU, use only algorithms that give the same bits in each run. It is slower."""
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    """Checkpoints and logs."""
+
     checkpoint_every: Size | None = None
     """Epochs between checkpoints. With 0 they are written only after each task and on a signal.
     If not given: as often as costs little time."""
@@ -210,15 +278,21 @@ class Config:
     mlflow: str | None = None
     """Log them and the options to this experiment of MLflow."""
 
-    @property
-    def changes_domain(self) -> bool:
-        """Whether each task has all classes, in images of its own kind."""
-        return self.scenario in ("permuted", "rotated")
 
-    @property
-    def is_blurry(self) -> bool:
-        """Whether some classes are spread over all tasks."""
-        return self.scenario in ("blurry", "si-blurry")
+@dataclass(frozen=True)
+class Config(
+    OutputOptions,
+    DeviceOptions,
+    ScoringOptions,
+    ReplayOptions,
+    TrainingOptions,
+    ModelOptions,
+    InputOptions,
+    TaskOptions,
+    SourceOptions,
+    MethodChoice,
+):
+    """All options of a run itself. Only what puts a run together is given them all."""
 
 
 INCIDENTAL = frozenset(

@@ -169,4 +169,4 @@ def _stored_id(file: Path) -> str | None:
 
 
 def _store_id(file: Path, value: str) -> None:
-    folder.write(file, lambda stream: stream.write(value.encode()))
+    folder.write_whole(file, lambda stream: stream.write(value.encode()))

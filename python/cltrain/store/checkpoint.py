@@ -14,7 +14,7 @@ import torch
 from clkernels import torch_private
 from cltrain.data import memory_limits
 from cltrain.errors import InputError, Notice
-from cltrain.store import folder as storage
+from cltrain.store.folder import CHECKPOINT, PREVIOUS, checkpoint_in, write_whole
 
 FORMAT = 1
 _KEYS = {"options", "model_source", "stages", "learner", "position", "record", "results"}
@@ -48,7 +48,7 @@ class Pace:
 
     def wrote(self, folder: Path, seconds: float) -> None:
         self.since, self.seconds = time.perf_counter(), seconds
-        self.size = (folder / storage.CHECKPOINT).stat().st_size
+        self.size = (folder / CHECKPOINT).stat().st_size
 
     def _has_worked(self) -> bool:
         return time.perf_counter() - self.since >= self.WORK_PER_WRITE * self.seconds
@@ -56,10 +56,10 @@ class Pace:
 
 def write(contents: Checkpoint, folder: Path) -> None:
     """Writes the folder's checkpoint, and keeps the one before it."""
-    storage.write(
-        folder / storage.CHECKPOINT,
+    write_whole(
+        folder / CHECKPOINT,
         lambda stream: torch.save({"format": FORMAT} | contents, stream),
-        keep_as=storage.PREVIOUS,
+        keep_as=PREVIOUS,
     )
 
 
@@ -86,7 +86,7 @@ def unloadable_kinds(state: Any) -> list[str]:
 
 def read(path: Path) -> Checkpoint:
     """Reads the checkpoint in a run's folder, or a checkpoint file. Its tensors are on the CPU."""
-    if (file := path if path.is_file() else storage.checkpoint_in(path)) is None:
+    if (file := path if path.is_file() else checkpoint_in(path)) is None:
         raise InputError(
             f"{path} holds no checkpoint" if path.is_dir() else f"{path} does not exist"
         )
@@ -107,7 +107,7 @@ def read(path: Path) -> Checkpoint:
             f"{file} holds more than tensors and plain values, so it is not loaded"
         ) from error
     except _DAMAGED as error:
-        previous = file.with_name(storage.PREVIOUS)
+        previous = file.with_name(PREVIOUS)
         advice = f" Remove it to go on from {previous}." * (previous != file and previous.is_file())
         raise InputError(f"{file} is cut short or damaged.{advice}") from error
     if (

@@ -52,7 +52,9 @@ def checkpoint_in(folder: Path) -> Path | None:
     )
 
 
-def write(file: Path, fill: Callable[[BinaryIO], object], *, keep_as: str | None = None) -> None:
+def write_whole(
+    file: Path, fill: Callable[[BinaryIO], object], *, keep_as: str | None = None
+) -> None:
     """Writes a file whole or not at all. The file that it replaces may be kept as `keep_as`."""
     partial = file.with_name(file.name + ".partial")
     try:

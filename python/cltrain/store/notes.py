@@ -9,7 +9,7 @@ from typing import Any
 from cltrain.errors import InputError
 from cltrain.options import fields
 from cltrain.options.sweep_options import Layout, names_from
-from cltrain.store import folder as storage
+from cltrain.store.folder import NOTE, write_whole
 
 
 @dataclass(frozen=True)
@@ -45,14 +45,14 @@ class Note:
 
 def write(note: Note, folder: Path) -> None:
     """Writes the folder's note, unless it is there already."""
-    data, file = json.dumps(dataclasses.asdict(note), indent=1).encode(), folder / storage.NOTE
+    data, file = json.dumps(dataclasses.asdict(note), indent=1).encode(), folder / NOTE
     if not (file.is_file() and file.read_bytes() == data):
-        storage.write(file, lambda stream: stream.write(data))
+        write_whole(file, lambda stream: stream.write(data))
 
 
 def read(folder: Path) -> Note:
     """The folder's note, or the default for a run that no sweep has left one for."""
-    if not (file := folder / storage.NOTE).is_file():
+    if not (file := folder / NOTE).is_file():
         return Note()
     try:
         stored: dict[str, Any] = json.loads(file.read_bytes())

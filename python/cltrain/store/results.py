@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cltrain.errors import InputError
-from cltrain.store import folder as storage
+from cltrain.store.folder import RESULTS, write_whole
 
 FORMAT = 1
 _MOST_BYTES = 1 << 28
@@ -188,7 +188,7 @@ def write(results: dict[str, Any], folder: Path) -> None:
     text = json.dumps(results, indent=1, ensure_ascii=False) + "\n"
     # A path's undecodable bytes become the escapes that JSON itself has for them.
     data = text.encode(errors="backslashreplace")
-    storage.write(folder / storage.RESULTS, lambda stream: stream.write(data))
+    write_whole(folder / RESULTS, lambda stream: stream.write(data))
 
 
 class Estimate(NamedTuple):

@@ -22,7 +22,7 @@ from cltrain.models import factory
 from cltrain.options.run import BUILT_IN_MODELS, INCIDENTAL, Config
 from cltrain.options.settings import Settings
 from cltrain.store import checkpoint, results
-from cltrain.store.folder import RESULTS, checkpoint_in, write
+from cltrain.store.folder import RESULTS, checkpoint_in, write_whole
 
 # Beside a sweep's results: the options as they were asked for, before the data resolved the rest.
 REQUEST = "request.json"
@@ -45,7 +45,7 @@ def request_of(settings: Settings, start: str) -> Request:
 
 def note_request(request: Request, folder: Path) -> None:
     """Records the request in the run's folder."""
-    write(folder / REQUEST, lambda stream: stream.write(json.dumps(request).encode()))
+    write_whole(folder / REQUEST, lambda stream: stream.write(json.dumps(request).encode()))
 
 
 def request_in(folder: Path) -> Request | None:

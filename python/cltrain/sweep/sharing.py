@@ -9,7 +9,7 @@ from pathlib import Path
 from cltrain.errors import InputError
 from cltrain.options import sweep_file
 from cltrain.progress import display
-from cltrain.store.folder import FolderBusy, FolderLock, write
+from cltrain.store.folder import FolderBusy, FolderLock, write_whole
 from cltrain.sweep import reuse
 from cltrain.sweep.job import Job
 
@@ -31,7 +31,7 @@ def claimed(root: Path, jobs: Sequence[Job], *, are_trials: bool) -> Iterator[No
         with contextlib.suppress(InputError, OSError):
             stack.callback(shutil.rmtree, own, ignore_errors=True)
             stack.enter_context(FolderLock(own)).take()
-            write(own / _REQUESTS, lambda file: file.write(json.dumps(wanted).encode()))
+            write_whole(own / _REQUESTS, lambda file: file.write(json.dumps(wanted).encode()))
         # Each sweep claims before it looks, so of two that start together at least one stops.
         for claim in root.glob(f"{stem}*/{_REQUESTS}"):
             if claim.parent != own:

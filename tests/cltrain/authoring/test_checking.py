@@ -76,9 +76,9 @@ def drawing(self, batch, outputs):
 
 
 CHECKS = {
-    "repeatable": consistency.check,
-    "resumable": lambda trial: consistency.check(trial, trial.run()),
-    "predictions": lambda trial: consistency.check(trial.run()),
+    "repeatable": consistency.check_repeating,
+    "resumable": lambda trial: consistency.check_resuming(trial, trial.run()),
+    "predictions": lambda trial: consistency.check_predictions(trial.run()),
     "capturable": capturable.check,
 }
 

@@ -69,7 +69,7 @@ def test_distinct_pictures_are_no_copies_however_alike():
     shades = torch.arange(50).view(50, 1, 1, 1).expand(50, 1, 20, 20)
     for images in (alike, shades):
         samples = Samples(images.byte(), torch.zeros(50).long())
-        assert fingerprints.originals(samples, near=True).tolist() == list(range(50))
+        assert fingerprints.originals_of(samples, near=True).tolist() == list(range(50))
 
 
 def test_a_stored_run_keeps_its_split():

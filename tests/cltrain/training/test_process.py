@@ -91,10 +91,11 @@ def test_a_signal_to_the_whole_job_saves_a_checkpoint_with_workers(arrays, tmp_p
 def test_a_worker_of_a_sweep_ends_though_its_run_has_dropped_the_first_signal():
     program = (
         "import multiprocessing, signal, threading, time\n"
-        "from cltrain.sweeping import pool\n"
+        "from cltrain.sweep import launchers\n"
         "signal.signal(signal.SIGTERM, lambda *_: signal.signal(signal.SIGTERM, signal.SIG_DFL))\n"
         "lifeline, held_end = multiprocessing.Pipe(duplex=False)\n"
-        "threading.Thread(target=pool._end_with_parent, args=(lifeline,), daemon=True).start()\n"
+        "watch = launchers._end_with_parent\n"
+        "threading.Thread(target=watch, args=(lifeline,), daemon=True).start()\n"
         "held_end.close()\n"
         "time.sleep(30)\n"
     )

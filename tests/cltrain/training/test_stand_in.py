@@ -186,7 +186,7 @@ def test_a_planted_wait_is_found_with_its_line(arrays, unchecked, fault):
     assert (
         device.steps[-1]
         .waits[0]
-        .startswith(f"cltrain/test_stand_in.py:{fault.__code__.co_firstlineno} ")
+        .startswith(f"training/test_stand_in.py:{fault.__code__.co_firstlineno} ")
     )
 
 

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cltrain.data import fingerprints as copies
 from cltrain.data.dataset import Dataset, Pool
-from cltrain.data.fingerprints import fingerprints
+from cltrain.data.fingerprints import fingerprints, held_together, originals_of
 from cltrain.data.samples import Samples
 from cltrain.errors import InputError, notify
 
@@ -77,13 +76,13 @@ class Ledger:
         # Copies of one sample that lay on both sides keep the usual split.
         held, new = torch.where(in_train & in_test, pool.held, in_test), ~(in_train | in_test)
         labels, alone = pool.samples.labels, torch.arange(len(ids))
-        originals = copies.originals(pool.samples, near=not dataset.is_curated) if joins else alone
+        originals = originals_of(pool.samples, near=not dataset.is_curated) if joins else alone
         follows = new & torch.isin(originals, originals[~new])
         held[follows] = ~torch.isin(originals[follows], originals[~new & ~held])
         new &= ~follows
-        held[new] = copies.held_together(labels, originals, new, pool.share)
+        held[new] = held_together(labels, originals, new, pool.share)
         if not held.any():  # Each class is one sample, however often. `close` says so.
-            held[new] = copies.held_together(labels, alone, new, pool.share)
+            held[new] = held_together(labels, alone, new, pool.share)
         self._found["train_side"].append(ids[~held])
         self._found["test_side"].append(ids[held])
         train, test = Pool(pool.samples, held).parts()

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cltrain.data import fingerprints as copies
 from cltrain.data.dataset import Dataset
 from cltrain.data.fingerprints import fingerprints
 from cltrain.data.samples import Samples
@@ -71,9 +70,7 @@ class Chooser:
         dataset, used = self.dataset, torch.cat(by_class).sort().values
         originals = torch.arange(len(dataset.train))
         if joins and len(used):
-            originals[used] = used[
-                copies.originals(dataset.train[used], near=not dataset.is_curated)
-            ]
+            originals[used] = used[originals_of(dataset.train[used], near=not dataset.is_curated)]
         held = torch.zeros(len(originals), dtype=torch.bool)
         for rows in by_class:
             distinct = rows[originals[rows] == rows]
