@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cltrain.data.dataset import Dataset
-from cltrain.data.fingerprints import fingerprints
+from cltrain.data.fingerprints import fingerprints, originals_of
 from cltrain.data.samples import Samples
 from cltrain.data.split.history import History, Members
 from cltrain.errors import InputError
