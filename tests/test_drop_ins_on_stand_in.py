@@ -127,6 +127,16 @@ def streaming_lda(loop):
     return lambda: [lda(features), ck.objective.supervised_contrastive(features, loop.labels)]
 
 
+def class_statistics(loop):
+    gaussians, features = ck.nn.ClassGaussians(3).to(loop.device), loop.inputs.mean((2, 3))
+    gaussians.update(features, loop.labels)
+    reloaded(gaussians)
+    ridge = ck.nn.RidgeRegression(3, loop.device)
+    ridge.add(features, features)
+    readout = ridge.solution(1.0)
+    return lambda: [gaussians.covariance(0), features.double() @ readout, ck.nn.herd(features, 2)]
+
+
 def frozen_casts(loop):
     casts = ck.nn.FrozenCasts(loop.model.requires_grad_(False), torch.bfloat16)
 
@@ -210,7 +220,7 @@ def tracker(loop):
 CURVATURES = "diagonal", "kfac", "ekfac", "low rank"
 USES = [(use, kind) for use in (refresh, natural_gradient, weight_penalty) for kind in CURVATURES]
 USES += [(use,) for use in (schedules, potentials, replay_buffer, progressive_etf, koppa, tracker)]
-USES += [(streaming_lda,), (frozen_casts,), (familiarity,)]
+USES += [(streaming_lda,), (class_statistics,), (frozen_casts,), (familiarity,)]
 
 
 def test_every_public_class_is_used_here():

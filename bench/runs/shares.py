@@ -17,7 +17,7 @@ from bench.runs.protocol import made_up
 from cltrain.models.network import Network
 from cltrain.training import task_loop
 from cltrain.training.objective import Objective
-from cltrain.training.optimizers import PlainSGD
+from cltrain.training.optimizers import QuickSGD
 from cltrain.training.stepper import Stepper
 
 # A call's time, less that of the listed calls within it, counts for its part.
@@ -25,7 +25,7 @@ PARTS: dict[str, list[tuple[Any, str]]] = {
     "Model": [(Network, "__call__"), (torch.Tensor, "backward")],
     "Data": [(task_loop._Epochs, "run"), (Objective, "draw"), (ck.nn.ReplayBuffer, "add")],
     "Method": [(Stepper, "device_step"), (Stepper, "backward"), (ck.optim.Refresh, "_refresh")],
-    "Optimizer": [(PlainSGD, "step")],
+    "Optimizer": [(QuickSGD, "step")],
 }
 CASES = [
     ("slim-resnet18", (3, 32, 32), "diagonal", 20),

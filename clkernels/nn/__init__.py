@@ -6,14 +6,18 @@ from clkernels.nn.casting import FrozenCasts
 from clkernels.nn.confidence import Familiarity, calibrating_scale
 from clkernels.nn.etf import ProgressiveETF
 from clkernels.nn.folding import conv_norm_act
+from clkernels.nn.gaussians import ClassGaussians
 from clkernels.nn.growth import grow_linear
+from clkernels.nn.herding import herd
 from clkernels.nn.lda import StreamingLDA
 from clkernels.nn.ova import OVAHead
 from clkernels.nn.prefix import PrefixViT
 from clkernels.nn.prompts import PromptPool
 from clkernels.nn.replay import ReplayBuffer
+from clkernels.nn.ridge import RidgeRegression
 
 __all__ = [
+    "ClassGaussians",
     "Familiarity",
     "FrozenCasts",
     "OVAHead",
@@ -21,6 +25,7 @@ __all__ = [
     "ProgressiveETF",
     "PromptPool",
     "ReplayBuffer",
+    "RidgeRegression",
     "StreamingLDA",
     "accelerate",
     "batch_norm_act",
@@ -28,5 +33,6 @@ __all__ = [
     "calibrating_scale",
     "conv_norm_act",
     "grow_linear",
+    "herd",
     "is_accelerated",
 ]

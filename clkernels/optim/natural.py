@@ -1,7 +1,7 @@
 """Natural-gradient descent on the ascent kernels."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -86,6 +86,10 @@ class NaturalGradient(Optimizer):
     def coverage(self) -> dict[str, str]:
         """For each measured parameter, its kind of curvature, and why if that is a fallback."""
         return self._curvature.coverage()
+
+    def forget(self, names: Collection[str]) -> None:
+        """Drops the curvature of parameters that were removed or started afresh."""
+        self._curvature.forget(names)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():

@@ -16,41 +16,32 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from clkernels import torch_private
-from cltrain.authoring.trial import Finding, Trial, changed, snapshot
+from cltrain.authoring.trial import LIBRARIES, Trial, changed, snapshot
 from cltrain.strategy.step import Step
-from cltrain.training import lifecycle
 from cltrain.training.gpu import graphs
 from cltrain.training.objective import Loss
 from cltrain.training.trainer import Experiment
 
-_LIBRARIES = "torch", "clkernels", "cltrain", "contextlib"
 _READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__"}
 _UPLOADS = {"tensor", "new_tensor"}
 _WAITING_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
-def check(trial: Trial) -> Finding:
-    """A fault fails the check only if the class declares that its step can be captured."""
+def fault_in_capturing(trial: Trial) -> str | None:
+    """What keeps the step from running as a graph, whatever the class declares."""
     probes: list[_Probe] = []
     plain = {key: value for key, value in trial.options.items() if not key.startswith("refresh")}
     trial = Trial(plain).changed(refresh="none", precision="fp32", compile=False)
     objective = trial.run(lambda run: probes.append(_Probe(run))).stepper.objective
     stated = (part.capture_blocker for part in objective.components)
-    fault = probes[0].fault or next((f"It says: {why}." for why in stated if why), None)
-    declares = lifecycle.capture_blocker(objective) is None
-    question = "Can the step be captured as a CUDA graph?"
-    if fault is None and not declares:
-        return Finding(question, None, advice="To allow that, set `capture_blocker = None` in it.")
-    if fault is not None and not declares:
-        return Finding(question, fault, False, "On a GPU it runs eagerly, which is only slower.")
-    return Finding(question, fault)
+    return probes[0].fault or next((f"It says: {why}." for why in stated if why), None)
 
 
 def _users_line() -> str | None:
     """The innermost line of the step that is not part of torch or of this package."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not _Probe.device_step.__code__:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in LIBRARIES:
             return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
         frame = frame.f_back
     return None

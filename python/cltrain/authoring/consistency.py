@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cltrain.authoring.trial import Finding, Trial, changed, snapshot
+from cltrain.authoring.trial import Trial, changed, snapshot
 from cltrain.data.samples import Samples
 from cltrain.store import checkpoint
-from cltrain.strategy.base import Strategy, overridden_outside, predictions
+from cltrain.strategy.base import Strategy, overrides, predictions
 from cltrain.strategy.step import Step
 from cltrain.training import lifecycle
 from cltrain.training.objective import Loss
@@ -20,30 +20,29 @@ from cltrain.training.trainer import Experiment
 from cltrain.training.watch import Watch
 
 
-def check_predictions(experiment: Experiment) -> Finding:
+def fault_in_predictions(experiment: Experiment) -> str | None:
     """Predicts each test sample alone, beside its own task's samples, and beside all."""
     strategy, tests = experiment.strategy, [task.test for task in experiment.tasks]
-    every, fault = Samples.joined(tests), None
+    every = Samples.joined(tests)
     classes, scores = predicted(strategy, [every], 1)
     for company, parts in (("its own task's samples", tests), ("all samples", [every[:]])):
         other_classes, other_scores = predicted(strategy, parts, len(every))
         flipped = int((classes != other_classes).sum())
         rounding = 1e-3 * float(scores.nan_to_num(0, 0, 0).abs().max())
         if flipped or not torch.allclose(scores, other_scores, 0, rounding, equal_nan=True):
-            fault = (
+            return (
                 f"A sample gets other scores alone than in a batch of {company}, and {flipped} of "
                 f"{len(every)} get another class. Test batches hold one task each, so this leaks "
                 "the task's identity. In `forward`, `scores` and `predict`, use nothing that is "
                 "computed over the batch."
             )
-            break
-    return Finding("Is each prediction independent of its batch?", fault)
+    return None
 
 
 @torch.no_grad()
 def predicted(strategy: Strategy, parts: list[Samples], batch_size: int) -> tuple[Tensor, Tensor]:
     """Each sample's class among all classes, and the scores behind it."""
-    classes, scores, has_scores = [], [], overridden_outside(strategy, "scores")
+    classes, scores, has_scores = [], [], overrides(strategy, "scores")
     for samples in parts:
         for outputs in strategy.outputs(samples, batch_size):
             classes.append(predictions(strategy, outputs, [range(strategy.past_classes)])[0])
@@ -51,7 +50,7 @@ def predicted(strategy: Strategy, parts: list[Samples], batch_size: int) -> tupl
     return torch.cat(classes), torch.cat(scores)
 
 
-def check_repeating(trial: Trial) -> Finding:
+def fault_in_repeating(trial: Trial) -> str | None:
     """Differentiates every step of a run twice more, at the same weights."""
     faults: list[str] = []
 
@@ -66,20 +65,22 @@ def check_repeating(trial: Trial) -> Finding:
         vars(stepper)["descend"] = repeated
 
     trial.run(probe)
-    return Finding("Is the loss repeatable?", next(iter(faults), None))
+    return next(iter(faults), None)
 
 
 def _repeating_fault(stepper: Stepper, step: Step) -> str | None:
     strategy = stepper.strategy
-    modes = {module: module.training for module in strategy.model.modules()}
-    strategy.model.eval()  # The model's own dropout and running statistics are not in question.
-    before = snapshot(strategy)
-    _loss_and_gradients(stepper, step)
-    # A value that the first pass only notes for `record` is the same after each later pass.
-    settled, first = snapshot(strategy), _loss_and_gradients(stepper, step)
-    after, second = snapshot(strategy), _loss_and_gradients(stepper, step)
-    for module, training in modes.items():
-        module.training = training
+    with strategy.context.whole.keeping_modes():
+        # The modules' own dropout and running statistics are not in question.
+        strategy.context.whole.eval()
+        strategy.training = True
+        if overrides(strategy, "forward"):  # which may go by either flag
+            strategy.model.training = True
+        before = snapshot(strategy)
+        _loss_and_gradients(stepper, step)
+        # A value that the first pass only notes for `record` is the same after each later pass.
+        settled, first = snapshot(strategy), _loss_and_gradients(stepper, step)
+        after, second = snapshot(strategy), _loss_and_gradients(stepper, step)
     if names := changed(settled, after):
         return (
             f"each pass of the loss changes {', '.join(names)}, and refresh learning makes several "
@@ -90,7 +91,7 @@ def _repeating_fault(stepper: Stepper, step: Step) -> str | None:
         hint = f" The passes also set {', '.join(names)}." if names else ""
         return (
             "two passes over the same step gave different losses or gradients. Draw random numbers "
-            f"in `prepare`, which runs once in a step, and hand them on as `batch.noise`.{hint}"
+            f"in `prepare`, which runs once in a step, and hand them on as `batch.drawn`.{hint}"
         )
     return None
 
@@ -128,13 +129,9 @@ class _Stopping(Watch):
         raise _Stopped
 
 
-def check_resuming(trial: Trial, unbroken: Experiment) -> Finding:
+def fault_in_resuming(trial: Trial, unbroken: Experiment) -> str | None:
     """Compares the weights, accuracies and predictions of the two runs, bit for bit."""
-    return Finding("Does a resumed run equal an unbroken one?", _resuming_fault(trial, unbroken))
-
-
-def _resuming_fault(trial: Trial, unbroken: Experiment) -> str | None:
-    if kinds := checkpoint.unloadable_kinds(lifecycle.state_of(unbroken.strategy)):
+    if kinds := checkpoint.unloadable_kinds(lifecycle.state_of(unbroken.stepper.objective)):
         return (
             f"`state_dict` holds {', '.join(kinds)}, which a checkpoint cannot load without "
             "running pickled code. Return tensors and plain values, such as a module's state dict."

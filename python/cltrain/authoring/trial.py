@@ -6,16 +6,20 @@ import random
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from cltrain import runner
+from cltrain.data.augment import Transform
+from cltrain.data.samples import Samples
 from cltrain.errors import NearChance
 from cltrain.options.settings import with_preset
-from cltrain.strategy.base import Strategy, is_built_in
+from cltrain.strategy.base import Plugin, Strategy, StrategyContext
+from cltrain.strategy.cache import Cache
+from cltrain.strategy.memory import Memory
 from cltrain.strategy.resolving import resolve
 from cltrain.training.trainer import Experiment
 from cltrain.training.watch import Watch
@@ -29,18 +33,9 @@ _SMALL = {
     "batch_size": 8,
     "buffer_size": 30,
 }
+LIBRARIES = "torch", "clkernels", "cltrain", "contextlib"
+"""The packages whose lines a message does not blame."""
 _SMALL_VIT = {"model": "test_vit", "weights": "random", "image_size": 32}
-
-
-class Finding(NamedTuple):
-    """The answer to one question about a method."""
-
-    question: str
-    fault: str | None
-    """What is wrong and how to mend it, or None if the answer is yes."""
-    fails: bool = True
-    """Whether a fault makes the method's results wrong, and not only slower."""
-    advice: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +77,9 @@ class Trial:
 
 
 _DEEPEST = 6
+# The engine's flag, and what built-in parents work out again from their state.
+_NOT_STATE = "training", "_last_features", "_implicit", "_gradients", "_before"
+_KEPT_BY_ENGINE = Strategy, Plugin, StrategyContext, Memory, Transform, Cache, Samples
 
 Snapshot = dict[str, Hashable]
 
@@ -94,10 +92,8 @@ def snapshot(strategy: Strategy, *, tensors: bool = True) -> Snapshot:
     return {
         f"{type(part).__name__}.{name}": tuple(_fingerprint(value, tensors, _DEEPEST))
         for part in (strategy, *strategy.plugins)
-        if not is_built_in(type(part))
         for name, value in vars(part).items()
-        # A built-in parent's private attributes are caches.
-        if value is not strategy.model and name not in ("_known", "_last_features", "_queries")
+        if value is not strategy.model and name not in _NOT_STATE
     }
 
 
@@ -129,7 +125,7 @@ def _fingerprint(value: Any, tensors: bool, depth: int) -> Iterator[Hashable]:
         yield tuple(sorted(map(repr, value)))
     elif isinstance(value, list | tuple | collections.deque):
         parts = value
-    elif not callable(value) and not is_built_in(type(value)):  # the engine stores its own parts
+    elif not (callable(value) or isinstance(value, _KEPT_BY_ENGINE)):
         parts = getattr(value, "__dict__", {}).values()
     for part in parts if depth else ():
         yield tuple(_fingerprint(part, tensors, depth - 1))

@@ -6,7 +6,7 @@ import torch
 from rich.table import Table
 
 import clkernels as ck
-from cltrain.authoring import capturable, consistency
+from cltrain import authoring
 from cltrain.authoring.trial import Trial
 from cltrain.errors import InputError
 from cltrain.options.fields import flag
@@ -28,13 +28,7 @@ def main(device: str | None = None, strict: bool = False, **options: Any) -> int
 
 
 def _check_method(trial: Trial, strict: bool) -> int:
-    console, unbroken = display.console(), trial.run()
-    findings = [
-        consistency.check_repeating(trial),
-        consistency.check_resuming(trial, unbroken),
-        consistency.check_predictions(unbroken),
-        capturable.check(trial),
-    ]
+    console, findings = display.console(), authoring.findings(trial)
     for question, fault, _, advice in findings:
         answer = "Yes." if fault is None else f"No. {fault}"
         console.print(f"{question} {answer} {advice}".strip(), soft_wrap=True)

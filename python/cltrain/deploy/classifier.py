@@ -27,7 +27,7 @@ class Classifier(nn.Module):
     ) -> None:
         super().__init__()
         self.learner, self.class_names, self.form = learner, class_names, form
-        self.model = learner.model
+        self.model, self.owned = learner.model, learner.strategy.context.whole.strategy
         self.scale, self.familiarity = 1.0, None
         if calibration is not None:
             self.scale = calibration["scale"]
@@ -43,6 +43,7 @@ class Classifier(nn.Module):
         """What the network makes of the samples."""
         learner, strategy = self.learner, self.learner.strategy
         self.model.eval()
+        strategy.context.whole.eval()
         inputs = self._as_stored(samples)
         if learner.encoder is not None:
             inputs = learner.encoder.network(learner.encoder.transform.traceable(inputs)).features

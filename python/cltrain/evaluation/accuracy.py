@@ -88,12 +88,8 @@ class Scorer:
         self, tasks: Sequence[Task], shift: FeatureShift, note: Note | None = None
     ) -> Evaluation:
         """`tasks` are all that have been learned, of which those of earlier calls come first."""
-        strategy, head, classes = (
-            self.strategy,
-            self.strategy.network.head,
-            self.strategy.past_classes,
-        )
-        collapse = Collapse(classes, 0 if head is None else head.in_features)
+        strategy, classes = self.strategy, self.strategy.past_classes
+        collapse = Collapse(classes)
         rows: dict[str, list[Any]] = {"class_il": [], "task_il": [], "routing": []}
         shifts, pairs = [], []
         for group in self._groups(tasks):
@@ -173,16 +169,14 @@ class Anytime:
     def score(self) -> None:
         """Adds a point to the curve. It leaves the model in the mode that it had."""
         strategy, met = self.strategy, self.state["met"]
-        modes = [(module, module.training) for module in strategy.model.modules()]
         allowed, hits = [met.nonzero()[:, 0].tolist()], []
-        for task in self.tasks:
-            if (known := met[task.test.labels]).any():
-                samples = task.test if known.all() else task.test[known]
-                parts = strategy.outputs(samples, self.batch_size)
-                answers = torch.cat([predictions(strategy, part, allowed)[0] for part in parts])
-                hits.append(answers == samples.labels)
-        for module, training in modes:
-            module.training = training
+        with strategy.context.whole.keeping_modes():
+            for task in self.tasks:
+                if (known := met[task.test.labels]).any():
+                    samples = task.test if known.all() else task.test[known]
+                    parts = strategy.outputs(samples, self.batch_size)
+                    answers = torch.cat([predictions(strategy, part, allowed)[0] for part in parts])
+                    hits.append(answers == samples.labels)
         if hits:
             self.state["samples"].append(self.state["count"])
             self.state["accuracy"].append(100 * int(torch.cat(hits).sum()) / sum(map(len, hits)))

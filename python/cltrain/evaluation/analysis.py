@@ -39,7 +39,7 @@ class Analysis:
 
         generator = torch.Generator().manual_seed(seed)
         self.tracker = ck.analysis.ForgettingTracker(
-            strategy.model, loss, every=every, generator=generator
+            strategy.context.whole, loss, every=every, generator=generator
         )
 
     def end_task(self, task: Task) -> None:

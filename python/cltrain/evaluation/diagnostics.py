@@ -10,13 +10,15 @@ import clkernels as ck
 class Collapse:
     """Gathers the normalised features of the scored samples, class by class."""
 
-    def __init__(self, classes: int, width: int) -> None:
-        self.sums = torch.zeros(classes, width, dtype=torch.float64)
+    def __init__(self, classes: int) -> None:
+        self.sums = torch.zeros(classes, 0, dtype=torch.float64)
         self.counts = torch.zeros(classes, dtype=torch.int64)
         self.squares = 0.0
 
     def add(self, features: Tensor, labels: Tensor) -> None:
         unit, labels = F.normalize(features.cpu().double()), labels.cpu()
+        if not self.counts.any():
+            self.sums = unit.new_zeros(len(self.counts), unit.shape[1])
         self.sums.index_add_(0, labels, unit)
         self.counts += labels.bincount(minlength=len(self.counts))
         self.squares += float(unit.square().sum())
@@ -33,9 +35,9 @@ class Collapse:
             spread = max(within, 0) / between
             if len(means) <= means.shape[1]:
                 nearest = _apart(centred, ck.etf_vertices(ck.etf_basis(means)))
-            if etf is not None:
+            if etf is not None and etf.shape[1] == means.shape[1]:
                 distance = _apart(centred, etf.cpu()[present])
-        if etf is not None and earlier_etf is not None:
+        if etf is not None and earlier_etf is not None and etf.shape[1] == earlier_etf.shape[1]:
             drift = _apart(earlier_etf, etf[: len(earlier_etf)])
         return {
             "within_class_spread": spread,
@@ -73,8 +75,10 @@ class FeatureShift:
             for task, rows in zip(tasks, unit.split(sizes), strict=True):
                 self.first.setdefault(task, rows)
         first = [self.first[task] for task in tasks]
-        # A continued run may score a task on more samples than it had.
-        if not unit.shape[1] or [rows.shape[0] for rows in first] != sizes:
+        # A continued run may score a task on more samples than it had, and features may widen.
+        if not unit.shape[1] or [rows.shape for rows in first] != [
+            (n, unit.shape[1]) for n in sizes
+        ]:
             return [None] * len(tasks)
         distances = (unit - torch.cat(first)).norm(dim=1)
         if not tasks[1:]:

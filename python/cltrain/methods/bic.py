@@ -27,6 +27,8 @@ class BiC(DistilsWithExemplars):
     """
 
     name = "bic"
+    capture_blocker = None
+    accepts = ("pronc", "cpr")
 
     def __init__(self, context: StrategyContext, options: Any) -> None:
         super().__init__(context, options)

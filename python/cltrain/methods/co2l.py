@@ -41,6 +41,7 @@ class Co2L(Contrastive, ExemplarStrategy):
         """Its learning rate, for features of length 1. It falls fivefold at 60%, 75% and 90%."""
 
     name = "co2l"
+    capture_blocker = None
     needs_teacher = True
 
     def __init__(self, context: StrategyContext, options: Options) -> None:

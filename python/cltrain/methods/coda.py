@@ -31,6 +31,7 @@ class CODAPrompt(PromptStrategy):
         """The first blocks, which get prompts."""
 
     name = "coda"
+    capture_blocker = None
     ops: Sequence[str] = "prompt_mix", "prompt_mix_backward", "project_keys"
     with_attention = True
 

@@ -18,6 +18,7 @@ class CPRPlugin(Plugin):
         """Weight of the output's entropy."""
 
     name = "cpr"
+    capture_blocker = None
 
     def terms(self) -> list[LossTerm]:
         return [terms.from_uniform(NegativeEntropy(), self.options.beta, reverse=True)]
@@ -31,6 +32,7 @@ class CPR(Strategy):
         pass
 
     name = "cpr"
+    capture_blocker = None
     accepts = ("pronc",)
 
     def __init__(self, context: StrategyContext, options: Options) -> None:

@@ -43,6 +43,7 @@ class CSReL(KeepsFirstWeights):
         """Their learning rate."""
 
     name = "csrel"
+    capture_blocker = None
     fills_memory = True
 
     def __init__(self, context: StrategyContext, options: Options) -> None:

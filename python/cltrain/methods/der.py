@@ -21,6 +21,7 @@ class DER(Strategy):
         """Weight of the distance to the stored logits."""
 
     name = "der"
+    capture_blocker = None
     stores = stores_logits = True
 
     def terms(self) -> list[LossTerm]:
@@ -39,6 +40,7 @@ class DERPlusPlus(DER):
         """Weight of the cross-entropy on replayed labels."""
 
     name = "derpp"
+    capture_blocker = None
 
     def terms(self) -> list[LossTerm]:
         labels = terms.from_targets(self.label_loss, self.memory.labels, self.options.beta)

@@ -35,6 +35,7 @@ class DualPrompt(PromptStrategy):
         """Weight of the pull of the chosen keys toward the query."""
 
     name = "dualprompt"
+    capture_blocker = None
 
     def __init__(self, context: StrategyContext, options: Options) -> None:
         shared = options.shared_layers, options.shared_length

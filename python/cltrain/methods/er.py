@@ -12,6 +12,7 @@ class ExperienceReplay(Strategy):
     """
 
     name = "er"
+    capture_blocker = None
     stores = True
 
     def main_term(self) -> LossTerm:

@@ -12,7 +12,7 @@ from cltrain.models.network import Outputs
 from cltrain.options.defaults import OFF_IN_OLDER_RUNS
 from cltrain.options.fields import Weight
 from cltrain.strategy import terms
-from cltrain.strategy.base import Strategy, StrategyContext
+from cltrain.strategy.base import Strategy
 from cltrain.strategy.step import Step
 from cltrain.strategy.terms import Batch, LossTerm
 
@@ -32,13 +32,9 @@ class ERACE(Strategy):
         """Mask and replay in the first task too, as the authors do and Mammoth does not."""
 
     name = "erace"
-    stores = True
+    capture_blocker = None
+    stores = joins_batches = True
     ops = heads.OPS
-
-    def __init__(self, context: StrategyContext, options: Options) -> None:
-        super().__init__(context, options)
-        if options.cosine_scale:
-            self.network.use_features()
 
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
         if self.options.cosine_scale:

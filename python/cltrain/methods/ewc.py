@@ -29,6 +29,7 @@ class OnlineEWC(Penalised):
         """Weight of the Fisher-weighted squared distance to the old weights."""
 
     name = "ewc"
+    capture_blocker = None
     ops = (
         "quadratic_penalty_",
         "accumulate_squares_",
@@ -39,7 +40,7 @@ class OnlineEWC(Penalised):
     def __init__(self, context: StrategyContext, options: Options) -> None:
         super().__init__(context, options)
         self.penalty = ck.objective.WeightPenalty(
-            self.model,
+            context.whole,
             options.curvature,
             fisher_kind=options.fisher_kind,
             fisher_decay=options.fisher_decay,

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import clkernels as ck
 from cltrain.data.tasks import Task
 from cltrain.methods.shared.frozen import FrozenFeatures
-from cltrain.methods.shared.moments import ClassMoments
 from cltrain.models.network import Outputs
 from cltrain.strategy.base import StrategyContext
 
@@ -27,6 +27,7 @@ class FeCAM(FrozenFeatures):
         """Treat features with negative values as those of a ResNet are, but for the roots."""
 
     name = "fecam"
+    capture_blocker = None
     score_scale = 10.0  # With no correlations, its scores are twice the cosines, minus 2.
 
     def __init__(self, context: StrategyContext, options: Any) -> None:
@@ -35,8 +36,8 @@ class FeCAM(FrozenFeatures):
         self.takes_roots, self.knows_vit_recipe = False, not options.resnet_recipe
 
     def forget(self) -> None:
-        self.moments = ClassMoments.empty(self.network.use_features(), self.device)
-        self.sums, self.precisions = self.moments.means, self.moments.scatters
+        self.moments = ck.nn.ClassGaussians(self.network.feature_width()).to(self.device)
+        self.sums, self.precisions = self.moments.means, self.moments.scatter
 
     def transformed(self, features: Tensor) -> Tensor:
         """The features as the covariances are taken of them."""
@@ -46,22 +47,21 @@ class FeCAM(FrozenFeatures):
         return features.clamp(min=1e-20).sqrt() * (features > 0)
 
     def end_task(self, task: Task) -> None:
-        features, labels, grown = (
-            self.features(task.train),
-            task.train.labels,
-            len(task.new_classes),
-        )
+        features, labels = self.features(task.train), task.train.labels
+        grown = len(task.new_classes)
         if not self.tasks_done:
             self.takes_roots = bool(features.min() >= 0)
         if as_vit := self.knows_vit_recipe and not self.takes_roots:
             features = F.normalize(features)
-        self.moments = self.moments.added(self.transformed(features), labels, self.seen_classes)
+        self.moments.update(self.transformed(features), labels)
         self.sums = F.pad(self.sums, (0, 0, 0, grown)).index_put_(
             (labels,), features, accumulate=True
         )
         self.precisions = F.pad(self.precisions, (0, 0, 0, 0, 0, grown))
         for label in task.classes:
-            correlation = shrunk_correlation(self.moments.covariance(label), as_vit=as_vit)
+            correlation = shrunk_correlation(
+                self.moments.covariance(label).cpu().double(), as_vit=as_vit
+            )
             self.precisions[label] = torch.linalg.inv(correlation).to(self.precisions)
 
     def scores(self, outputs: Outputs) -> Tensor:
@@ -73,12 +73,12 @@ class FeCAM(FrozenFeatures):
         return self.label_loss.loss(labels, self.scores(outputs))
 
     def state_dict(self) -> dict[str, Any]:
-        classifier = self.sums, self.precisions, self.takes_roots, *self.moments
+        classifier = self.sums, self.precisions, self.takes_roots, *self.moments.buffers()
         return {"classifier": classifier, "knows_vit_recipe": self.knows_vit_recipe}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.sums, self.precisions, self.takes_roots, *moments = state["classifier"]
-        self.moments = ClassMoments(*moments)
+        self.moments.counts, self.moments.means, self.moments.scatter = moments
         self.knows_vit_recipe = state.get("knows_vit_recipe", False)
 
 

@@ -10,3 +10,4 @@ class FineTuning(Strategy):
     """
 
     name = "finetune"
+    capture_blocker = None

@@ -29,6 +29,7 @@ class GDumb(DrawsOnDevice, KeepsFirstWeights):
         """The share of batches that get CutMix. If not given: 0.5 where images are augmented."""
 
     name = "gdumb"
+    capture_blocker = None
     accepts = ()
     fills_memory = balances_memory = True
     defaults = {"epochs": 128, "batch_size": 16, "lr": 0.05, "schedule": "restarts"}

@@ -90,6 +90,7 @@ class AGEM(EpisodicMemory):
     """
 
     name = "agem"
+    capture_blocker = None
 
     def constraints(self, new: Pick) -> list[Pick]:
         return self.memory.labels(new)

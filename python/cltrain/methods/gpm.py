@@ -31,13 +31,14 @@ class GPM(Strategy):
         """Samples of a task whose inputs extend the bases."""
 
     name = "gpm"
+    capture_blocker = None
     accepts = ("cpr",)
     defaults = {"heads": "per-task"}
     ops = "project_keys", "accumulate_squares_"
 
     def __init__(self, context: StrategyContext, options: Options) -> None:
         super().__init__(context, options)
-        self.params = dict(self.model.named_parameters())
+        self.params = dict(context.whole.named_parameters())
         self.bases: dict[tuple[str, ...], Tensor] = {}
         """The basis of each layer's past inputs, by the names of its weight and bias."""
         # Where each task has its own rows of the head, they need no protection.
@@ -75,7 +76,7 @@ class GPM(Strategy):
     def end_task(self, task: Task) -> None:
         with fisher_batches(self, task, self.options.samples, self.context.generator) as batches:
             factors = ck.curvature.kfac_factors(
-                self.model, batches, kind="empirical", group=self.ranks.group
+                self.context.whole, batches, kind="empirical", group=self.ranks.group
             )
         if not factors:
             raise InputError(

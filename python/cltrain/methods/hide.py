@@ -51,6 +51,7 @@ class HiDePrompt(PromptStrategy):
         """Adam's learning rate in those."""
 
     name = "hide"
+    capture_blocker = None
     accepts = ()
     has_class_state = True
     defaults = {**PromptStrategy.defaults, "lr": 3e-3}
@@ -59,7 +60,7 @@ class HiDePrompt(PromptStrategy):
         super().__init__(
             context, options, options.layers, lambda d: RoutedPool(d, context.task_sizes, options)
         )
-        self.pool, width = cast(RoutedPool, self.model.pool), self.network.use_features()
+        self.pool, width = cast(RoutedPool, self.model.pool), self.network.feature_width()
         blank = torch.zeros(0, width, device=self.device)
         self.prompted = self.plain = Centroids(blank, blank, blank[:, 0].long())
 

@@ -22,6 +22,7 @@ class ICaRL(HerdingStrategy, MeanClassifier):
     """
 
     name = "icarl"
+    capture_blocker = None
     needs_teacher = True
     has_softmax = False
     ops = ("etf_classify",)

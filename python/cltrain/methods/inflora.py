@@ -34,6 +34,7 @@ class InfLoRA(Strategy):
         """The share of the first task's inputs that the basis must hold. It rises toward 1."""
 
     name = "inflora"
+    capture_blocker = None
     accepts = ()
     own_head = True
     relearns_classes = False

@@ -17,6 +17,7 @@ class Joint(KeepsFirstWeights):
     """
 
     name = "joint"
+    capture_blocker = None
     accepts = ()
 
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:

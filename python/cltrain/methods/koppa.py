@@ -33,6 +33,7 @@ class KOPPA(CODAPrompt):
         """residual keeps the old basis. svd is the paper's SVD of it and the queries together."""
 
     name = "koppa"
+    capture_blocker = None
     accepts = ()
     ops = *CODAPrompt.ops, *OVAPlugin.ops
     with_attention = False

@@ -29,6 +29,7 @@ class L2P(PromptStrategy):
         """Weight of the pull of the chosen keys toward the query."""
 
     name = "l2p"
+    capture_blocker = None
 
     def __init__(self, context: StrategyContext, options: Options) -> None:
         if options.chosen > options.components:

@@ -27,6 +27,7 @@ class LwF(Strategy):
         """The temperature of both networks' softmax in the distillation."""
 
     name = "lwf"
+    capture_blocker = None
     needs_teacher = True
 
     def main_term(self) -> LossTerm:

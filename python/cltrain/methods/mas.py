@@ -24,6 +24,7 @@ class MAS(Anchored):
         """Samples of a task that estimate its importance. Each takes a pass of its own."""
 
     name = "mas"
+    capture_blocker = None
 
     @torch.enable_grad()
     def end_task(self, task: Task) -> None:

@@ -23,6 +23,7 @@ class NearestClassMean(FrozenFeatures, MeanClassifier):
     """
 
     name = "ncm"
+    capture_blocker = None
     ops = "etf_classify", "etf_logits", "etf_logits_backward"
 
     def __init__(self, context: StrategyContext, options: FrozenFeatures.Options) -> None:

@@ -42,6 +42,7 @@ class NCT(HerdingStrategy):
         """Store random samples, as ProNC's version does, in place of herded ones."""
 
     name = "nct"
+    capture_blocker = None
     accepts = ()
     has_softmax = False
     ops = "etf_loss", "etf_classify"

@@ -12,12 +12,11 @@ from torch import Tensor
 import clkernels as ck
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError
+from cltrain.methods.shared.fitting import cosine_decay
 from cltrain.methods.shared.means import mean_directions
-from cltrain.methods.shared.prompts import ClassStatistics
 from cltrain.models.network import Outputs
 from cltrain.options.fields import Positive, Share, Size
-from cltrain.strategy.base import Plugin, Strategy, overridden_outside
-from cltrain.strategy.cosine import cosine_decay
+from cltrain.strategy.base import Plugin, Strategy
 from cltrain.strategy.predicting import COSINE_SCALE, Classes, best_within, mask_of
 from cltrain.strategy.terms import Batch, LossTerm
 
@@ -40,6 +39,45 @@ class SoftmaxHead(ck.nn.OVAHead):
 
     def loss_on(self, features: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(_margins(self, features), labels)
+
+
+class ClassStatistics(ck.nn.ClassGaussians):
+    """Gaussians of the normalised features, with one covariance that is shrunk."""
+
+    def __init__(self, width: int, shrinkage: float) -> None:
+        super().__init__(width, shared=True)
+        self.shrinkage, self.root, self.directions = shrinkage, torch.eye(width), self.means
+
+    def update(self, features: Tensor, labels: Tensor) -> None:
+        super().update(features, labels)
+        covariance = self.scatter.cpu().double() / float(self.counts.sum())
+        # The floor is for classes of one sample, which have no spread at all.
+        variance = max(float(covariance.diagonal().mean()), 1e-8)
+        covariance = covariance.lerp(variance * torch.eye(len(covariance)).double(), self.shrinkage)
+        root = torch.linalg.cholesky_ex(covariance).L
+        self.directions = torch.cholesky_solve(self.means.cpu().double().T, root).T.to(self.means)
+        self.root = root.to(self.means)
+
+    def sample(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Features and their labels, from all classes alike."""
+        labels = torch.randint(len(self.means), (count,), generator=generator).to(self.means.device)
+        noise = torch.randn(count, len(self.root), generator=generator).to(self.root)
+        return self.means[labels].addmm_(noise, self.root.T), labels
+
+    def logits(self, features: Tensor) -> Tensor:
+        """Each class's log-density, up to a term that they all share."""
+        offsets = -0.5 * (self.means * self.directions).sum(1)
+        return F.linear(F.normalize(features.float()), self.directions, offsets)
+
+    def stored(self) -> dict[str, Any]:
+        parts = {name: getattr(self, name) for name in ("means", "scatter", "root", "directions")}
+        return parts | {"count": float(self.counts.sum())}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for name in ("means", "scatter", "root", "directions"):
+            setattr(self, name, state[name])
+        # No class comes back, so only the sum of the counts matters.
+        self.counts = torch.full_like(self.means[:, 0], state["count"] / max(1, len(self.means)))
 
 
 class OVAPlugin(Plugin):
@@ -72,29 +110,28 @@ class OVAPlugin(Plugin):
         """How far the Gaussians' shared covariance is shrunk toward a multiple of the identity."""
 
     name = "ova"
+    capture_blocker = None
     relearns_classes = False
+    predicts_by_scores = True
     ops = "ova_loss", "ova_predict", "etf_logits", "etf_logits_backward"
 
     def __init__(self, strategy: Strategy, options: Options) -> None:
         super().__init__(strategy, options)
-        width, device = strategy.network.use_features(), strategy.network.example.device
+        width = strategy.network.feature_width()
         _check(options, max(strategy.context.task_sizes))
         kind = SoftmaxHead if options.router == "ce" else ck.nn.OVAHead
         self.head = kind(width, temperature=options.temperature, positive=options.positive)
-        self.head.to(device)
         self.statistics = None
         if options.calibration == "statistics" or (
             options.refit and options.refit_on == "statistics"
         ):
-            self.statistics = ClassStatistics(width, options.shrinkage, device)
+            self.statistics = ClassStatistics(width, options.shrinkage)
         self.generator = torch.Generator().manual_seed(
             strategy.context.generator.initial_seed() + 1
         )
         self.score_scale = COSINE_SCALE if options.router == "prototypes" else 1.0
         self.trains = options.router in ("ova", "ce")
-
-    def parameters(self) -> list[Tensor]:
-        return [self.head.weight] if self.trains else []
+        self.head.requires_grad_(self.trains)
 
     def terms(self) -> list[LossTerm]:
         return [LossTerm(self.head_loss)] if self.trains else []
@@ -124,7 +161,7 @@ class OVAPlugin(Plugin):
             generator=self.generator,
         )
         if self.statistics is not None:
-            self.statistics.add(features, labels, task.new_classes)
+            self.statistics.update(F.normalize(features), labels)
         if self.trains and options.refit:
             self._refit()
 
@@ -149,7 +186,7 @@ class OVAPlugin(Plugin):
         return logits + (F.logsigmoid(best) if self.options.router == "ova" else best)
 
     def predict(self, outputs: Outputs, allowed: Sequence[Classes]) -> list[Tensor]:
-        if self.options.router != "ova" or overridden_outside(self, "scores"):
+        if self.options.router != "ova" or type(self).scores is not OVAPlugin.scores:
             return best_within(self.scores(outputs), allowed)
         logits = self.logits(outputs)
         barred = (~mask_of(classes, logits.shape[1], logits.device) for classes in allowed)
@@ -173,14 +210,14 @@ class OVAPlugin(Plugin):
     def state_dict(self) -> dict[str, Any]:
         return {
             "head": self.head.state_dict(),
-            "statistics": None if self.statistics is None else self.statistics.state_dict(),
+            "statistics": None if self.statistics is None else self.statistics.stored(),
             "generator": self.generator.get_state(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.head.load_state_dict(state["head"])
         if self.statistics is not None:
-            self.statistics.load_state_dict(state["statistics"])
+            self.statistics.restore(state["statistics"])
         self.generator.set_state(state["generator"].cpu())
 
 

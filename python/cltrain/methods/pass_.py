@@ -41,6 +41,7 @@ class PASS(DrawsOnDevice):
         """Weight of the norm of the batch's change of features, which grows with its size."""
 
     name = "pass"
+    capture_blocker = None
     accepts = ()
     has_softmax = False  # Its softmax must span the tasks.
     has_class_state = needs_teacher = True
@@ -48,15 +49,12 @@ class PASS(DrawsOnDevice):
 
     def __init__(self, context: StrategyContext, options: Options) -> None:
         super().__init__(context, options)
-        shape, width = self.network.example.shape, self.network.use_features()
+        shape, width = self.network.example.shape, self.network.feature_width()
         if len(shape) != 4 or shape[2] != shape[3]:
             raise InputError("pass turns its inputs, so it needs square images, and no --freeze")
-        self.turns = nn.Linear(width, 3 * sum(context.task_sizes)).to(self.device)
+        self.turns = nn.Linear(width, 3 * sum(context.task_sizes))
         self.sums, self.counts = torch.zeros(0, width + 1, device=self.device).split(width, 1)
         self.radius, self.score_scale = 0.0, 1 / options.temperature
-
-    def parameters(self) -> list[Tensor]:
-        return list(self.turns.parameters())
 
     def extend_tasks(self, optimizer: torch.optim.Optimizer) -> None:
         ck.nn.grow_linear(self.turns, 3 * sum(self.context.task_sizes), optimizer)

@@ -38,6 +38,7 @@ class PRD(Contrastive):
         """After a task, set its prototypes to their classes' means, which the pull nears slowly."""
 
     name = "prd"
+    capture_blocker = None
     needs_teacher = True
     widths = 512, 512, 128
     defaults = {"lr": 0.01, "batch_size": 128}

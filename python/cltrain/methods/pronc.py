@@ -28,6 +28,7 @@ class ProNCPlugin(Plugin):
         """etf, or linear to predict as the method would without the ETF."""
 
     name = "pronc"
+    capture_blocker = None
     has_class_state = True
     ops = "etf_loss", "etf_classify"
 
@@ -77,6 +78,7 @@ class ProNC(ExemplarStrategy):
         pass
 
     name = "pronc"
+    capture_blocker = None
     accepts = ()
     grows_head = True
     ops = ProNCPlugin.ops

@@ -11,7 +11,6 @@ import clkernels as ck
 from cltrain.data.tasks import Task
 from cltrain.methods.shared import heads
 from cltrain.methods.shared.frozen import FrozenFeatures
-from cltrain.methods.shared.ridge import Ridge
 from cltrain.models import adapters
 from cltrain.models.network import Outputs
 from cltrain.options.fields import Count, Positive
@@ -37,6 +36,7 @@ class RanPAC(FrozenFeatures):
         """Adapt a frozen ViT to the first task, by branches beside the MLPs or by scales."""
 
     name = "ranpac"
+    capture_blocker = None
     ops = heads.OPS
     score_scale = 10.0  # Its scores are fitted to 0 and 1.
 
@@ -44,13 +44,12 @@ class RanPAC(FrozenFeatures):
         super().__init__(context, options)
         if options.adapter:
             adapters.adapt(self.model, options.adapter)
-        shape = self.network.use_features(), options.width
+        shape = self.network.feature_width(), options.width
         self.projection = torch.randn(shape, generator=context.generator).to(self.device)
         self.forget()
 
     def forget(self) -> None:
-        rows = self.projection.new_empty(0, self.options.width, dtype=torch.float64)
-        self.ridge = Ridge(rows, rows.new_empty(0, 0))
+        self.ridge = ck.nn.RidgeRegression(self.options.width, self.device)
         self.readout = self.projection.new_empty(self.options.width, 0)
 
     def trains_first(self) -> bool:
@@ -91,4 +90,6 @@ class RanPAC(FrozenFeatures):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.projection, rows, targets, self.readout = state["regression"]
-        self.ridge = Ridge(rows, targets, state.get("moments"))
+        self.ridge.load_state_dict(
+            {"rows": rows, "targets": targets, "moments": state.get("moments")}
+        )

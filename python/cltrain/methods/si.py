@@ -27,6 +27,7 @@ class SI(Anchored):
         """Added to the square of each weight's change over a task."""
 
     name = "si"
+    capture_blocker = None
 
     def __init__(self, context: StrategyContext, options: Options) -> None:
         super().__init__(context, options)

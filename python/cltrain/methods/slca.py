@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import clkernels as ck
 from cltrain.data.tasks import Task
 from cltrain.methods.shared import heads
 from cltrain.methods.shared.fitting import fit
-from cltrain.methods.shared.moments import ClassMoments
 from cltrain.models.network import Outputs
 from cltrain.options.defaults import OFF_IN_OLDER_RUNS
 from cltrain.options.fields import Positive, Size, Weight
@@ -40,6 +40,7 @@ class SLCA(Strategy):
         """Keep momentum and weight decay from moving the head's rows for earlier tasks."""
 
     name = "slca"
+    capture_blocker = None
     accepts = ()
     has_class_state = True
     relearns_classes = False
@@ -47,7 +48,7 @@ class SLCA(Strategy):
 
     def __init__(self, context: StrategyContext, options: Options) -> None:
         super().__init__(context, options)
-        self.moments = ClassMoments.empty(self.network.use_features(), self.device)
+        self.moments = ck.nn.ClassGaussians(self.network.feature_width())
         self.aligned: list[Tensor] = []
         """The refitted weight and bias."""
         self._note_old_rows()
@@ -73,7 +74,7 @@ class SLCA(Strategy):
 
     def end_task(self, task: Task) -> None:
         classes, options = self.seen_classes, self.options
-        self.moments = self.moments.added(self.features(task.train), task.train.labels, classes)
+        self.moments.update(self.features(task.train), task.train.labels)
         if not (self.tasks_done and options.align_epochs):
             return
         head, sizes = self.network.linear_head(), self.context.task_sizes[: self.tasks_done + 1]
@@ -99,7 +100,7 @@ class SLCA(Strategy):
         """Features and labels from each class's Gaussian, whose mean is multiplied by its scale."""
         parts, width = [], self.moments.means.shape[1]
         for label, mean in enumerate(self.moments.means.cpu() * scales[:, None]):
-            values, vectors = torch.linalg.eigh(self.moments.covariance(label))
+            values, vectors = torch.linalg.eigh(self.moments.covariance(label).cpu().double())
             root = (vectors * (values.clamp(min=0) + 1e-4).sqrt()).float()
             parts.append(
                 mean + torch.randn(_DRAWS, width, generator=self.context.generator) @ root.T
@@ -111,8 +112,9 @@ class SLCA(Strategy):
         return F.linear(outputs.features, *self.aligned) if self.aligned else outputs.logits
 
     def state_dict(self) -> dict[str, Any]:
-        return {"moments": tuple(self.moments), "aligned": self.aligned}
+        return {"moments": tuple(self.moments.buffers()), "aligned": self.aligned}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.moments, self.aligned = ClassMoments(*state["moments"]), state["aligned"]
+        self.moments.counts, self.moments.means, self.moments.scatter = state["moments"]
+        self.aligned = state["aligned"]
         self._note_old_rows()

@@ -25,12 +25,11 @@ class StreamingLDA(FrozenFeatures):
         """The identity's share in the covariance. If not given: the data chooses it."""
 
     name = "slda"
+    capture_blocker = None
 
     def __init__(self, context: StrategyContext, options: Options) -> None:
         super().__init__(context, options)
-        self.lda = ck.nn.StreamingLDA(self.network.use_features(), options.shrinkage).to(
-            self.device
-        )
+        self.lda = ck.nn.StreamingLDA(self.network.feature_width(), options.shrinkage)
         if options.shrinkage is None:  # Whole log-densities would make every answer certain.
             self.score_scale = self.network.feature_width() ** -0.5
 

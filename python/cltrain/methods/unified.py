@@ -53,6 +53,7 @@ class Unified(Strategy):
     """
 
     name = "unified"
+    capture_blocker = None
     takes_terms = True
 
     def __init__(self, context: StrategyContext, options: Any) -> None:

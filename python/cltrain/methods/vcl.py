@@ -37,7 +37,9 @@ class VCL(Strategy):
         """Multiplies the log-variances' parameters, so that they can learn in a few epochs."""
 
     name = "vcl"
+    capture_blocker = None
     accepts = ("cpr",)
+    joins_batches = True
     defaults = {"optimizer": "adam", "lr": 1e-3}
 
     def __init__(self, context: StrategyContext, options: Options) -> None:
@@ -54,11 +56,7 @@ class VCL(Strategy):
                 part.fill_(start if mean in backbone else 0)
         self.prior = torch.zeros_like(self.spread), torch.zeros_like(self.spread)
         self.samples = 1
-        device = self.spread.device
-        self.noise = torch.Generator(device).manual_seed(context.generator.initial_seed())
-
-    def parameters(self) -> list[Tensor]:
-        return [self.spread]
+        self.noise = torch.Generator(self.device).manual_seed(context.generator.initial_seed())
 
     def generators(self) -> list[torch.Generator]:
         return [self.noise]

@@ -21,6 +21,7 @@ class WeightAligning(DistilsWithExemplars):
         """Leave new rows that are shorter than the old ones. Enlarging them adds to their bias."""
 
     name = "wa"
+    capture_blocker = None
 
     @torch.no_grad()
     def end_task(self, task: Task) -> None:

@@ -208,14 +208,13 @@ class Network:
             yield
             return
         # One hook stays for the whole block, because the compiler cannot trace adding one.
-        called, reads = _Last(), self.reads_features and self._tapped is not None
+        called, reads = _Last(), self._tapped is not None
 
         def run(inputs: Tensor, more: tuple[Tensor, ...], weights: Weights | None) -> Pair:
-            return self._bare(inputs, more, weights)[0], _pooled(
-                called.take()
-            ) if reads else _UNREAD
+            logits = self._bare(inputs, more, weights)[0]
+            return logits, _pooled(called.take()) if reads else _UNREAD
 
-        tapped = [self._tapped] if reads and self._tapped is not None else []
+        tapped = [] if self._tapped is None else [self._tapped]
         # Each shape gets kernels of its own, so that they do not depend on where a run resumed.
         self._compiled = torch.compile(run, dynamic=False)
         try:
@@ -241,17 +240,14 @@ class Network:
         """The width of the features. A model that has none is refused."""
         return self.linear_head().in_features
 
-    def use_features(self, *, before_relu: bool = False) -> int:
-        """Makes a built-in method's steps read the features, and returns their width."""
-        self.reads_features, width = True, self.feature_width()
-        if before_relu:
-            self._tapped = self._relu
-            if self._width() != width:
-                raise InputError(
-                    "features before the ReLU need a last nn.ReLU module whose channels are the "
-                    f"head's {width} inputs: use features head-input"
-                )
-        return width
+    def read_features_before_relu(self) -> None:
+        """From now on the features are what enters the last ReLU, and not the head."""
+        self._tapped, width = self._relu, self.feature_width()
+        if self.example_features().shape[1] != width:
+            raise InputError(
+                "features before the ReLU need a last nn.ReLU module whose channels are the "
+                f"head's {width} inputs: use features head-input"
+            )
 
     def check_can_grow(self, classes: int) -> None:
         """Refuses a model whose head could not get so many outputs. It tries on a copy."""
@@ -260,7 +256,7 @@ class Network:
         twin = self.frozen_copy()
         try:
             ck.nn.grow_linear(cast(nn.Linear, twin.head), classes)
-            twin._width()
+            twin.example_features()
         except (RuntimeError, ValueError) as error:
             raise InputError(
                 f"the model's head cannot grow ({error}): give it all {classes} outputs"
@@ -281,25 +277,29 @@ class Network:
         return classes
 
     @torch.no_grad()
-    def load(self, state: Weights) -> None:
-        """Takes a state dict whose head has grown more than its own, or less."""
+    def load(self, state: Weights, *, strict: bool = True) -> None:
+        """Takes a state dict whose head has grown more than its own, or less.
+
+        Unless `strict`, it takes only the tensors that the model has room for.
+        """
         for name, param in self.model.named_parameters():
             in_head = self.head is not None and any(param is p for p in self.head.parameters())
             if in_head and (stored := state.get(name, param)).shape[:1] != param.shape[:1]:
                 param.grad = None
                 param.set_(param.new_empty(len(stored), *param.shape[1:]))  # type: ignore[call-overload]
                 cast(nn.Linear, self.head).out_features = len(stored)
-        self.model.load_state_dict(state)
+        try:
+            self.model.load_state_dict(state)
+        except RuntimeError:  # torch raises only after it has loaded all that fits.
+            if strict:
+                raise
 
-    def frozen_copy(self) -> "Network":
-        """A copy in eval mode, whose parameters get no gradient."""
-        self._width()  # an activation that the model keeps can be copied only without its graph
-        twin = copy.deepcopy(self)
+    def frozen_copy(self, memo: dict[int, Any] | None = None) -> "Network":
+        """A copy in eval mode, whose parameters get no gradient. `memo` is `copy.deepcopy`'s."""
+        self.example_features()  # An activation that the model keeps has no graph after this.
+        twin = copy.deepcopy(self, memo)
         ck.nn.accelerate(twin.model.requires_grad_(False))
         return twin
-
-    def _width(self) -> int:
-        return self.example_features().shape[1]
 
 
 def logits_in(output: Any) -> Any:

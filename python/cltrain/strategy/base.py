@@ -2,9 +2,10 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import clkernels as ck
@@ -17,6 +18,7 @@ from cltrain.errors import InputError
 from cltrain.models.network import Network, Outputs
 from cltrain.strategy.cache import Cache
 from cltrain.strategy.memory import Memory
+from cltrain.strategy.owned import WholeModel
 from cltrain.strategy.predicting import COSINE_SCALE, Classes, best_within, nearest_within
 from cltrain.strategy.step import Step
 from cltrain.strategy.terms import Batch, LossTerm, PerTaskHeads, from_targets, new_samples
@@ -28,7 +30,8 @@ class Component:
     """The declarations and hooks of both `Strategy` and `Plugin`.
 
     The engine does its own work around each hook. So an override needs `super()` only to keep what
-    a parent method does there.
+    a parent method does there. The engine also follows every module and parameter that an attribute
+    holds: to the device, into train and eval mode, the optimizer, the teacher and the checkpoint.
     """
 
     @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Component:
     options: Any
     name: ClassVar[str]
     """What the command line calls a built-in one."""
+    training = False
+    """Whether `forward` computes a training step, and not a prediction or the teacher's pass."""
     stores = False
     """Whether each step's new samples go to the memory, which keeps a random share of them."""
     stores_logits = False
@@ -56,7 +61,7 @@ class Component:
     capture_blocker: str | None = None
     """Why its step cannot run as a CUDA graph, or None if it can.
 
-    A class outside this package runs eagerly unless its own body sets this to None.
+    A class runs eagerly unless its own body sets this to None.
     """
     ops: Sequence[str] = ()
     """The ops that a built-in one calls, which a run on a GPU checks first."""
@@ -66,8 +71,18 @@ class Component:
         return []
 
     def parameters(self) -> list[Tensor]:
-        """Parameters of its own, for the optimizer to train beside the model's."""
+        """Tensors to train that no attribute holds directly, or in a list, tuple or dict."""
         return []
+
+    def build_for_task(self) -> None:
+        """Called before each `begin_task`, to add the task's modules.
+
+        When a checkpoint is loaded, it is called again for each task, before any weights are read.
+        """
+
+    def reported_figures(self) -> Mapping[str, Any]:
+        """Called after `end_task`. What it returns goes to `method_figures` in `results.json`."""
+        return {}
 
     def end_task(self, task: Task) -> None:
         """Called after a task's last step, before the task is scored."""
@@ -89,21 +104,26 @@ class Component:
         return []
 
     def state_dict(self) -> dict[str, Any]:
-        """All that it keeps from step to step, as tensors and plain values."""
+        """All that it keeps beside its modules and parameters, as tensors and plain values."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes back what `state_dict` returned, with its tensors on the run's device."""
 
 
-def is_built_in(kind: type) -> bool:
-    """Whether the class is part of this package."""
-    return kind.__module__.startswith("cltrain.")
+def owner_of(component: object, hook: str) -> type:
+    """The class whose body defines the hook that the engine would call."""
+    return next((kind for kind in type(component).__mro__ if hook in vars(kind)), Component)
 
 
-def overridden_outside(component: object, hook: str) -> bool:
-    """Whether the hook that the engine would call comes from a user's class."""
-    return not is_built_in(next(kind for kind in type(component).__mro__ if hook in vars(kind)))
+def overrides(component: object, *hooks: str) -> bool:
+    """Whether any of the hooks comes from a subclass of `Strategy` or `Plugin`."""
+    return any(owner_of(component, hook) not in (Component, Strategy, Plugin) for hook in hooks)
+
+
+def declares_with(component: object, hook: str, declaration: str) -> bool:
+    """Whether the class that defines the hook sets that too, which a later override cancels."""
+    return bool(vars(owner_of(component, hook)).get(declaration))
 
 
 @dataclass
@@ -131,6 +151,8 @@ class StrategyContext:
     past_classes: int = 0
     teacher: Network | None = None
     """The network as the last task left it, if the method or a plug-in needs a teacher."""
+    whole: WholeModel = field(init=False)
+    """The model and the method's own modules as one module, such as for measuring a Fisher."""
     frozen_features: Cache[Tensor] | None = None
     """The features of stored samples, while nothing but the model's head can change."""
 
@@ -151,6 +173,9 @@ class Strategy(Component):
         memory: the replay memory. Its `labels`, `logits` and `joined` are sources for terms.
         device: where the model and the batches are.
         label_loss: the run's cross-entropy, as `label_loss.loss(labels, logits)`.
+        network: the model with its head and features: `network(inputs)` gives `Outputs`.
+        transform: makes model inputs of stored samples, as in `transform.plain(samples.inputs)`.
+        context: the run's progress, its task sizes and the method's random generator.
     """
 
     defaults: ClassVar[Mapping[str, Any]] = {}
@@ -169,6 +194,10 @@ class Strategy(Component):
     """Whether it puts a head of its own on the model's features."""
     takes_terms: ClassVar[bool] = False
     """Whether it is defined by `cltrain.run(terms=...)`."""
+    joins_batches: ClassVar[bool] = True
+    """Set beside a `forward` that may get a step's batches as one, without labels or `drawn`."""
+    predicts_by_scores: ClassVar[bool] = True
+    """Set beside a `predict` that gives the class with the highest of `scores`."""
 
     def __init__(self, context: StrategyContext, options: Any) -> None:
         self.context = context
@@ -181,6 +210,7 @@ class Strategy(Component):
         self.device = context.network.example.device
         self.label_loss = cross_entropy(context)
         self.plugins: list[Plugin] = []
+        context.whole = whole_model_of(self)
 
     @property
     def tasks_done(self) -> int:
@@ -234,10 +264,7 @@ class Strategy(Component):
         return task.train
 
     def rate_factors(self) -> list[tuple[Sequence[Tensor], float]]:
-        """Groups of parameters, each with a factor on its learning rate.
-
-        The factors are read at the start of each task. The groups must stay the same.
-        """
+        """Groups of parameters, each with a factor on its rate. They are read in each task."""
         return []
 
     def begin_epoch(self, epoch: int, epochs: int) -> None:
@@ -255,13 +282,13 @@ class Strategy(Component):
 
     def predict(self, outputs: Outputs, allowed: Sequence[Classes]) -> list[Tensor]:
         """Each sample's class among each set of allowed classes. Prefer to override `scores`."""
-        if not overridden_outside(self, "scores") and (vertices := self.vertices()) is not None:
+        if not overrides(self, "scores") and (vertices := self.vertices()) is not None:
             return nearest_within(outputs.features, vertices, allowed)  # without storing the scores
         return best_within(self.scores(outputs), allowed)
 
     def outputs(self, samples: Samples, batch_size: int) -> Iterator[Outputs]:
         """The outputs for stored samples, batch by batch, in eval mode and without augmentation."""
-        self.model.eval()
+        self.context.whole.eval()
         if (cache := self.context.frozen_features) is None:
             return self._passed(samples, batch_size)
         features = cache.get(
@@ -285,8 +312,11 @@ class Strategy(Component):
     @torch.no_grad()
     def features(self, samples: Samples) -> Tensor:
         """The features of stored samples, such as `task.train`: [samples, width]."""
-        self.network.feature_width()
-        return torch.cat([outputs.features for outputs in self.outputs(samples, FEATURE_BATCH)])
+        if not overrides(self, "forward"):
+            self.network.feature_width()
+        self.context.whole.follow()
+        with self.context.whole.keeping_modes():
+            return torch.cat([outputs.features for outputs in self.outputs(samples, FEATURE_BATCH)])
 
     # What the results report.
 
@@ -299,10 +329,63 @@ class Strategy(Component):
         return {}
 
 
+class Plugin(Component):
+    """Adds terms to any method, and may take over its predictions. `--add` names one.
+
+    It reads its host as `self.strategy`, and sets none of the host's attributes. What it needs, it
+    declares, as in `needs_teacher = True` or `stores = True`. Its hooks run after the host's.
+    """
+
+    predicts_by_scores: ClassVar[bool] = True
+    """As `Strategy.predicts_by_scores`."""
+
+    def __init__(self, strategy: Strategy, options: Any) -> None:
+        self.strategy = strategy
+        self.options = options
+        self.memory = strategy.memory
+
+    def begin_task(self, task: Task) -> None:
+        """Called before a task's first step."""
+
+    def classifies(self) -> bool:
+        """Whether its predictions replace the host's, in this task or a later one."""
+        return overrides(self, *CLASSIFYING_HOOKS)
+
+    def scores(self, outputs: Outputs) -> Tensor | None:
+        """As `Strategy.scores`, or None to leave the predictions to the host."""
+        vertices = self.vertices()
+        return None if vertices is None else ck.etf_logits(outputs.features, vertices)
+
+    def predict(self, outputs: Outputs, allowed: Sequence[Classes]) -> list[Tensor] | None:
+        """As `Strategy.predict`, or None to leave the predictions to the host."""
+        if not overrides(self, "scores") and (vertices := self.vertices()) is not None:
+            return nearest_within(outputs.features, vertices, allowed)
+        return None if (scores := self.scores(outputs)) is None else best_within(scores, allowed)
+
+
 def cross_entropy(context: StrategyContext) -> NegativeEntropy:
     """The run's cross-entropy: under one softmax, or under one for each task."""
     device = context.network.example.device
     return PerTaskHeads(context.task_sizes, device) if context.own_heads else NegativeEntropy()
+
+
+def whole_model_of(strategy: Strategy) -> WholeModel:
+    """The module whose logits are those that the method trains on the current task."""
+
+    def logits(inputs: Tensor) -> Tensor:
+        context, batch = strategy.context, Batch.unlabelled(inputs)
+        with context.whole.keeping_modes():
+            strategy.training = True
+            logits = outputs_of(strategy, batch).logits
+            if torch.is_grad_enabled() and not logits.requires_grad:
+                strategy.model.training = True  # `forward` may go by this flag instead.
+                logits = outputs_of(strategy, batch).logits
+        if not context.own_heads:
+            return logits
+        in_task = F.pad(context.in_task, (0, logits.shape[1] - len(context.in_task)))
+        return logits.masked_fill(~in_task, -torch.inf)
+
+    return WholeModel(lambda: (strategy, *strategy.plugins), logits)
 
 
 def outputs_of(strategy: Strategy, batch: Batch) -> Outputs:
@@ -325,7 +408,8 @@ def predictions(strategy: Strategy, outputs: Outputs, allowed: Sequence[Classes]
 
 def has_scores(strategy: Strategy) -> bool:
     """Whether the predictions follow from scores. A user's own `predict` need not have any."""
-    return not any(overridden_outside(part, "predict") for part in (strategy, *strategy.plugins))
+    parts = strategy, *strategy.plugins
+    return all(declares_with(part, "predict", "predicts_by_scores") for part in parts)
 
 
 def scores_of(strategy: Strategy, outputs: Outputs) -> Tensor:
@@ -338,41 +422,5 @@ def scores_of(strategy: Strategy, outputs: Outputs) -> Tensor:
     part, scores = next(
         ((plugin, scores) for plugin, scores in offered if scores is not None), None
     ) or (strategy, strategy.scores(outputs))
-    are_cosines = part.vertices() is not None and not overridden_outside(part, "scores")
+    are_cosines = part.vertices() is not None and not overrides(part, "scores")
     return scores[:, :classes] * (COSINE_SCALE if are_cosines else part.score_scale)
-
-
-if TYPE_CHECKING:
-    pass
-
-
-class Plugin(Component):
-    """Adds terms to any method, and may take over its predictions. `--add` names one.
-
-    It reads its host as `self.strategy`, and sets none of the host's attributes. What it needs, it
-    declares, as in `needs_teacher = True` or `stores = True`. Its hooks run after the host's.
-    """
-
-    def __init__(self, strategy: "Strategy", options: Any) -> None:
-        self.strategy = strategy
-        self.options = options
-        self.memory = strategy.memory
-
-    def begin_task(self, task: Task) -> None:
-        """Called before a task's first step."""
-
-    def classifies(self) -> bool:
-        """Whether its predictions replace the host's, in this task or a later one."""
-        kind = type(self)
-        return any(getattr(kind, h) is not getattr(Plugin, h) for h in CLASSIFYING_HOOKS)
-
-    def scores(self, outputs: Outputs) -> Tensor | None:
-        """As `Strategy.scores`, or None to leave the predictions to the host."""
-        vertices = self.vertices()
-        return None if vertices is None else ck.etf_logits(outputs.features, vertices)
-
-    def predict(self, outputs: Outputs, allowed: Sequence[Classes]) -> list[Tensor] | None:
-        """As `Strategy.predict`, or None to leave the predictions to the host."""
-        if not overridden_outside(self, "scores") and (vertices := self.vertices()) is not None:
-            return nearest_within(outputs.features, vertices, allowed)
-        return None if (scores := self.scores(outputs)) is None else best_within(scores, allowed)

@@ -78,10 +78,12 @@ class LossTerm:
         source: the samples that it is computed on: `cltrain.new_samples`, `cltrain.all_samples`,
             or the memory's `labels`, `logits` or `joined`. Terms with the same source share one
             draw and one forward pass. A term is left out while its source has no samples.
+        reads_features: False promises that it reads only the logits, which saves a little time.
     """
 
     loss: Callable[[Batch, Outputs], Tensor]
     source: Source = new_samples
+    reads_features: bool = True
 
 
 class PerTaskHeads(NegativeEntropy):
@@ -110,7 +112,7 @@ def from_targets(
         divergence = potential.loss(batch.targets, outputs.logits, reverse=reverse)
         return divergence if weight == 1 else weight * divergence
 
-    return LossTerm(loss, source)
+    return LossTerm(loss, source, reads_features=False)
 
 
 def from_teacher(
@@ -123,7 +125,7 @@ def from_teacher(
         pair = (side.logits[:, :classes] for side in (batch.teacher, outputs))
         return weight * potential.loss(*pair, reverse=reverse)
 
-    return LossTerm(loss, all_samples)
+    return LossTerm(loss, all_samples, reads_features=False)
 
 
 def from_uniform(potential: Potential, weight: float, reverse: bool = False) -> LossTerm:
@@ -133,4 +135,4 @@ def from_uniform(potential: Potential, weight: float, reverse: bool = False) -> 
         zeros = torch.zeros_like(outputs.logits)
         return weight * potential.loss(zeros, outputs.logits, reverse=reverse)
 
-    return LossTerm(loss, all_samples)
+    return LossTerm(loss, all_samples, reads_features=False)

@@ -8,16 +8,11 @@ from typing import Any
 
 from cltrain.errors import InputError
 from cltrain.options import fields
-from cltrain.strategy.base import Plugin, Strategy, is_built_in
+from cltrain.strategy.base import CLASSIFYING_HOOKS, Plugin, Strategy, overrides, owner_of
 from cltrain.strategy.terms import LossTerm
 
-# Names that an author may expect the engine to call, and what to use in their place.
-_NO_HOOKS = {
-    "draw": "prepare",
-    "make_room": "extend_tasks",
-    "phase": "graph_key",
-    "waits_for_device": "capture_blocker",
-    "distills": "needs_teacher",
+# The hooks of other libraries that an author may expect the engine to call, and ours.
+_HOOKS_ELSEWHERE = {
     "observe": "main_term and terms",
     "before_task": "begin_task",
     "after_task": "end_task",
@@ -29,22 +24,21 @@ def check_class(kind: Any, name: str, *, is_plugin: bool) -> None:
     """Checks the class's parent, its options, and the names and signatures of its hooks."""
     base, other = (Plugin, Strategy) if is_plugin else (Strategy, Plugin)
     if not (isinstance(kind, type) and issubclass(kind, base)):
-        mixed_up = isinstance(kind, type) and issubclass(kind, other)
-        advice = f": give it to {'--method' if is_plugin else '--add'}" * mixed_up
-        raise InputError(f"{name} is no subclass of cltrain.{base.__name__}{advice}")
-    if is_built_in(kind):
-        return
+        message = f"{name} is no subclass of cltrain.{base.__name__}"
+        if isinstance(kind, type) and issubclass(kind, other):
+            message += f": give it to {'--method' if is_plugin else '--add'}"
+        raise InputError(message)
     _check_options(kind, name)
     hooks = dict(inspect.getmembers(base, inspect.isfunction))
-    written = {key for owner in kind.__mro__[:-1] if not is_built_in(owner) for key in vars(owner)}
+    written = {key for own in kind.__mro__[:-1] if not _is_ours(own) for key in vars(own)}
     for key in sorted(written):
         value = getattr(kind, key)
         if key in hooks:
             _check_signature(kind, name, key, hooks[key])
         elif key in _SWITCHES and callable(value):
             raise InputError(f"{name}.{key} must be True or False, not a function")
-        elif key in _NO_HOOKS:
-            raise InputError(f"the engine never reads {name}.{key}: use {_NO_HOOKS[key]}")
+        elif key in _HOOKS_ELSEWHERE:
+            raise InputError(f"the engine never reads {name}.{key}: use {_HOOKS_ELSEWHERE[key]}")
         elif key == "loss" and _arity(value) == 2:
             raise InputError(f"the engine never calls {name}.loss(step): use main_term and terms")
         elif (
@@ -53,12 +47,27 @@ def check_class(kind: Any, name: str, *, is_plugin: bool) -> None:
             and _arity(value) == _arity(vars(Strategy)[key]) != 0
         ):
             raise InputError(f"a plug-in has no hook {key}: write {name} as a cltrain.Strategy")
-        elif not key.startswith("_") and not any(
-            hasattr(p, key) for p in kind.__mro__ if is_built_in(p)
-        ):
+        elif key[0] != "_" and not any(hasattr(p, key) for p in filter(_is_ours, kind.__mro__)):
             for hook in difflib.get_close_matches(key, hooks.keys() - written, 1, cutoff=0.85):
                 if _arity(value) == _arity(hooks[hook]):
                     raise InputError(f"the engine never calls {name}.{key}. Did you mean {hook}?")
+
+
+def _is_ours(kind: type) -> bool:
+    """What a class inherits from this package is known to be right."""
+    return kind.__module__.startswith("cltrain.")
+
+
+def check_plugins(strategy: Strategy) -> None:
+    """Refuses a plug-in that would silently replace a classifier that a user has written."""
+    for plugin in filter(lambda plugin: plugin.classifies(), strategy.plugins):
+        for hook in CLASSIFYING_HOOKS:
+            owner = owner_of(strategy, hook)
+            if overrides(strategy, hook) and not (_is_ours(owner) or "accepts" in vars(owner)):
+                raise InputError(
+                    f"{type(strategy).__name__}.{hook} would be ignored, since "
+                    f"{type(plugin).__name__} predicts"
+                )
 
 
 def _arity(function: Any) -> int:
@@ -95,7 +104,7 @@ def _check_options(kind: Any, name: str) -> None:
             raise InputError(
                 f"{name}.Options.{key} needs a type, as in `{key}: {type(value).__name__} = ...`"
             )
-    for parent in filter(is_built_in, kind.__mro__):
+    for parent in filter(_is_ours, kind.__mro__):
         if lacking := {field.name for field in dataclasses.fields(parent.Options)} - names:
             raise InputError(
                 f"{name}.Options lacks {', '.join(sorted(lacking))}, which {parent.__name__} "
@@ -105,13 +114,13 @@ def _check_options(kind: Any, name: str) -> None:
 
 
 def checked_terms(owner: object, hook: str, terms: Any) -> list[LossTerm]:
-    """What `main_term` or `terms` returned, as a list."""
-    where = f"{type(owner).__name__}.{hook}"
-    listed = [terms] if hook == "main_term" else terms
-    if not isinstance(listed, list | tuple) or not all(isinstance(t, LossTerm) for t in listed):
-        wanted = "a cltrain.LossTerm" if hook == "main_term" else "a list of cltrain.LossTerm"
-        raise InputError(f"{where} must return {wanted}, not {terms!r:.80}")
-    return list(listed)
+    """What `terms` returned, or `main_term` within a list."""
+    if isinstance(terms, list | tuple) and all(isinstance(term, LossTerm) for term in terms):
+        return list(terms)
+    wanted, found = ("a", terms[0]) if hook == "main_term" else ("a list of", terms)
+    raise InputError(
+        f"{type(owner).__name__}.{hook} must return {wanted} cltrain.LossTerm, not {found!r:.80}"
+    )
 
 
 def check_term(term: LossTerm) -> None:

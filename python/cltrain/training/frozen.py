@@ -13,7 +13,7 @@ from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.models.network import Network
 from cltrain.options.run import Config
-from cltrain.strategy.base import FEATURE_BATCH, Strategy
+from cltrain.strategy.base import FEATURE_BATCH, Strategy, overrides
 from cltrain.strategy.cache import Cache
 
 
@@ -72,7 +72,7 @@ class FrozenScoring:
     def using_known_features(self) -> Iterator[None]:
         """Within the block, the method's `outputs` apply only the head, where that is exact."""
         strategy, network = self.strategy, self.strategy.network
-        frozen = network.trains_head_only() and type(strategy).forward is Strategy.forward
+        frozen = network.trains_head_only() and not overrides(strategy, "forward")
         # BatchNorm's statistics move without any gradient, which the probe shows.
         probe = network.example_features() if frozen else None
         if probe is None or self.probe is None or not torch.equal(probe, self.probe):

@@ -12,6 +12,7 @@ from cltrain.data.memory_limits import needing_memory, raise_if_exhausted
 from cltrain.distributed import Ranks
 from cltrain.errors import InputError
 from cltrain.methods.shared.frozen import FrozenFeatures
+from cltrain.models.network import Network
 from cltrain.options.settings import Settings
 from cltrain.strategy.base import StrategyContext
 from cltrain.strategy.memory import Memory
@@ -94,6 +95,7 @@ class Learner:
                 ranks,
                 settings.terms,
             )
+            backbone = _backbone(context.network, config.backbone_lr)
             objective = lifecycle.build(settings, context)
         self.strategy = objective.strategy
         fusable = optimizers.can_fuse(self.strategy, settings)
@@ -111,9 +113,9 @@ class Learner:
         self.settings = dataclasses.replace(settings, config=config)
         """The settings, with the options that the data and the device decide filled in."""
         if settings.refresh is None:
-            self.stepper = Stepper(objective, self.settings, seeds.noise)
+            self.stepper = Stepper(objective, self.settings, backbone, seeds.noise)
         else:
-            self.stepper = RefreshStepper(objective, self.settings, settings.refresh, seeds.noise)
+            self.stepper = RefreshStepper(objective, self.settings, backbone, seeds.noise)
             self.settings = dataclasses.replace(self.settings, refresh=self.stepper.options)
 
     @property
@@ -161,3 +163,12 @@ class Learner:
             cause = " ".join(str(error).split())[:400]
             raise InputError(f"the checkpoint does not fit this model: {cause}") from error
         return learner
+
+
+def _backbone(network: Network, backbone_lr: float | None) -> list[Tensor]:
+    """The weights that take --backbone-lr."""
+    if backbone_lr is None:
+        return []
+    if network.head is None:
+        raise InputError("--backbone-lr needs a model that ends in an nn.Linear: give only --lr")
+    return network.backbone_parameters()

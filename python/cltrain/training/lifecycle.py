@@ -1,22 +1,28 @@
 """The engine's own work around a method's hooks: building it, changing tasks, and its state."""
 
+import copy
+import json
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
+import clkernels as ck
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError
 from cltrain.options.settings import Settings
 from cltrain.strategy import validation
 from cltrain.strategy.base import (
     CLASSIFYING_HOOKS,
+    Component,
     Strategy,
     StrategyContext,
     cross_entropy,
-    is_built_in,
-    overridden_outside,
+    declares_with,
+    overrides,
+    whole_model_of,
 )
+from cltrain.strategy.owned import frozen_attributes
 from cltrain.strategy.predicting import mask_of
 from cltrain.training.objective import Objective
 
@@ -30,23 +36,17 @@ def build(settings: Settings, context: StrategyContext) -> Objective:
     strategy: Strategy = _made(settings.strategy, context, settings.method)
     for group, kind in settings.plugins.items():
         strategy.plugins.append(_made(kind, strategy, settings.added[group]))
-    objective, name = Objective(strategy), type(strategy).__name__
-    if objective.has_users_code:
-        strategy.network.reads_features = True
+    validation.check_plugins(strategy)
+    objective = Objective(strategy)
+    objective.follow_modules()
     memory, parts = strategy.memory, objective.components
     memory.keeps_logits = any(part.stores_logits for part in parts)
     memory.is_reservoir = memory.keeps_logits or any(part.stores for part in parts)
     if memory.is_reservoir and strategy.fills_memory:
         raise InputError(
-            f"{name} chooses by itself what the memory holds, so nothing may set `stores`. A term "
-            "on memory.labels replays what it has chosen"
+            f"{type(strategy).__name__} chooses by itself what the memory holds, so nothing may "
+            "set `stores`. A term on memory.labels replays what it has chosen"
         )
-    for hook in CLASSIFYING_HOOKS:
-        for plugin in strategy.plugins if overridden_outside(strategy, hook) else ():
-            if plugin.classifies():
-                raise InputError(
-                    f"{name}.{hook} would be ignored, since {type(plugin).__name__} predicts"
-                )
     return objective
 
 
@@ -57,28 +57,32 @@ def _made(kind: Any, *arguments: Any) -> Any:
     return component
 
 
-def parameters(strategy: Strategy) -> list[Tensor]:
-    """All that the optimizer trains: the model's, the plug-ins' and the method's own."""
-    added = (param for part in (*strategy.plugins, strategy) for param in part.parameters())
-    return list(dict.fromkeys([*strategy.model.parameters(), *added]))
-
-
 def capture_blocker(objective: Objective) -> str | None:
     """Why the method's step cannot run as a CUDA graph, or None if it can."""
     for part in objective.components:
-        kind = type(part)
-        if (
-            not is_built_in(kind)
-            and "capture_blocker" not in vars(kind)
-            and not part.capture_blocker
-        ):
-            return (
-                f"{kind.__name__} does not declare that its step can be captured. If `clkernels "
-                "check --method` says that it can, set `capture_blocker = None` in the class"
-            )
         if part.capture_blocker is not None:
             return part.capture_blocker
+        if "capture_blocker" not in vars(type(part)):
+            return (
+                f"{type(part).__name__} does not declare that its step can be captured. If "
+                "`clkernels check --method` says that it can, set `capture_blocker = None` in the "
+                "class"
+            )
     return None
+
+
+def can_score_ahead(objective: Objective) -> bool:
+    """Whether the method has logits for a class before that class's task."""
+    return declares_with(objective.strategy, "forward", "joins_batches") and all(
+        part.relearns_classes
+        and not (part.has_class_state or overrides(part, "build_for_task", *CLASSIFYING_HOOKS))
+        for part in objective.components
+    )
+
+
+def keeps_frozen_weights(strategy: Strategy) -> bool:
+    """Whether no hook within a task could write to a frozen weight, as a moving average does."""
+    return strategy.own_head or not overrides(strategy, "prepare", "record", "begin_epoch")
 
 
 def enter_task(strategy: Strategy, task: Task) -> None:
@@ -88,29 +92,35 @@ def enter_task(strategy: Strategy, task: Task) -> None:
     context.in_task = mask_of(task.classes, task.new_classes.stop, strategy.device)
 
 
-def begin_task(objective: Objective, task: Task, optimizer: torch.optim.Optimizer) -> None:
-    """Starts a task for the method, and then for its plug-ins."""
-    strategy = objective.strategy
+def begin_task(
+    objective: Objective, task: Task, optimizer: torch.optim.Optimizer, follow: Callable[[], None]
+) -> None:
+    """Starts a task for the method, and then for its plug-ins. `follow` updates the optimizer."""
+    strategy, parts = objective.strategy, objective.components
     enter_task(strategy, task)
+    if any(overrides(part, "build_for_task") for part in parts):
+        _build_for_task(objective)
+        follow()
     strategy.begin_task(task, optimizer)
     for plugin in strategy.plugins:
         plugin.begin_task(task)
-    objective.reset()
-    hooks = ("record", "begin_task", "begin_epoch", "end_task")
-    may_store = any(
-        hasattr(part, hook) and overridden_outside(part, hook)
-        for part in objective.components
-        for hook in hooks
-    )
-    if strategy.tasks_done or not (
-        may_store or strategy.memory.is_reservoir or strategy.fills_memory
-    ):
+    follow()
+    hooks = "record", "begin_task", "begin_epoch", "end_task"
+    may_store = strategy.memory.is_reservoir or any(overrides(part, *hooks) for part in parts)
+    if not strategy.fills_memory and (strategy.tasks_done or not may_store):
         _check_memory_is_filled(objective)
+
+
+def _build_for_task(objective: Objective) -> None:
+    objective.built_for.append(_progress(objective.strategy.context))
+    for part in objective.components:
+        part.build_for_task()
+    objective.follow_modules()
 
 
 def _check_memory_is_filled(objective: Objective) -> None:
     memory = objective.strategy.memory
-    for term in objective.terms() if objective.has_users_code else ():
+    for term in objective.terms():
         if getattr(term.source, "__self__", None) is memory and memory.capacity and not len(memory):
             advice = (
                 "call super().record" if memory.is_reservoir else "set `stores = True` in the class"
@@ -121,23 +131,54 @@ def _check_memory_is_filled(objective: Objective) -> None:
 
 
 def check_steps_are_not_needed(objective: Objective) -> None:
-    """For a task without steps: refuses a user's terms, which would be dropped."""
-    if objective.has_users_code and objective.terms()[1:]:
+    """For a task without steps: refuses added terms, which would be dropped."""
+    if added := objective.terms()[1:]:
         raise InputError(
             f"{type(objective.strategy).__name__} takes no training steps in this task, so it "
-            f"cannot honour the term {validation.name_of(objective.terms()[1])}"
+            f"cannot honour the term {validation.name_of(added[0])}"
         )
 
 
 def end_task(objective: Objective, task: Task) -> None:
-    """Ends a task for the method and its plug-ins, and keeps the network as the next teacher."""
+    """Ends a task for the method and its plug-ins, and keeps the method as the next teacher."""
     context = objective.strategy.context
     for part in objective.components:
         part.end_task(task)
     context.tasks_done, context.past_classes = context.tasks_done + 1, task.new_classes.stop
+    for part in objective.components:
+        for name, value in _plain_figures(part).items():
+            earlier = objective.figures.setdefault(name, [])
+            earlier += [None] * (context.tasks_done - 1 - len(earlier)) + [value]
     if any(part.needs_teacher for part in objective.components):
-        context.teacher = objective.strategy.network.frozen_copy()
-    objective.reset()
+        objective.follow_modules()
+        _keep_as_teacher(objective)
+
+
+def _plain_figures(part: Component) -> dict[str, Any]:
+    """JSON has no NaN, so that becomes null."""
+    figures = part.reported_figures()
+    try:
+        text = json.dumps(dict(figures), default=lambda tensor: tensor.tolist())
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{type(part).__name__}.reported_figures must return a dict of numbers, tensors, texts "
+            f"or lists, not {figures!r:.80}"
+        ) from error
+    return json.loads(text, parse_constant=lambda _: None)
+
+
+def _keep_as_teacher(objective: Objective) -> Strategy:
+    """A frozen copy of the method, with its network and all its modules and tensors."""
+    strategy = objective.strategy
+    teacher = objective.teacher = copy.copy(strategy)
+    attributes = frozen_attributes(vars(strategy), {id(strategy): teacher})
+    vars(teacher).update(attributes, plugins=[], training=False)
+    teacher.context = copy.copy(strategy.context)
+    teacher.context.network = strategy.context.teacher = teacher.network
+    teacher.context.teacher, teacher.context.whole = None, whole_model_of(teacher)
+    teacher.context.whole.follow()
+    ck.nn.accelerate(teacher.context.whole.strategy)
+    return teacher
 
 
 def extend_tasks(
@@ -152,38 +193,91 @@ def extend_tasks(
     strategy.extend_tasks(optimizer)
 
 
-def state_of(strategy: Strategy) -> dict[str, Any]:
-    """The state of the method and its plug-ins, with what the engine keeps for them."""
-    context, states = strategy.context, []
-    for part in (strategy, *strategy.plugins):
-        if not isinstance(state := part.state_dict(), dict):
-            raise InputError(f"{type(part).__name__}.state_dict must return a dict")
-        states.append(state)
-    return {
-        "classes": (context.new_classes.start, context.new_classes.stop),
-        "done": (context.tasks_done, context.past_classes),
+def _progress(context: StrategyContext) -> dict[str, tuple[int, int]]:
+    classes = context.new_classes.start, context.new_classes.stop
+    return {"classes": classes, "done": (context.tasks_done, context.past_classes)}
+
+
+def _set_progress(context: StrategyContext, progress: dict[str, Any]) -> None:
+    context.new_classes = range(*progress["classes"])
+    context.tasks_done, context.past_classes = progress["done"]
+
+
+def _own_state(part: Component) -> dict[str, Any]:
+    if not isinstance(state := part.state_dict(), dict):
+        raise InputError(f"{type(part).__name__}.state_dict must return a dict")
+    return state
+
+
+def state_of(objective: Objective) -> dict[str, Any]:
+    """The state of the model, the method and its plug-ins, with what the engine keeps for them."""
+    strategy, context, teacher = objective.strategy, objective.strategy.context, objective.teacher
+    own = {_PREFIX + key if key in _KEYS else key: v for key, v in _own_state(strategy).items()}
+    kept = _progress(context) | {
         "memory": context.memory.state_dict(),
         "transform": context.transform.state_dict(),
         "generator": context.generator.get_state(),
-        "teacher": None if context.teacher is None else context.teacher.model.state_dict(),
-        "plugins": states[1:],
-    } | {_PREFIX + key if key in _KEYS else key: value for key, value in states[0].items()}
+        "teacher": None if teacher is None else teacher.model.state_dict(),
+        "plugins": list(map(_own_state, strategy.plugins)),
+    }
+    model, teachers_own = strategy.model.state_dict(), None
+    # Otherwise the teacher is a copy of the method with other weights in its model.
+    if teacher and (overrides(strategy, "forward") or _shapes(kept["teacher"]) != _shapes(model)):
+        modules, progress = teacher.context.whole.owned_state(), _progress(teacher.context)
+        teachers_own = {"state": _own_state(teacher), "modules": modules, "progress": progress}
+    owned = {
+        "built_for": objective.built_for,
+        "modules": context.whole.owned_state(),
+        "trains": {name: param.requires_grad for name, param in context.whole.named_parameters()},
+        "teacher": teachers_own,
+        "figures": objective.figures,
+    }
+    return {"model": model, "strategy": kept | own, "owned": owned}
+
+
+def _shapes(state: Any) -> dict[str, Any]:
+    return {name: getattr(value, "shape", None) for name, value in state.items()}
 
 
 def load_state(objective: Objective, state: dict[str, Any]) -> None:
-    """The inverse of `state_of`. The model's own state must have been loaded."""
+    """The inverse of `state_of`. The method grows task by task, and is copied as the teacher."""
     strategy, context = objective.strategy, objective.strategy.context
-    context.new_classes = range(*state["classes"])
-    context.tasks_done, context.past_classes = state["done"]
-    context.memory.load_state_dict(state["memory"])
-    context.transform.load_state_dict(state["transform"])
-    context.generator.set_state(state["generator"].cpu())
-    context.teacher = None
-    if state["teacher"] is not None:
-        context.teacher = strategy.network.frozen_copy()
-        context.teacher.load(state["teacher"])
-    for plugin, stored in zip(strategy.plugins, state["plugins"], strict=True):
-        plugin.load_state_dict(stored)
+    kept, owned = state["strategy"], state["owned"]
+
+    def build_before(task: float) -> None:
+        for progress in owned["built_for"][len(objective.built_for) :]:
+            if progress["done"][0] < task:
+                _set_progress(context, progress)
+                _build_for_task(objective)
+
+    if (teachers := owned["teacher"]) is not None:
+        build_before(kept["done"][0])
+        teacher = objective.teacher or _keep_as_teacher(objective)
+        _set_progress(teacher.context, teachers["progress"])
+        _load(teacher, kept["teacher"], [teachers["state"]], teachers["modules"])
+        teacher.context.whole.eval().requires_grad_(False)
+    build_before(torch.inf)
+    _set_progress(context, kept)
+    context.memory.load_state_dict(kept["memory"])
+    context.transform.load_state_dict(kept["transform"])
+    context.generator.set_state(kept["generator"].cpu())
     renamed = {_PREFIX + key: key for key in _KEYS}
-    strategy.load_state_dict({renamed.get(k, k): v for k, v in state.items() if k not in _KEYS})
-    objective.reset()
+    own = {renamed.get(key, key): value for key, value in kept.items() if key not in _KEYS}
+    _load(strategy, state["model"], [*kept["plugins"], own], owned["modules"])
+    for name, param in context.whole.named_parameters():
+        param.requires_grad_(owned["trains"].get(name, param.requires_grad))
+    if teachers is None and kept["teacher"] is not None:
+        _keep_as_teacher(objective).network.load(kept["teacher"])
+    objective.figures = copy.deepcopy(owned["figures"])
+
+
+def _load(
+    strategy: Strategy, model: dict[str, Any], states: list[Any], modules: dict[str, Any]
+) -> None:
+    # `load_state_dict` may read the model's weights, and may also add layers to it.
+    strategy.network.load(model, strict=False)
+    for part, state in zip([*strategy.plugins, strategy], states, strict=True):
+        part.load_state_dict(state)
+    strategy.network.load(model)
+    strategy.context.whole.follow()
+    strategy.context.whole.load_owned(modules)

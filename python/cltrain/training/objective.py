@@ -14,7 +14,7 @@ from cltrain.data.samples import Samples
 from cltrain.errors import InputError
 from cltrain.models.network import Network, Outputs
 from cltrain.strategy import validation
-from cltrain.strategy.base import Component, Strategy, is_built_in, outputs_of, overridden_outside
+from cltrain.strategy.base import Component, Strategy, declares_with, outputs_of, overrides
 from cltrain.strategy.step import Step, assembled
 from cltrain.strategy.terms import Batch, LossTerm, Pick, Source, all_samples, new_samples
 
@@ -37,30 +37,38 @@ class Objective:
     def __init__(self, strategy: Strategy) -> None:
         self.strategy, self.ranks = strategy, strategy.ranks
         self.components: list[Component] = [strategy, *strategy.plugins]
-        self.has_users_code = not all(is_built_in(type(part)) for part in self.components)
-        # One pass over all batches is quicker, but a user's `forward` is promised each batch as
-        # it was drawn.
-        self._may_join = not overridden_outside(strategy, "forward")
-        self._norms = BatchStatistics(strategy.network)
-        self._terms: list[LossTerm] | None = None
+        self.teacher: Strategy | None = None
+        """The method as the last task left it, if it or a plug-in needs a teacher."""
+        self.built_for: list[dict[str, Any]] = []
+        """The run's progress at each call of `build_for_task`."""
+        self.figures: dict[str, list[Any]] = {}
+        """What `reported_figures` gave after each task."""
+        # One pass over all batches is quicker, but `forward` is promised each batch as drawn.
+        self._may_join = declares_with(strategy, "forward", "joins_batches")
+        self._has_own_forward = overrides(strategy, "forward")
+        self._norms, self._terms_are_checked = BatchStatistics(strategy.network), False
 
-    def reset(self) -> None:
-        """Forgets the terms, which may be others in the next task."""
-        self._terms = None
+    def follow_modules(self) -> None:
+        """Finds the method's modules again, after a hook that may have changed them."""
+        self.strategy.context.whole.follow()
+        if self._has_own_forward:
+            ck.nn.accelerate(self.strategy.context.whole)
+        self._terms_are_checked = False
+        if _with_statistics(self.strategy.model) != list(self._norms.layers):
+            self._norms = BatchStatistics(self.strategy.network)
 
     def terms(self) -> list[LossTerm]:
         """The main term, and then those that the method and its plug-ins add."""
-        first = self._terms is None
-        if self._terms is None or self.has_users_code:  # whose terms may change within a task
-            self._terms = validation.checked_terms(
-                self.strategy, "main_term", self.strategy.main_term()
-            )
-            for part in self.components:
-                self._terms += validation.checked_terms(part, "terms", part.terms())
-            self.strategy.memory.expect([term.source for term in self._terms])
-        for term in self._terms if first and self.has_users_code else ():
-            validation.check_term(term)
-        return self._terms
+        strategy = self.strategy
+        terms = validation.checked_terms(strategy, "main_term", [strategy.main_term()])
+        for part in self.components:
+            terms += validation.checked_terms(part, "terms", part.terms())
+        if not self._terms_are_checked:
+            for term in terms:
+                validation.check_term(term)
+            self._terms_are_checked = True
+        strategy.memory.expect([term.source for term in terms])
+        return terms
 
     def graph_key(self) -> Hashable:
         """Within a task, steps with one key and one batch size launch the same kernels."""
@@ -87,12 +95,19 @@ class Objective:
         step = strategy.prepare(Step(Samples(inputs, labels, queries), batches, shown, terms))
         if not isinstance(step, Step):
             raise InputError(f"{type(strategy).__name__}.prepare must return the step")
-        return step if strategy.context.teacher is None else self._with_teacher(step)
+        reads_features = self._has_own_forward or any(term.reads_features for term in terms)
+        strategy.network.reads_features = reads_features
+        if self.teacher is None:
+            return step
+        self.teacher.network.reads_features = reads_features
+        with torch.no_grad():
+            plain = step.with_each_batch(noise=[None] * len(step.batches))
+            return step.with_each_batch(teacher=self._outputs(self.teacher, plain, self._may_join))
 
     def loss(self, step: Step) -> Loss:
         """Changes no state of the method, so it may be called again at other weights."""
         with self.segments(step):
-            outputs = self._outputs(step, together=self._joins(step))
+            outputs = self._outputs(self.strategy, step, self._joins(step))
         views = dict(
             zip(step.batches, zip(step.batches.values(), outputs, strict=True), strict=True)
         )
@@ -133,31 +148,27 @@ class Objective:
 
     def _value(self, term: LossTerm, batch: Batch, outputs: Outputs) -> Any:
         value: Any = term.loss(batch, outputs)
-        if self.has_users_code:
+        if type(value) is not Tensor or value.dim():
             value = _checked_value(term, value)
         if batch.whole is None:
             return value
         # This rank's mean is weighted so that the ranks' average is the mean over all samples.
         return len(batch.labels) * self.ranks.count / batch.whole * value
 
-    def _outputs(self, step: Step, *, together: bool) -> list[Outputs]:
-        with self.strategy.network.in_step:
+    def _outputs(self, strategy: Strategy, step: Step, together: bool) -> list[Outputs]:
+        passed = _with_autocast if self._has_own_forward else outputs_of
+        with strategy.network.in_step:
             if together and len(step.batches) > 1:
-                return outputs_of(self.strategy, _as_one(step, labelled=False)).split(step.sizes())
-            return [outputs_of(self.strategy, batch) for batch in step.batches.values()]
+                return passed(strategy, _as_one(step, labelled=False)).split(step.sizes())
+            return [passed(strategy, batch) for batch in step.batches.values()]
 
-    def _with_teacher(self, step: Step) -> Step:
-        """The teacher goes through the method's own `forward`, with its network swapped in."""
-        strategy, teacher = self.strategy, self.strategy.context.teacher
-        assert teacher is not None
-        learning = strategy.network, strategy.model
-        strategy.network, strategy.model = teacher, teacher.model
-        try:
-            with torch.no_grad():
-                plain = step.with_each_batch(noise=[None] * len(step.batches))
-                return step.with_each_batch(teacher=self._outputs(plain, together=self._may_join))
-        finally:
-            strategy.network, strategy.model = learning
+
+def _with_autocast(strategy: Strategy, batch: Batch) -> Outputs:
+    """The network has an autocast of its own, but a method's `forward` may call other modules."""
+    if (dtype := strategy.network.dtype) is torch.float32:
+        return outputs_of(strategy, batch)
+    with torch.autocast(strategy.device.type, dtype, cache_enabled=False):
+        return Outputs(*(part.float() for part in outputs_of(strategy, batch)))
 
 
 def _as_one(step: Step, *, labelled: bool = True) -> Batch:
@@ -210,9 +221,7 @@ class BatchStatistics:
     """
 
     def __init__(self, network: Network) -> None:
-        self.layers = nn.ModuleList(
-            module for module in network.model.modules() if hasattr(module, "running_mean")
-        )
+        self.layers = nn.ModuleList(_with_statistics(network.model))
         self._least_size = math.inf
         if not self.layers or any(type(layer) not in _LAYERS for layer in self.layers):
             return
@@ -226,6 +235,10 @@ class BatchStatistics:
     def can_keep_apart(self, sizes: Sequence[int]) -> bool:
         """Whether batches of these sizes may share a pass within `ck.nn.batch_segments`."""
         return min(sizes) >= self._least_size
+
+
+def _with_statistics(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if hasattr(module, "running_mean")]
 
 
 @torch.no_grad()

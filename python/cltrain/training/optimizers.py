@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -10,22 +10,30 @@ from torch import Tensor
 
 import clkernels as ck
 from clkernels import torch_private
-from cltrain.errors import InputError
+from cltrain.methods.shared.fitting import cosine_decay
 from cltrain.options.run import Config
 from cltrain.options.settings import Settings
-from cltrain.strategy.base import Strategy, is_built_in
-from cltrain.strategy.cosine import cosine_decay
-from cltrain.training import lifecycle
+from cltrain.strategy.base import Strategy
 
-_OWN_RATE, _FACTOR = "backbone_lr", "rate_factor"
+_GROUP, _OWN_RATE, _FACTOR = "group", "backbone_lr", "rate_factor"
 
 
-class PlainSGD(torch.optim.SGD):
-    """SGD without momentum or weight decay, with the same bits as torch's.
+class QuickSGD(torch.optim.SGD):
+    """torch's SGD, which skips torch's bookkeeping for as long as it has no momentum or decay.
 
-    It skips torch's bookkeeping, which takes longer than the update itself on a small MLP. The
-    other overrides keep torch from importing its compiler, which takes seconds.
+    That bookkeeping takes longer than the update itself on a small MLP, and imports torch's
+    compiler, which takes seconds. The bits are the same. Once it is given a hook or any further
+    option, it turns into torch's own class.
     """
+
+    def __getattribute__(self, name: str) -> Any:
+        if name.startswith("register_"):
+            QuickSGD._become_plain(self)
+        return object.__getattribute__(self, name)
+
+    def _become_plain(self) -> None:
+        self.__class__ = torch.optim.SGD  # type: ignore[assignment]
+        self.__setstate__({})  # which sets up the hooks around `step`
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         params = param_group["params"]
@@ -38,13 +46,21 @@ class PlainSGD(torch.optim.SGD):
         return {"state": {}, "param_groups": groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """It has no state, and its options come from the run."""
+        for group, stored in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            group.update(stored, params=group["params"])
+        if state_dict["state"]:
+            self._become_plain()
+            self.load_state_dict(state_dict)
 
     @torch_private.without_profiler_hook
     def step(self, closure: Any = None) -> Any:
+        groups = self.param_groups
+        if any(g["momentum"] or g["weight_decay"] or g["maximize"] for g in groups):
+            self._become_plain()
+            return torch.optim.SGD.step(self, closure)
         loss = None if closure is None else closure()
         with torch.no_grad():
-            for group in self.param_groups:
+            for group in groups:
                 if params := [param for param in group["params"] if param.grad is not None]:
                     torch._foreach_add_(params, [p.grad for p in params], alpha=-group["lr"])
         return loss
@@ -53,14 +69,15 @@ class PlainSGD(torch.optim.SGD):
 def build(
     strategy: Strategy, settings: Settings, generator: torch.Generator
 ) -> torch.optim.Optimizer:
-    """The optimizer for the model's and the method's parameters."""
-    config, params = settings.config, _groups(strategy, settings.config.backbone_lr)
+    """The optimizer, without parameters. `regroup` gives it those."""
+    config = settings.config
+    params: Any = [{"params": [], _GROUP: "all"}]
     common: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay}
     if settings.natural is not None:
         given = {name: v for name, v in vars(settings.natural).items() if name != "fisher_samples"}
         return ck.optim.NaturalGradient(
             params,
-            strategy.model,
+            strategy.context.whole,
             generator=generator,
             group=strategy.ranks.group,
             **common | given,
@@ -71,38 +88,54 @@ def build(
         return (torch.optim.Adam if config.optimizer == "adam" else torch.optim.AdamW)(
             params, capturable=bool(config.fused) and strategy.device.type == "cuda", **common
         )
-    # A user's method may do anything with its optimizer, such as add hooks or set a momentum.
-    plain = all(is_built_in(type(part)) for part in (strategy, *strategy.plugins)) and not (
-        config.fused or config.momentum or config.weight_decay or config.first_weight_decay
-    )
-    return (PlainSGD if plain else torch.optim.SGD)(
+    return (torch.optim.SGD if config.fused or config.momentum else QuickSGD)(
         params, momentum=config.momentum, nesterov=config.nesterov, **common
     )
 
 
-def _groups(strategy: Strategy, backbone_lr: float | None) -> list[dict[str, Any]]:
-    """First the parameters that take --lr, then those with a rate or a factor of their own."""
-    wanted: list[tuple[set[Tensor], dict[str, Any]]] = []
+def regroup(
+    optimizer: torch.optim.Optimizer,
+    strategy: Strategy,
+    backbone: Collection[Tensor],
+    backbone_lr: float | None,
+    gone: Collection[Tensor],
+) -> None:
+    """Gives the optimizer the parameters that the method has now. Those that stay keep their state.
+
+    First come the parameters that take --lr, then those with a rate or a factor of their own.
+    """
+    wanted: dict[Any, tuple[set[Tensor], dict[str, Any]]] = {}
     if backbone_lr is not None:
-        if strategy.network.head is None:
-            raise InputError(
-                "--backbone-lr needs a model that ends in an nn.Linear: give only --lr"
-            )
-        backbone = set(strategy.network.backbone_parameters())
-        wanted.append((backbone, {"lr": backbone_lr, _OWN_RATE: backbone_lr}))
-    wanted += [(set(part), {_FACTOR: n}) for n, (part, _) in enumerate(strategy.rate_factors())]
-    rest, groups = lifecycle.parameters(strategy), []
-    for members, options in wanted:
-        if params := [param for param in rest if param in members]:
-            groups.append({"params": params} | options)
-        rest = [param for param in rest if param not in members]
-    return [{"params": rest}, *groups]
+        wanted["backbone"] = set(backbone), {"lr": backbone_lr, _OWN_RATE: backbone_lr}
+    for number, (members, factor) in enumerate(strategy.rate_factors()):
+        wanted[number] = set(members), {_FACTOR: factor}
+    rest, params = parameters(strategy), {}
+    ours = {*rest, *gone}
+    for key, (chosen, _) in wanted.items():
+        params[key], rest = [p for p in rest if p in chosen], [p for p in rest if p not in chosen]
+    groups = {group.get(_GROUP, id(group)): group for group in optimizer.param_groups}
+    for group in groups.values():  # A method may have added tensors to the optimizer by itself.
+        group["params"] = [param for param in group["params"] if param not in ours]
+    groups["all"]["params"][:0] = rest
+    for key, (_, options) in wanted.items():
+        group = groups.setdefault(key, optimizer.defaults | {"params": [], _GROUP: key} | options)
+        group.update(options | {"lr": group["lr"], "params": params[key] + group["params"]})
+    optimizer.param_groups[:] = groups.values()
+    for param in gone:
+        optimizer.state.pop(param, None)
+
+
+def parameters(strategy: Strategy) -> list[Tensor]:
+    """All that the optimizer trains: the model's, the plug-ins' and the method's own."""
+    return [*strategy.model.parameters(), *strategy.context.whole.owned_parameters()]
 
 
 def can_fuse(strategy: Strategy, settings: Settings) -> bool:
     """Whether torch's fused optimizers can train these parameters."""
-    sparse = any(getattr(module, "sparse", None) is True for module in strategy.model.modules())
-    floats = all(param.is_floating_point() for param in lifecycle.parameters(strategy))
+    sparse = any(
+        getattr(module, "sparse", None) is True for module in strategy.context.whole.modules()
+    )
+    floats = all(param.is_floating_point() for param in parameters(strategy))
     return settings.natural is None and floats and not sparse
 
 
@@ -139,14 +172,9 @@ class Rate:
     """Sets the learning rates. A graph would freeze a float, so there each is a tensor."""
 
     def __init__(
-        self,
-        optimizer: torch.optim.Optimizer,
-        base: float,
-        device: torch.device | None,
-        factors: Sequence[float] = (),
+        self, optimizer: torch.optim.Optimizer, base: float, device: torch.device | None
     ) -> None:
-        """`factors` are those of the method's `rate_factors`."""
-        self.groups, self.base, self.factors = optimizer.param_groups, base, factors
+        self.groups, self.base = optimizer.param_groups, base
         self.value: float | None = None
         self.tensors = [
             None if device is None else torch.zeros((), device=device) for _ in self.groups
@@ -158,7 +186,7 @@ class Rate:
             self.value = value
             for group, tensor in zip(self.groups, self.tensors, strict=True):
                 rate = value * group[_OWN_RATE] / self.base if _OWN_RATE in group else value
-                rate *= self.factors[group[_FACTOR]] if _FACTOR in group else 1
+                rate *= group.get(_FACTOR, 1)
                 group["lr"] = rate if tensor is None else tensor.fill_(rate)
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 import clkernels as ck
 from cltrain.data.tasks import Task
 from cltrain.distributed import Pass, Ranks
-from cltrain.options.run import RefreshOptions
 from cltrain.options.settings import Settings
+from cltrain.strategy.base import overrides
 from cltrain.strategy.fisher import fisher_batches
 from cltrain.strategy.step import Step
 from cltrain.training import lifecycle, optimizers
@@ -23,8 +23,13 @@ from cltrain.training.objective import Loss, Objective
 class Stepper:
     """Takes one training step at a time. The loop in `training` calls it, or a graph replays it."""
 
-    def __init__(self, objective: Objective, settings: Settings, seed: int) -> None:
-        self.objective, self.strategy = objective, objective.strategy
+    def __init__(
+        self, objective: Objective, settings: Settings, backbone: list[Tensor], seed: int
+    ) -> None:
+        """`backbone` holds the weights before the head that the model had before the method."""
+        self.objective, self.strategy, self.backbone = objective, objective.strategy, backbone
+        self.added_join_backbone = False
+        """Whether layers that the method adds to the model take --backbone-lr too."""
         self.tracker: ck.analysis.ForgettingTracker | None = None
         self.steps = 0
         self.config, self.natural = settings.config, settings.natural
@@ -34,18 +39,50 @@ class Stepper:
         if settings.config.precision == "fp16":
             self.scaler = torch.amp.GradScaler(self.strategy.device.type)
         self._averaging: Callable[[Pass], Tensor] = Ranks().averaging([])
+        self._params: dict[str, Tensor] = {}
+        self._trained: list[Tensor] = []
+        self._follow_modules()
 
     def parameters(self) -> list[Tensor]:
         """All that the optimizer trains."""
-        return lifecycle.parameters(self.strategy)
+        return self._trained
+
+    def _follow_modules(self) -> None:
+        """Brings the optimizer and its curvature up to date with the method's parameters."""
+        self.objective.follow_modules()
+        strategy, before, earlier = self.strategy, set(self._trained), self._params
+        self._trained = optimizers.parameters(strategy)
+        self._params = dict(strategy.context.whole.named_parameters())
+        backbone, gone = self.backbone, before - set(self._trained)
+        if self.added_join_backbone and self.config.backbone_lr is not None:
+            backbone = strategy.network.backbone_parameters()
+        optimizers.regroup(self.optimizer, strategy, backbone, self.config.backbone_lr, gone)
+        if replaced := [n for n, param in earlier.items() if self._params.get(n) is not param]:
+            self._forget_curvature(replaced)
+
+    def _forget_curvature(self, names: list[str]) -> None:
+        if isinstance(self.optimizer, ck.optim.NaturalGradient):
+            self.optimizer.forget(names)
 
     def begin_task(self, task: Task) -> None:
         """Starts a task for the method."""
-        lifecycle.begin_task(self.objective, task, self.optimizer)
+        lifecycle.begin_task(self.objective, task, self.optimizer, self._follow_modules)
+
+    def begin_epoch(self, epoch: int, epochs: int) -> None:
+        """The method may freeze or thaw parameters here."""
+        if not overrides(self.strategy, "begin_epoch"):
+            return
+        before = {param for param in self._trained if param.requires_grad}
+        self.strategy.begin_epoch(epoch, epochs)
+        self._follow_modules()
+        if {param for param in self._trained if param.requires_grad} - before:
+            optimizers.start_momentum(self.optimizer)
+            self._averaging = self.strategy.ranks.averaging(self._trained)
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
         """Surrounds one task's steps. Parameters may grow between tasks, but not within it."""
+        self.strategy.context.whole.train()
         optimizers.start_momentum(self.optimizer)
         alone = self._averaging
         self._averaging = self.strategy.ranks.averaging(self.parameters())
@@ -150,6 +187,7 @@ class Stepper:
             with fisher_batches(self.strategy, task, most, self.fisher_generator) as batches:
                 self.optimizer.update_curvature(batches)
         lifecycle.end_task(self.objective, task)
+        self._follow_modules()
 
     def coverage(self) -> dict[str, dict[str, str]]:
         """For each part that measures curvature, the kind that each parameter has."""
@@ -164,17 +202,21 @@ class Stepper:
 
     def state_dict(self) -> dict[str, Any]:
         """Its own state, with the model's and the method's."""
-        return {
-            "model": self.strategy.model.state_dict(),
-            "strategy": lifecycle.state_of(self.strategy),
+        return lifecycle.state_of(self.objective) | {
+            "added_join_backbone": self.added_join_backbone,
             "optimizer": optimizers.state_of(self.outermost),
             "scaler": None if self.scaler is None else self.scaler.state_dict(),
             "steps": self.steps,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.strategy.network.load(state["model"])
-        lifecycle.load_state(self.objective, state["strategy"])
+        state = {
+            "owned": {"built_for": [], "modules": {}, "trains": {}, "teacher": None, "figures": {}},
+            "added_join_backbone": True,
+        } | state  # UPGRADE
+        lifecycle.load_state(self.objective, state)
+        self.added_join_backbone = state["added_join_backbone"]
+        self._follow_modules()
         optimizers.load_state(self.outermost, state["optimizer"])
         if self.scaler is not None:
             self.scaler.load_state_dict(state["scaler"])
@@ -190,10 +232,11 @@ class RefreshStepper(Stepper):
     """A `Stepper` whose steps unlearn the batch before they learn it."""
 
     def __init__(
-        self, objective: Objective, settings: Settings, options: RefreshOptions, seed: int
+        self, objective: Objective, settings: Settings, backbone: list[Tensor], seed: int
     ) -> None:
-        super().__init__(objective, settings, seed)
-        strategy = objective.strategy
+        super().__init__(objective, settings, backbone, seed)
+        strategy, options = objective.strategy, settings.refresh
+        assert options is not None
         self.generator = torch.Generator().manual_seed(seed)
         given: dict[str, Any] = {
             name: value
@@ -202,7 +245,7 @@ class RefreshStepper(Stepper):
         }
         self.refresh = ck.optim.Refresh(
             self.optimizer,
-            strategy.model,
+            strategy.context.whole,
             settings.config.refresh,
             scaler=self.scaler,
             generator=self.generator,
@@ -221,6 +264,10 @@ class RefreshStepper(Stepper):
     @property
     def outermost(self) -> torch.optim.Optimizer:
         return self.refresh
+
+    def _forget_curvature(self, names: list[str]) -> None:
+        super()._forget_curvature(names)
+        self.refresh.forget(names)
 
     @property
     def has_begun(self) -> bool:

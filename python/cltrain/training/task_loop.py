@@ -104,12 +104,11 @@ class _Epochs:
 
     def run(self, generator: torch.Generator) -> None:
         stepper, config = self.stepper, self.config
-        stepper.strategy.model.train(not stepper.strategy.network.keeps_eval_mode)
         with self._stepping() as (step, rate):
             while self.done < self.total:
                 epoch, skip = divmod(self.done, len(self.sizes))
                 last = min(self.total, (epoch + 1) * len(self.sizes))
-                stepper.strategy.begin_epoch(epoch, self.epochs)
+                stepper.begin_epoch(epoch, self.epochs)
                 order = generator.get_state()
                 batches = self.samples.batches(self.sizes, generator, skip)
                 for batch in itertools.islice(batches, last - self.done):
@@ -141,10 +140,9 @@ class _Epochs:
             step = self._compiled(step)
         for group in stepper.optimizer.param_groups:
             group["weight_decay"] = self.schedule.weight_decay
-        factors = [factor for _, factor in strategy.rate_factors()]
-        rate = Rate(stepper.optimizer, config.lr, strategy.device if captures else None, factors)
+        rate = Rate(stepper.optimizer, config.lr, strategy.device if captures else None)
         # A user's own code could write to a frozen weight in a way that leaves no trace.
-        is_ours = not (stepper.objective.has_users_code or is_users_model(config.model))
+        is_ours = lifecycle.keeps_frozen_weights(strategy) and not is_users_model(config.model)
         with (
             stepper.training(),
             strategy.network.casting_once(is_ours and not config.compile),

@@ -23,8 +23,7 @@ from cltrain.options.defaults import is_pretrained
 from cltrain.options.settings import Settings
 from cltrain.progress import display, loggers
 from cltrain.store import checkpoint, results
-from cltrain.strategy.base import CLASSIFYING_HOOKS, overridden_outside
-from cltrain.training import task_loop
+from cltrain.training import lifecycle, task_loop
 from cltrain.training.frozen import FrozenScoring
 from cltrain.training.learner import Learner, Plan, Seeds
 from cltrain.training.process import Deferred
@@ -83,13 +82,7 @@ class Experiment:
         learner.stepper.broadcast_state()
         experiment = cls(learner, tasks, Record([]))
         experiment.record.add_tasks(tasks)
-        # A classifier other than the logits knows no class ahead of its task.
-        parts = learner.stepper.objective.components
-        hooks = "forward", *CLASSIFYING_HOOKS
-        by_logits = not any(
-            hasattr(p, h) and overridden_outside(p, h) for p in parts for h in hooks
-        )
-        if by_logits and all(p.relearns_classes and not p.has_class_state for p in parts):
+        if lifecycle.can_score_ahead(learner.stepper.objective):
             untrained = experiment._accuracies_ahead(experiment.tasks)
             experiment.record.ahead = {
                 "accuracy_untrained": untrained,
@@ -222,6 +215,8 @@ class Experiment:
                 "eager": record.eager,
             },
         }
+        if figures := self.stepper.objective.figures:
+            contents["method_figures"] = figures
         if revision := (self.settings.described or {}).get("revision"):
             contents["environment"]["model_revision"] = revision
         if self.settings.config.shots and not first:

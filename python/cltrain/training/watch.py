@@ -157,8 +157,7 @@ class Watch(Observer):
         position = self.run.position(order)  # Every rank takes part in this call.
         if self.out is not None and self.ranks.writes:
             state = {"learner": self.run.learner.state_dict(), "position": position}
-            if self.run.learner.stepper.objective.has_users_code:
-                checkpoint.note_if_unloadable(state["learner"]["descent"]["strategy"], "method")
+            checkpoint.note_if_unloadable(state["learner"]["descent"]["strategy"], "method")
             measured = {"record": vars(self.record), "results": outcome}
             checkpoint.write(self.run.origin | state | measured, self.out)
 

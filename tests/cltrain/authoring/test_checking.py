@@ -1,6 +1,7 @@
 """`clkernels check --method` finds each planted fault, and none in a sound method."""
 
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import cltrain
-from cltrain.authoring import capturable, consistency
+from cltrain.authoring import capturable, consistency, findings
 from cltrain.authoring.trial import Trial
 from cltrain.cli import main
 
@@ -63,6 +64,10 @@ def noting_the_task(self, task):
     self.bias = torch.arange(10.0)
 
 
+def adding_a_layer(self, task, optimizer):
+    self.layer = torch.nn.Linear(2, 2)
+
+
 def biased(self, outputs):
     return outputs.logits + getattr(self, "bias", 0)
 
@@ -76,16 +81,16 @@ def drawing(self, batch, outputs):
 
 
 CHECKS = {
-    "repeatable": consistency.check_repeating,
-    "resumable": lambda trial: consistency.check_resuming(trial, trial.run()),
-    "predictions": lambda trial: consistency.check_predictions(trial.run()),
-    "capturable": capturable.check,
+    "repeatable": consistency.fault_in_repeating,
+    "resumable": lambda trial: consistency.fault_in_resuming(trial, trial.run()),
+    "predictions": lambda trial: consistency.fault_in_predictions(trial.run()),
+    "capturable": capturable.fault_in_capturing,
 }
 
 
 @pytest.mark.parametrize("check", CHECKS)
 def test_a_sound_method_passes(check):
-    assert CHECKS[check](Trial.of({"method": Sound})).fault is None
+    assert CHECKS[check](Trial.of({"method": Sound})) is None
 
 
 @pytest.mark.parametrize(
@@ -109,8 +114,21 @@ def test_a_sound_method_passes(check):
     ],
 )
 def test_a_planted_fault_is_found_and_named(check, body, message):
-    finding = CHECKS[check](Trial.of({"method": faulty(**body)}))
-    assert message in finding.fault
+    assert message in CHECKS[check](Trial.of({"method": faulty(**body)}))
+
+
+@pytest.mark.parametrize(
+    ("body", "question", "message"),
+    [
+        ({"end_task": lambda *_: {}["mean"]}, "small run", r"checking.py, line \d+, it raises Key"),
+        ({"load_state_dict": lambda _, state: state["x"]}, "resumed", r"line \d+, it raises Key"),
+        ({"begin_task": adding_a_layer}, "resumed", r"Faulty.layer .* `build_for_task`"),
+    ],
+)
+def test_an_error_in_the_method_is_an_answer_with_its_line(body, question, message):
+    (finding,) = (f for f in findings(Trial.of({"method": faulty(**body)})) if f.fault)
+    assert question in finding.question
+    assert re.search(message, finding.fault)
     assert finding.fails
 
 

@@ -12,7 +12,6 @@ import cltrain
 from cltrain.methods.bic import fitted_correction
 from cltrain.methods.fecam import shrunk_correlation
 from cltrain.methods.gdumb import greedy_balance
-from cltrain.methods.shared.moments import ClassMoments
 from cltrain.models import build
 from cltrain.models.network import Outputs
 from cltrain.training.task_loop import Observer, train_task
@@ -164,16 +163,6 @@ def test_fecam_scores_by_each_classs_shrunk_correlations(arrays):
     scores = strategy.scores(Outputs(None, features.float()))
     assert relative_error(scores[:, 2], expected) < 1e-4
     assert torch.allclose(shrunk_correlation(torch.zeros(3, 3).double()), torch.eye(3).double())
-
-
-@settings(max_examples=20, derandomize=True, deadline=None)
-@given(st.integers(1, 29))
-def test_class_moments_do_not_depend_on_how_the_samples_arrive(cut):
-    features, labels = torch.randn(30, 4) + 3, torch.arange(30) % 3
-    moments = ClassMoments.empty(4, features.device).added(features[:cut], labels[:cut], 3)
-    moments = moments.added(features[cut:], labels[cut:], 3)
-    assert relative_error(moments.covariance(1), features[1::3].T.cov()) < 1e-5
-    assert relative_error(moments.means[1], features[1::3].mean(0)) < 1e-5
 
 
 def test_slcas_refit_changes_the_predictions_and_not_the_training(arrays):

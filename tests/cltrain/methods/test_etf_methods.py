@@ -8,8 +8,8 @@ from torch.nn.utils.parametrizations import weight_norm
 
 import clkernels as ck
 import cltrain
+from clkernels.nn import herd
 from cltrain.evaluation.diagnostics import Collapse
-from cltrain.methods.shared.exemplars import herd
 from cltrain.training.objective import Objective
 from tests.cltrain.experiments import experiment, trained
 from tests.helpers import flat, relative_error

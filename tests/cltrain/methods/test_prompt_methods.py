@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import clkernels as ck
 import cltrain
-from cltrain.methods.shared.prompts import ClassStatistics
+from cltrain.methods.ova import ClassStatistics
 from cltrain.models.prompted import Prompted
 from cltrain.strategy.resolving import resolve
 from cltrain.training.task_loop import Observer, train_task
@@ -133,11 +133,11 @@ def test_ranpac_is_ridge_regression_on_all_tasks(arrays, width):
 
 
 def test_class_statistics_are_those_of_the_features():
-    labels, statistics = torch.arange(4000) // 1000, ClassStatistics(3, 0.25, torch.device("cpu"))
+    labels, statistics = torch.arange(4000) // 1000, ClassStatistics(3, 0.25)
     features = F.normalize(3 * torch.randn(4, 3)[labels] + torch.randn(4000, 3))
     for start in (0, 2):
         rows = (labels >= start) & (labels < start + 2)
-        statistics.add(features[rows], labels[rows], range(start, start + 2))
+        statistics.update(features[rows], labels[rows])
     means = features.view(4, 1000, 3).mean(1)
     covariance = (features - means[labels]).T.cov(correction=0)
     covariance = 0.75 * covariance + 0.25 * covariance.trace() / 3 * torch.eye(3)

@@ -49,19 +49,17 @@ def test_der_stores_plain_samples_and_logits_from_before_the_step(arrays):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_the_loss_is_repeatable_and_the_state_dict_is_whole(arrays, method):
-    strategy, samples = trained(arrays, method=method, augment=True, buffer_size=30)
-    twin, _ = trained(arrays, method=method, augment=True, buffer_size=30, seed=1)
+    runs = [experiment(arrays, method=method, augment=True, buffer_size=30, seed=n) for n in (0, 1)]
+    for run in runs:
+        run.train(None, progress=False)
+    (objective, twin), samples = (run.stepper.objective for run in runs), run.tasks[-1].train[:8]
     file = io.BytesIO()
-    torch.save(lifecycle.state_of(strategy), file)
-    twin.model.load_state_dict(strategy.model.state_dict())
-    state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    lifecycle.load_state(Objective(twin), state)
-    step = Objective(strategy).draw(samples.inputs, samples.labels)
-    loss = Objective(strategy).loss(step).total
-    assert torch.equal(Objective(strategy).loss(step).total, loss)
-    assert torch.equal(
-        Objective(twin).loss(Objective(twin).draw(samples.inputs, samples.labels)).total, loss
-    )
+    torch.save(lifecycle.state_of(objective), file)
+    lifecycle.load_state(twin, torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    step = objective.draw(samples.inputs, samples.labels)
+    loss = objective.loss(step).total
+    assert torch.equal(objective.loss(step).total, loss)
+    assert torch.equal(twin.loss(twin.draw(samples.inputs, samples.labels)).total, loss)
 
 
 @pytest.mark.parametrize("method", METHODS)

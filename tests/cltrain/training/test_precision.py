@@ -8,7 +8,7 @@ from torch import nn
 
 import cltrain
 from cltrain.cli import main
-from cltrain.training.optimizers import PlainSGD
+from cltrain.training.optimizers import QuickSGD
 from cltrain.training.task_loop import Observer, train_task
 from tests.cltrain.experiments import METHODS, experiment
 from tests.helpers import flat, relative_error
@@ -102,7 +102,7 @@ def test_channels_last_reaches_a_users_model_only_when_asked(arrays):
 
 def test_plain_sgd_gives_torchs_bits():
     models = [model := nn.Linear(33, 7), copy.deepcopy(model)]
-    for own, kind in zip(models, (PlainSGD, torch.optim.SGD), strict=True):
+    for own, kind in zip(models, (QuickSGD, torch.optim.SGD), strict=True):
         own(torch.ones(33)).square().sum().backward()
         kind(own.parameters(), 0.3).step()
     assert torch.equal(*(flat(own.parameters()) for own in models))

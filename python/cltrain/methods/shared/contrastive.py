@@ -20,12 +20,9 @@ class Contrastive(Strategy):
 
     def __init__(self, context: StrategyContext, options: Any) -> None:
         super().__init__(context, options)
-        pairs = itertools.pairwise([self.network.use_features(), *self.widths])
+        pairs = itertools.pairwise([self.network.feature_width(), *self.widths])
         layers = [layer for pair in pairs for layer in (nn.ReLU(), nn.Linear(*pair))]
-        self.projector = nn.Sequential(*layers[1:]).to(self.device)
-
-    def parameters(self) -> list[Tensor]:
-        return list(self.projector.parameters())
+        self.projector = nn.Sequential(*layers[1:])
 
     def contrastive(
         self, embeddings: Tensor, labels: Tensor, anchors: Tensor | None = None

@@ -67,7 +67,7 @@ def _relu_feeds_head(network: Network) -> bool:
     if ((twin.example_features() - marker).abs() > 1e-6).any():
         return False
     try:
-        twin.use_features(before_relu=True)
+        twin.read_features_before_relu()
     except InputError:  # A feature map is flattened, and not pooled.
         return False
     return True
@@ -77,15 +77,16 @@ def make_head(strategy: Strategy, options: ETFOptions, *, fixed: bool) -> ck.nn.
     """An empty head, or if `fixed`, a random ETF of all classes."""
     network, features = strategy.network, options.features
     early = _relu_feeds_head(network) if features == "auto" else features == "before-relu"
-    width = network.use_features(before_relu=early)
-    sizes = strategy.context.task_sizes
+    if early:
+        network.read_features_before_relu()
+    width, sizes = network.feature_width(), strategy.context.task_sizes
     check_width(width, sum(sizes))
     if (sum(sizes) if fixed else sizes[0]) < 2:
         raise InputError(
             "the first task has one class, and an ETF needs two: choose --tasks that start with "
             "two or more"
         )
-    head = ck.nn.ProgressiveETF(width).to(strategy.network.example.device)
+    head = ck.nn.ProgressiveETF(width).to(strategy.device)
     if fixed:
         head.grow(sum(sizes), generator=strategy.context.generator)
     return head

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import clkernels as ck
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.methods.shared import heads
@@ -63,20 +64,9 @@ class HerdingStrategy(ExemplarStrategy):
         places = torch.full((len(samples),), most)
         for size in counts.unique().tolist():  # Classes of one size are herded together.
             rows = starts[counts == size, None] + torch.arange(size)
-            picks = herd(unit[rows.to(self.device)], most).cpu()
+            picks = ck.nn.herd(unit[rows.to(self.device)], most).cpu()
             places[rows.gather(1, picks)] = torch.arange(picks.shape[1])
         return places
-
-
-def herd(features: Tensor, count: int) -> Tensor:
-    """Picks rows of [..., n, d] one by one, to keep the picks' mean nearest to that of all rows."""
-    centred = features - features.mean(-2, keepdim=True)
-    costs, total, picks = centred.square().sum(-1), torch.zeros_like(centred[..., :1, :]), []
-    for _ in range(min(count, features.shape[-2])):
-        picks.append((costs + 2 * (total @ centred.mT)[..., 0, :]).argmin(-1, keepdim=True))
-        total += centred.take_along_dim(picks[-1][..., None], -2)
-        costs.scatter_(-1, picks[-1], torch.inf)
-    return torch.cat(picks, -1)
 
 
 class DistilsWithExemplars(HerdingStrategy):

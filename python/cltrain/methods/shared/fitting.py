@@ -1,6 +1,7 @@
 """Training beside the run's own: fitting a head between tasks, and starting a network afresh."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,11 @@ import torch
 from torch import Tensor
 
 from cltrain.strategy.base import Strategy, StrategyContext
-from cltrain.strategy.cosine import cosine_decay
+
+
+def cosine_decay(step: int, steps: int) -> float:
+    """The learning rate's factor: from 1 at the first step toward 0 after the last."""
+    return 0.5 + 0.5 * math.cos(math.pi * (step / steps))
 
 
 def fit(

@@ -7,7 +7,7 @@ from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError
 from cltrain.models.network import Outputs
-from cltrain.strategy.base import FEATURE_BATCH, Strategy, StrategyContext, overridden_outside
+from cltrain.strategy.base import FEATURE_BATCH, Strategy, StrategyContext, declares_with, overrides
 from cltrain.strategy.cache import Cache
 from cltrain.strategy.step import Step
 
@@ -45,7 +45,11 @@ class FrozenFeatures(Strategy):
     def training_samples(self, task: Task) -> Samples:
         trains = self.trains_first()
         adds = any(part.terms() for part in (self, *self.plugins))
-        if adds or (not trains and overridden_outside(self, "main_term")):
+        # A class that also decides whether to train knows when its term is used.
+        has_term = overrides(self, "main_term") and not declares_with(
+            self, "main_term", "trains_first"
+        )
+        if adds or (has_term and not trains):
             raise InputError(
                 f"{type(self).__name__} freezes the network, so it cannot honour a term of the "
                 "loss, on new samples or on replayed ones"
@@ -60,7 +64,7 @@ class FrozenFeatures(Strategy):
         """The samples go through the network once, however often they are scored."""
         passed, size = super().outputs, min(batch_size, FEATURE_BATCH)
         # With many classes the logits are far larger than the features, and cheap to make again.
-        by_head = self.network.ends_in_head and not overridden_outside(self, "forward")
+        by_head = self.network.ends_in_head and not overrides(self, "forward")
 
         def computed(new: Samples) -> Outputs:
             parts = passed(new, size)

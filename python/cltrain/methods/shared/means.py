@@ -16,7 +16,7 @@ class MeanClassifier(Strategy):
 
     def __init__(self, context: StrategyContext, options: Any) -> None:
         super().__init__(context, options)
-        self.means = torch.empty(0, self.network.use_features(), device=self.network.example.device)
+        self.means = torch.empty(0, self.network.feature_width(), device=self.device)
 
     def vertices(self) -> Tensor:
         return self.means

@@ -52,11 +52,12 @@ class Penalised(Strategy):
                 for group in optimizer.param_groups
                 for param in group["params"]
             }
-            self.rates = {name: highest[param] for name, param in self.model.named_parameters()}
+            named = self.context.whole.named_parameters()
+            self.rates = {name: highest.get(param, 0) for name, param in named}
         self._apply_rates()
 
     def _apply_rates(self) -> None:
-        named = self.model.named_parameters()
+        named = self.context.whole.named_parameters()
         self.prepare_penalty({param: self.rates.get(name, 0) for name, param in named})
 
     def state_dict(self) -> dict[str, Any]:

@@ -7,7 +7,6 @@ import clkernels as ck
 from cltrain.data.augment import PRECISIONS
 from cltrain.models import factory
 from cltrain.options.settings import Settings
-from cltrain.strategy.base import is_built_in
 from cltrain.training import devices
 
 # Those of batches, of the replay memory, and of every kind of curvature.
@@ -27,7 +26,11 @@ def needed(settings: Settings, model: nn.Module | None) -> list[str] | None:
     config = settings.config
     classes = settings.strategy, *settings.plugins.values()
     own_model = model is not None or factory.is_named(config.model)
-    if own_model or settings.terms or not all(map(is_built_in, classes)):
+    if (
+        own_model
+        or settings.terms
+        or not all(kind.__module__.startswith("cltrain.") for kind in classes)
+    ):
         return None
     ops = [*_BASIC, *(op for kind in classes for op in kind.ops)]
     if "etf_classify" in ops:  # The calibration needs the scores behind its classes.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-import clkernels as ck
+from clkernels.ops.linear import linear
 
 # The space may have this share of all dimensions. It has then cost one or two factorisations of G.
 _LARGEST_SHARE = 1 / 8
@@ -43,9 +43,9 @@ class ShiftedSystems:
         damped = self.projected[: self.size, : self.size].clone()
         damped.diagonal().add_(shift)
         factor = torch.linalg.cholesky_ex(damped).L  # If it fails, the residual shows that.
-        weights = torch.cholesky_solve(ck.linear(basis, self.targets), factor).T
-        solution = ck.linear(weights, basis.T)
-        residual = ck.linear(weights, images.T) + shift * solution - self.targets
+        weights = torch.cholesky_solve(linear(basis, self.targets), factor).T
+        solution = linear(weights, basis.T)
+        residual = linear(weights, images.T) + shift * solution - self.targets
         return solution.T if residual.norm() <= _TOLERANCE * self.targets.norm() else None
 
     def _add_block(self) -> bool:
@@ -55,9 +55,9 @@ class ShiftedSystems:
         block = self.images[2 * start - stop : start] if start else self.targets
         earlier = self.basis[:start]
         for _ in range(2):  # Once would leave rounding errors of the size of the new directions.
-            known = ck.linear(ck.linear(block, earlier), earlier.T)
+            known = linear(linear(block, earlier), earlier.T)
             block = torch.linalg.qr((block - known).T).Q.T
-        self.basis[start:stop], self.images[start:stop] = block, ck.linear(block, self.matrix)
-        self.projected[start:stop, :stop] = ck.linear(self.images[start:stop], self.basis[:stop])
+        self.basis[start:stop], self.images[start:stop] = block, linear(block, self.matrix)
+        self.projected[start:stop, :stop] = linear(self.images[start:stop], self.basis[:stop])
         self.size = stop
         return True

@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cltrain.methods.shared import ridge
-from cltrain.methods.shared.krylov import ShiftedSystems
+from clkernels.nn import RidgeRegression, ridge
+from clkernels.nn.krylov import ShiftedSystems
 from tests.helpers import relative_error
 
 
@@ -20,15 +20,11 @@ def task(count, width, classes):
     return rows, F.one_hot(labels, classes).double()
 
 
-def empty(width):
-    return ridge.Ridge(torch.empty(0, width).double(), torch.empty(0, 0).double())
-
-
 @settings(derandomize=True, deadline=None, max_examples=40)
 @given(st.lists(st.tuples(st.integers(1, 40), st.booleans()), min_size=1, max_size=4))
 def test_tasks_of_any_size_give_the_fit_to_all_rows(tasks):
     torch.manual_seed(0)
-    statistics, seen = empty(20), []
+    statistics, seen = RidgeRegression(20), []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ridge, "_BLOCK", 8)
         for classes, (count, chooses) in enumerate(tasks, 2):
@@ -51,7 +47,7 @@ def test_the_search_finds_the_best_of_all_strengths(count):
         return (rows[held] @ solved(rows[fitted], targets[fitted], strength) - targets[held]).norm()
 
     best = min((10.0**power for power in range(-8, 9)), key=error)
-    assert empty(60).add_and_choose(rows, targets, order) == best
+    assert RidgeRegression(60).add_and_choose(rows, targets, order) == best
 
 
 @given(rank=st.integers(1, 12), columns=st.integers(1, 4), repeats=st.booleans())
@@ -78,5 +74,13 @@ def test_the_search_factorises_only_for_strengths_that_the_space_cannot_solve(mo
         ridge, "_solve", lambda *given: factorised.append(given[2]) or solve(*given)
     )
     best = min(errors, key=lambda strength: errors[strength].norm())
-    assert empty(320).add_and_choose(rows, targets, order) == best
+    assert RidgeRegression(320).add_and_choose(rows, targets, order) == best
     assert 0 < max(factorised) < 1000
+
+
+def test_rows_of_another_width_or_fewer_targets_are_refused():
+    regression = RidgeRegression(4)
+    regression.add(torch.randn(3, 4), torch.eye(3))
+    for rows, targets in ((torch.randn(3, 5), torch.eye(3)), (torch.randn(2, 4), torch.eye(2))):
+        with pytest.raises(ValueError, match=r"rows must be \[N, 4\] and targets \[N, 3 or more"):
+            regression.add(rows, targets)
