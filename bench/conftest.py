@@ -1,16 +1,25 @@
-"""`pytest bench` runs every comparison and ends with one table."""
+"""`pytest bench` runs every comparison and ends with one table.
+
+Without these two settings, glibc returns large blocks to the system between calls. Their page
+faults can add half to any contender's time, and more to that of eager code:
+
+    export MALLOC_TRIM_THRESHOLD_=1000000000 MALLOC_MMAP_THRESHOLD_=1000000000
+"""
+
+from pathlib import Path
 
 import pytest
 import torch
 
 import clkernels as ck
-from bench import timing
+from bench import rows, timing
 
 COMPARISONS = []
 
 
 def pytest_addoption(parser):
     parser.addoption("--table", metavar="FILE", help="also write the table of results here")
+    parser.addoption("--results", metavar="FILE", type=Path, help="a CSV file to add the rows to")
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -23,7 +32,7 @@ def device(request):
 
 
 @pytest.fixture
-def compare(benchmark, device):
+def compare(benchmark, device, pytestconfig):
     """Times the contenders in turn in each round. pytest-benchmark's own figures are of ours."""
 
     def run(title, contenders, rounds=15):
@@ -43,6 +52,9 @@ def compare(benchmark, device):
         benchmark.extra_info |= {"title": title, "seconds": seconds}
         if rounds > 1 and not benchmark.disabled:
             COMPARISONS.append(timing.Comparison(f"{title}, {device.type}", seconds))
+            if file := pytestconfig.getoption("--results"):
+                for row in timing.Comparison(title, seconds).rows():
+                    rows.append(file, row, device.type)
 
     return run
 

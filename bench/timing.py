@@ -24,22 +24,22 @@ class Comparison:
     def median(self, name: str) -> float:
         return statistics.median(self.seconds[name])
 
-    def rows(self) -> list[str]:
-        rows = []
+    def rows(self) -> list[dict[str, object]]:
+        """One for each contender, with its quartiles, and its time over ours as the ratio."""
+        rows: list[dict[str, object]] = []
         for name, seconds in self.seconds.items():
-            low, _, high = statistics.quantiles(seconds, n=4, method="inclusive")
-            title = self.title if name == OURS else ""
-            ratio = self.median(name) / self.median(OURS)
-            rows.append(
-                f"| {title} | {name} | {1e3 * self.median(name):.4g} "
-                f"| {1e3 * low:.4g}–{1e3 * high:.4g} | {ratio:.2f} |"
-            )
+            low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
+            times = {"median_ms": median, "low_ms": low, "high_ms": high}
+            cells = {key: f"{1e3 * value:.4g}" for key, value in times.items()}
+            ratio = f"{median / self.median(OURS):.2f}"
+            rows.append({"case": self.title, "code": name, **cells, "ratio": ratio})
         return rows
 
 
 def table(comparisons: list[Comparison]) -> str:
     head = ["| Case | Code | Median ms | Quartiles | Time ÷ ours |", "|---|---|--:|--:|--:|"]
-    return "\n".join(head + [row for comparison in comparisons for row in comparison.rows()])
+    line = "| {case} | {code} | {median_ms} | {low_ms}–{high_ms} | {ratio} |"
+    return "\n".join(head + [line.format(**row) for one in comparisons for row in one.rows()])
 
 
 def time_once(contender: Contender, device: torch.device, calls: int = 1) -> float:

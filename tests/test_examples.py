@@ -96,8 +96,9 @@ def test_the_readmes_commands_run(tmp_path, monkeypatch, capsys):
     text = "".join(readme_blocks("sh")).replace(
         "--dataset photos", "--dataset photos --model convnet"
     )
-    text = text.replace(".onnx", ".pt2").replace(" --pdf", "")
+    text = text.replace(".onnx", ".pt2").replace(" --pdf", "").replace("&&", "\n")
     lines = [shlex.split(line, comments=True) for line in text.splitlines()]
     commands = [words[1:] for words in lines if words[:1] == ["clkernels"]]
+    assert commands[0] == ["run"]
     assert [main(words) for words in commands] == [0] * len(commands)
     assert f"new.png\t{label}" in capsys.readouterr().out

@@ -1,10 +1,19 @@
-"""The newer baselines and the papers' rivals. A `tune` part scores on validation data only."""
+"""The newer baselines and the papers' rivals. A `tune` part scores on validation data only.
+
+`test-mnist` and `test-gdumb` take MNIST. `test-cifar100` has the setting of `pronc`, and
+`pretrained` that of `koppa`.
+
+In the short CIFAR-100 runs, WA gains nothing over `Uncorrected`. It assumes that the new classes'
+rows of the head outgrow the old ones. After two epochs they are still shorter, so the paper's rule
+enlarges them, which our default does not do.
+"""
 
 from torch import nn
 
 from bench.accuracy import koppa, pronc
 from bench.accuracy.split_mnist import command_line
-from bench.accuracy.study import Options, Study, print_head, print_row, scores
+from bench.accuracy.study import Options, Study, figures
+from bench.rows import Table
 from cltrain.methods.shared.exemplars import DistilsWithExemplars
 
 MNIST: Options = {"preset": "mnist-finetune", "buffer_size": 500}
@@ -57,12 +66,6 @@ def mlp_with_batch_norm(classes: int) -> nn.Module:
     return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(100, classes))
 
 
-def pretrained_scores(study: Study, options: Options, seeds: list[int]) -> list[str]:
-    """Class-IL and Task-IL in the prompt methods' setting, with no router added."""
-    runs = study.measure(koppa.train_and_score, options | {"routers": {}}, seeds)
-    return scores([run[""] for run in runs])
-
-
 PARTS = {
     "tune-mnist": ETF_CANDIDATES,
     "tune-cifar100": CIFAR_CANDIDATES,
@@ -73,11 +76,15 @@ PARTS = {
 
 if __name__ == "__main__":
     study = Study(__doc__, [*PARTS, "pretrained"])
-    print_head("Options", "Class-IL", "Task-IL")
+    is_test = study.part.startswith("test")
+    table = Table("baselines" if is_test else None)
     for options in PARTS.get(study.part, []):
-        is_test = study.part.startswith("test")
         held_out = {} if is_test else {"validation": 0.1}
         runs = study.run(options | held_out, range(3) if is_test else [100])
-        print_row(f"`{command_line(options)}`", *scores(runs))
-    for name, options in PRETRAINED.items() if study.part == "pretrained" else ():
-        print_row(name, *pretrained_scores(study, options | koppa.TEST, [0, 1]))
+        table.add(part=study.part, options=command_line(options), **figures(runs))
+    if study.part == "pretrained":  # The prompt methods' setting, with no router added.
+        table = Table("prompt_methods")
+        for name, options in PRETRAINED.items():
+            whole = options | koppa.TEST | {"routers": {}}
+            runs = study.measure(koppa.train_and_score, whole, [0, 1])
+            table.add(method=name, **koppa.columns([run[""] for run in runs]))

@@ -1,6 +1,8 @@
 """Split MNIST's iCaRL with replayed images that have lost their pixels, as in the published run."""
 
-from bench.accuracy.study import Study, print_head, print_row, scores
+from bench.accuracy.split_mnist import command_line
+from bench.accuracy.study import Study, figures
+from bench.rows import Table
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.methods.icarl import ICaRL
@@ -20,5 +22,6 @@ if __name__ == "__main__":
     study = Study(__doc__, ["test"])
     study.arguments.runs /= "icarl-blank-replay"
     method = "bench.accuracy.icarl_blank_replay:BlankReplay"
-    print_head("Class-IL", "Task-IL")
-    print_row(*scores(study.run({"preset": "mnist-icarl-500", "method": method}, range(5))))
+    options = {"preset": "mnist-icarl-500", "method": method}
+    runs = study.run(options, range(5))
+    Table("split_mnist").add(options=command_line(options), **figures(runs), published="")

@@ -1,6 +1,11 @@
 """The prompt methods on DINOv2-small. `tune` scores on a validation split only.
 
 A router only reads the features, so one training of the prompts serves all of its variants.
+
+`routing` is the share of predictions that fall in the right task, and `shift` is how far the first
+task's features have moved. KOPPA's projection keeps that small. Here it also costs accuracy,
+because the basis takes about 330 of the 384 dimensions, which leaves new keys little to match.
+CODA, L2P and DualPrompt take the learning rate that `tune` chose for KOPPA.
 """
 
 import statistics
@@ -10,7 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.accuracy.study import Options, Results, Study, mean_and_spread, print_head, print_row
+from bench.accuracy.study import Options, Results, Study, figures
+from bench.rows import Table
 from cltrain.data.read import sources
 from cltrain.data.tasks import Task, split
 from cltrain.evaluation.accuracy import percentages
@@ -85,7 +91,7 @@ def train_and_score(options: Options) -> Results:
     with torch.no_grad():
         outputs = [next(strategy.outputs(task.test, len(task.test))) for task in tasks]
     (moved,) = shift.measure([0], outputs[0].features, [len(tasks[0].test)])
-    figures = {}
+    by_router = {}
     judges: dict[str, Any] = dict(routers) if routers else {"": strategy}
     for name, judge in judges.items():
         rows = [
@@ -93,16 +99,16 @@ def train_and_score(options: Options) -> Results:
             for part, task in zip(outputs, tasks, strict=True)
         ]
         summary = {key: statistics.fmean(row[key] for row in rows) for key in rows[0]}
-        figures[name] = {"status": "finished", "summary": summary | {"shift": moved}}
-    return figures
+        by_router[name] = {"status": "finished", "summary": summary | {"shift": moved}}
+    return by_router
 
 
 @torch.no_grad()
 def _figures(judge: Any, outputs: Outputs, task: Task, classes: int) -> Options:
-    figures = percentages(judge.predict(outputs, [range(classes), task.classes]), task)
+    shares = percentages(judge.predict(outputs, [range(classes), task.classes]), task)
     if isinstance(judge, OVAPlugin) and judge.options.router == "ova":
-        figures["leaked"] = percentages([batch_averaged(judge, outputs)] * 2, task)["class_il"]
-    return figures
+        shares["leaked"] = percentages([batch_averaged(judge, outputs)] * 2, task)["class_il"]
+    return shares
 
 
 def batch_averaged(router: OVAPlugin, outputs: Outputs, batch_size: int = 128) -> Tensor:
@@ -122,14 +128,8 @@ def run(
     return {", ".join(filter(None, [name, key])): [r[key] for r in runs] for key in runs[0]}
 
 
-def print_table(rows: Mapping[str, list[Results]], **titles: str) -> None:
-    print_head("Method", "Seeds", *titles.values())
-    for name, runs in rows.items():
-        print_row(
-            name,
-            len(runs),
-            *(mean_and_spread(runs, key, 3 if key == "shift" else 2) for key in titles),
-        )
+def columns(runs: list[Results]) -> dict[str, object]:
+    return figures(runs, "class_il", "task_il", "routing") | figures(runs, "shift", digits=3)
 
 
 if __name__ == "__main__":
@@ -145,7 +145,8 @@ if __name__ == "__main__":
         else:
             rows |= run(study, name, TEST, range(1 if name in ONE_SEED else 2))
     if study.part == "leak":
-        titles = {"class_il": "Per sample", "leaked": "Batch average: a LEAK", "task_il": "Task-IL"}
-        print_table({"KOPPA": rows["KOPPA"]}, **titles)
+        Table("koppa_leak").add(**figures(rows["KOPPA"], "class_il", "leaked"))
     else:
-        print_table(rows, class_il="Class-IL", task_il="Task-IL", routing="Routing", shift="Shift")
+        table = Table("prompt_methods" if study.part == "test" else None)
+        for name, runs in rows.items():
+            table.add(method=name, **columns(runs))

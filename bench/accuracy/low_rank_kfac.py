@@ -2,6 +2,10 @@
 
 `step` compares one ascent on a pretrained ResNet-18 with that of full K-FAC, on CIFAR images.
 `tasks` trains an MLP on five permuted MNIST tasks. Each takes an npz file of that dataset.
+
+The damping is a multiple of the mean of the Fisher's diagonal. The step's error is in percent, over
+three batches, and is the approximation's own: exact eigenpairs give the same. In `tasks` no setting
+is tuned and neither method is clearly above fine-tuning, so its rows are weak evidence.
 """
 
 import argparse
@@ -15,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import clkernels as ck
-from bench.accuracy.study import print_head, print_row
+from bench.rows import Table
 
 RANK = 256
 
@@ -61,7 +65,7 @@ def step_errors(images: Tensor, labels: Tensor, with_bf16: bool) -> None:
         [ck.kronecker_factor(*factors[name], rank=rank) for name in names]
         for rank in (None, RANK, 4 * RANK)
     )
-    print_head("Damping ÷ mean", "Factors", "MB", "Step error on three batches, %")
+    table = Table("low_rank_step")
     for relative in (1, 10, 100):
         exact = steps(full, relative * mean, False)
         for title, decomposed, bf16 in (
@@ -74,8 +78,14 @@ def step_errors(images: Tensor, labels: Tensor, with_bf16: bool) -> None:
                 continue
             errors = (steps(decomposed, relative * mean, bf16) - exact).norm(dim=1)
             size = sum(part.nbytes for factor in decomposed for part in factor) / 1e6
-            cells = (f"{error:.1f}" for error in 100 * errors / exact.norm(dim=1))
-            print_row(relative, title, round(size), ", ".join(cells))
+            percents = (100 * errors / exact.norm(dim=1)).tolist()
+            table.add(
+                damping=relative,
+                factors=title,
+                megabytes=round(size),
+                least_error=f"{min(percents):.1f}",
+                most_error=f"{max(percents):.1f}",
+            )
 
 
 def accuracy(data: dict[str, Tensor], method: str, seed: int, **options: Any) -> float:
@@ -123,13 +133,17 @@ def main() -> None:
     torch.manual_seed(0)
     if arguments.part == "step":
         return step_errors(data["x_train"], data["y_train"], arguments.bf16)
-    print_head("Method", "Options", f"Accuracy over {arguments.seeds} seeds")
+    table = Table("low_rank_tasks")
     variants: list[dict[str, Any]] = [{}, {"rank": RANK}, {"rank": RANK, "bf16_products": True}]
     for method in ("fine-tuning", "EWC", "refresh"):
         for options in variants[: 1 if method == "fine-tuning" else 2 + arguments.bf16]:
             runs = [accuracy(data, method, seed, **options) for seed in range(arguments.seeds)]
-            print_row(
-                method, options, f"{statistics.fmean(runs):.2f} ± {statistics.stdev(runs):.2f}"
+            table.add(
+                method=method,
+                options=options,
+                seeds=len(runs),
+                accuracy=f"{statistics.fmean(runs):.2f}",
+                accuracy_spread=f"{statistics.stdev(runs):.2f}",
             )
 
 

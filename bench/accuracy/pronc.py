@@ -1,9 +1,16 @@
-"""ProNC, its rivals and its ablations on CIFAR-100. `tune` scores on a validation split only."""
+"""ProNC, its rivals and its ablations on CIFAR-100. `tune` scores on a validation split only.
+
+With the paper's settings, two epochs leave the class means far from their vertices, and features
+after a ReLU, which are never negative, cannot reach them. ProNC had seven candidates, and the
+other methods two or three. The plug-in raises Class-IL for all three hosts, but lowers Task-IL for
+ER and DER++, which replay the small buffer at every step and may overfit it.
+"""
 
 import statistics
 from typing import Any
 
-from bench.accuracy.study import Options, Results, Study, diverged, print_head, print_row, scores
+from bench.accuracy.study import Options, Results, Study, diverged, figures
+from bench.rows import Table
 
 # Two epochs are too few for augmentation to pay.
 SETTING = {"model": "convnet", "tasks": 10, "epochs": 2, "augment": False, "buffer_size": 200}
@@ -69,8 +76,7 @@ def final_collapse(runs: list[Results], measure: str) -> str:
 
 if __name__ == "__main__":
     study = Study(__doc__, ["tune", "test"])
-    measures = {"Spread": "within_class_spread", "From the ETF": "etf_distance"}
-    print_head("Method", "Class-IL", "Task-IL", *measures)
+    table = Table("pronc" if study.part == "test" else None)
     for name, options in (
         {label(c): c for c in CANDIDATES} if study.part == "tune" else ROWS
     ).items():
@@ -78,4 +84,7 @@ if __name__ == "__main__":
             runs = study.run(options | {"validation": 0.1}, [100])
         else:
             runs = study.run(options, range(3))
-        print_row(name, *scores(runs), *(final_collapse(runs, key) for key in measures.values()))
+        collapse = {
+            key: final_collapse(runs, key) for key in ("within_class_spread", "etf_distance")
+        }
+        table.add(method=name, **figures(runs), **collapse)

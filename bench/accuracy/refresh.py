@@ -1,6 +1,7 @@
 """Refresh learning against its base method. `tune-*` scores on a validation split only."""
 
-from bench.accuracy.study import Options, Study, paired_difference, print_head, print_row, scores
+from bench.accuracy.study import Options, Study, figures, paired_difference
+from bench.rows import Table
 
 # Two epochs are too few for augmentation to pay.
 _CIFAR = {"model": "convnet", "tasks": 10, "epochs": 2, "augment": False, "buffer_size": 500}
@@ -24,27 +25,29 @@ def with_refresh(base: Options, options: Options, curvature: str = "diagonal") -
 def tune(study: Study, data: str) -> None:
     base = BASES[data]["DER++"] | {"validation": 0.1}
     seeds = (100, 101)
-    print_head("Refresh", "Validation Class-IL", "Validation Task-IL")
-    print_row("none", *scores(study.run(base, seeds)))
+    table = Table()
+    table.add(refresh="none", **figures(study.run(base, seeds)))
     for options in CANDIDATES:
-        print_row(options, *scores(study.run(with_refresh(base, options), seeds)))
+        table.add(refresh=options, **figures(study.run(with_refresh(base, options), seeds)))
 
 
 def test(study: Study, data: str) -> None:
-    print_head("Method", "Refresh", "Class-IL", "Task-IL", "Δ Class-IL", "Δ Task-IL")
+    table = Table("refresh")
     for method, base in BASES[data].items():
         seeds = range(4 if data == "mnist" else 5)
         plain = study.run(base, seeds)
-        print_row(method, "none", *scores(plain), "", "")
-        variants = {"diagonal": with_refresh(base, {})}
+        variants = {"none": base, "diagonal": with_refresh(base, {})}
         if data == "mnist":
             variants["K-FAC"] = with_refresh(base, {}, "kfac")
         if method in ("ER", "DER++"):
             variants["diagonal, `official`"] = with_refresh(base, {"preset": "official"})
         for name, options in variants.items():
             runs = study.run(options, seeds)
-            differences = (paired_difference(runs, plain, key) for key in ("class_il", "task_il"))
-            print_row(method, name, *scores(runs), *differences)
+            gains = {
+                f"{key}_gain": "" if name == "none" else paired_difference(runs, plain, key)
+                for key in ("class_il", "task_il")
+            }
+            table.add(dataset=data, method=method, refresh=name, **figures(runs), **gains)
 
 
 if __name__ == "__main__":

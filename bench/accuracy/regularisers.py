@@ -1,6 +1,7 @@
 """The methods that store no samples, on permuted and rotated MNIST. `tune` uses validation only."""
 
-from bench.accuracy.study import Options, Study, mean_and_spread, print_head, print_row
+from bench.accuracy.study import Options, Study, figures
+from bench.rows import Table
 
 BASE = {
     "scenario": "permuted",
@@ -40,18 +41,14 @@ CANDIDATES: dict[str, list[Options]] = {
 if __name__ == "__main__":
     study = Study(__doc__, ["tune", "test"])
     if study.part == "tune":
-        print_head("Options", "Validation accuracy")
+        table = Table()
         for options in (options for each in CANDIDATES.values() for options in each):
             runs = study.run(BASE | options | {"validation": 0.1}, [100])
-            print_row(options, mean_and_spread(runs, "class_il"))
+            table.add(options=options, **figures(runs, "class_il"))
     else:
-        print_head("Method", "Permuted", "Forgetting", "Rotated", "Forgetting")
+        table = Table("regularisers")
         # The last one is scored on validation only.
         for name, (chosen, *_) in list(CANDIDATES.items())[:-1]:
-            both = (
-                study.run(BASE | chosen | {"scenario": s}, range(3))
-                for s in ("permuted", "rotated")
-            )
-            print_row(
-                name, *(mean_and_spread(r, key) for r in both for key in ("class_il", "forgetting"))
-            )
+            for scenario in ("permuted", "rotated"):
+                runs = study.run(BASE | chosen | {"scenario": scenario}, range(3))
+                table.add(method=name, scenario=scenario, **figures(runs, "class_il", "forgetting"))

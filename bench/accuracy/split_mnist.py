@@ -1,6 +1,12 @@
-"""The methods on Split MNIST beside their published figures, over five seeds."""
+"""The methods on Split MNIST beside their published figures, over five seeds.
 
-from bench.accuracy.study import Options, Study, print_head, print_row, scores
+The rows without a published figure show that a method runs in this setting, and not the best that
+it can do. `ncm` keeps the features of the first task, and `ranpac` those of the untrained MLP.
+`nct` and `pronc` merge their memory into the task, so they see each stored sample once.
+"""
+
+from bench.accuracy.study import Options, Study, figures
+from bench.rows import Table
 from cltrain.options.fields import flag
 
 # Buzzega et al. (2020), Class-IL / Task-IL.
@@ -40,7 +46,7 @@ def command_line(options: Options) -> str:
 
 if __name__ == "__main__":
     study = Study(__doc__, ["test"])
-    print_head("Method", "Class-IL", "Task-IL", "Published", "Options")
+    table = Table("split_mnist")
     rows: list[tuple[Options, str]] = [
         ({"preset": name}, figure) for name, figure in PUBLISHED.items()
     ]
@@ -48,5 +54,4 @@ if __name__ == "__main__":
         ({"preset": "mnist-finetune"} | other, "") for other in OTHERS
     ]:
         runs = study.run(options, range(5))
-        method = runs[0]["config"]["method"]
-        print_row(f"`{method}`", *scores(runs), published, f"`{command_line(options)}`")
+        table.add(options=command_line(options), **figures(runs), published=published)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import clkernels as ck
 from bench import timing
-from bench.accuracy.study import print_head, print_row
+from bench.rows import Table
 from cltrain import models
 
 PLAIN = "plain gradient"
@@ -27,7 +27,9 @@ def resnet18() -> dict[str, timing.Contender]:
     model = models.build("resnet18", (3, 32, 32), 10).eval()
     return {
         PLAIN: lambda: gradient(model, F.cross_entropy(model(inputs), labels)),
-        "`diagonal_fisher`": lambda: ck.curvature.diagonal_fisher(model, [(inputs, labels)]),
+        "`diagonal_fisher`, sampled": lambda: ck.curvature.diagonal_fisher(
+            model, [(inputs, labels)]
+        ),
     }
 
 
@@ -101,7 +103,7 @@ def main() -> None:
     torch.set_num_threads(max(options.threads))
     contenders = cases[options.model]()
     peaks = {name: peak_megabytes(run) for name, run in contenders.items()}  # also warms them up
-    print_head("Threads", "Code", "Median s", "Range", "Time ÷ plain", "Peak MB", "Peak ÷ plain")
+    table = Table("fisher_cost")
     for threads in options.threads:
         torch.set_num_threads(threads)
         seconds: dict[str, list[float]] = {name: [] for name in contenders}
@@ -110,9 +112,17 @@ def main() -> None:
                 seconds[name].append(timing.time_once(run, torch.device("cpu")))
         for name, own in seconds.items():
             median, plain = statistics.median(own), statistics.median(seconds[PLAIN])
-            times = f"{median:.2f}", f"{min(own):.2f}–{max(own):.2f}", f"{median / plain:.2f}"
-            memory = f"{peaks[name]:.0f}", f"{peaks[name] / peaks[PLAIN]:.2f}"
-            print_row(str(threads), name, *times, *memory)
+            table.add(
+                threads=threads,
+                model=options.model,
+                code=name,
+                seconds=f"{median:.2f}",
+                least=f"{min(own):.2f}",
+                most=f"{max(own):.2f}",
+                ratio=f"{median / plain:.2f}",
+                peak_mb=f"{peaks[name]:.0f}",
+                peak_ratio=f"{peaks[name] / peaks[PLAIN]:.2f}",
+            )
 
 
 if __name__ == "__main__":

@@ -2,6 +2,9 @@
 
 Each contender has a process of its own, with the allocator setting of `clkernels run`. It warms up
 there, which leaves all compiling out. Then they take turns, with another seed in each round.
+
+`--with` adds contenders. Avalanche's DER++ passes 64 samples a step where ours passes 96, and it
+fills its buffer only at the end of a task. A ViT's whole time includes loading its weights.
 """
 
 import argparse
@@ -15,6 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from bench import rows
 from bench.accuracy.study import print_head, print_row
 from bench.runs import figures, ours, plain, protocol
 from bench.runs.cases import CASES, Case
@@ -117,7 +121,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--device", default="cpu")
     further = [name for name in CONTENDERS if name not in ALWAYS]
     parser.add_argument("--with", dest="further", nargs="+", choices=further, default=[])
-    results = Path(__file__).parents[1] / "results/runs.csv"
+    results = rows.RESULTS / "runs.csv"
     parser.add_argument("--results", type=Path, default=results, help="a CSV file to add rows to")
     changes = parser.add_argument_group("in place of the cases' own settings")
     changes.add_argument("--model")
@@ -140,18 +144,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
             protocol.arrays_of(case.shortened()._replace(classes=case.classes), setting.dataset)
         except (OSError, KeyError, ValueError) as error:
             parser.error(f"--dataset: {error}")
-    machine = {"processor": figures.processor(setting.device), "threads": setting.threads}
-    machine["torch"] = torch.__version__
-    print("{processor}; threads: {threads}; torch {torch}\n".format(**machine))
+    processor = rows.processor(setting.device)
+    print(f"{processor}; threads: {setting.threads}; torch {torch.__version__}\n")
     print_head("Run", *figures.HEAD)
     for case in cases:
         unsuited = () if case.method in ("er", "derpp") else ONLY_FOR_REPLAY
         found = compare(case, setting, [name for name in given["further"] if name not in unsuited])
+        run = {field: getattr(case, field) for field in ("method", "model", *SIZES)}
+        run |= {"dataset": Path(setting.dataset).name, "rounds": setting.rounds}
+        run["threads"] = setting.threads
         for own in found:
             print_row(f"{case.method}, {case.model}" if own is found[0] else "", *own.cells())
-        run = {field: getattr(case, field) for field in ("method", "model", *SIZES)}
-        data = {"dataset": Path(setting.dataset).name, "rounds": setting.rounds}
-        figures.append(given["results"], machine | run | data, found)
+            rows.append(given["results"], run | own.row(), setting.device)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,8 @@
-"""A comparison's figures over its rounds, as a printed table and as rows of a CSV file."""
+"""A comparison's figures over its rounds, as printed cells and as a row of a CSV file."""
 
-import csv
-import datetime
-import re
 import statistics
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
-
-import torch
 
 from bench.runs.protocol import Outcome
 
@@ -66,31 +60,7 @@ class Figures(NamedTuple):
         )
         return [self.code, seconds, f"{least}–{most}", *others, self.steps, score, self.peak_mib]
 
-
-def processor(device: str) -> str:
-    if device != "cpu":
-        return torch.cuda.get_device_name(device)
-    # A virtual machine's name may hide the generation, which the family and the model give.
-    facts = dict(re.findall(r"(.+?)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
-    details = [f"{key} {facts[key]}" for key in ("cpu family", "model") if key in facts]
-    capability = torch.backends.cpu.get_cpu_capability()
-    return ", ".join([facts.get("model name", "a CPU"), *details, capability])
-
-
-def append(file: Path, setting: dict[str, Any], figures: Sequence[Figures]) -> None:
-    """Adds a row for each contender, with the setting's columns before its figures."""
-    setting = {"date": datetime.date.today().isoformat()} | setting
-    columns = [*setting, *Figures._fields]
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with file.open("a+", newline="", encoding="utf-8") as stream:
-        stream.seek(0)
-        head = next(csv.reader(stream), None)
-        if head not in (None, columns):
-            raise ValueError(f"{file} has other columns: give --results a new file")
-        stream.seek(0, 2)
-        writer = csv.writer(stream, lineterminator="\n")
-        if head is None:
-            writer.writerow(columns)
-        for own in figures:
-            rounded = (round(x, 3) if isinstance(x, float) else x for x in own)
-            writer.writerow([*setting.values(), *rounded])
+    def row(self) -> dict[str, object]:
+        return {
+            key: round(x, 3) if isinstance(x, float) else x for key, x in self._asdict().items()
+        }

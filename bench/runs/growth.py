@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 
 import cltrain
-from bench.accuracy.study import print_head, print_row
+from bench.rows import Table
 from bench.runs.shares import Clock
 from cltrain.models.network import Network
 from cltrain.training.objective import Objective
@@ -22,9 +22,9 @@ from cltrain.training.watch import Watch
 # Tasks and classes: those of a small run, and of one with ten times as many.
 SIZES = {"tasks": [(20, 40), (200, 400)], "classes": [(2, 1000), (2, 10_000)]}
 PARTS: dict[str, list[tuple[Any, str]]] = {
-    "Passes": [(Objective, "loss"), (torch.Tensor, "backward"), (Network, "__call__")],
-    "Files": [(Watch, "save"), (Watch, "finish")],
-    "The rest": [],
+    "passes": [(Objective, "loss"), (torch.Tensor, "backward"), (Network, "__call__")],
+    "files": [(Watch, "save"), (Watch, "finish")],
+    "rest": [],
 }
 
 
@@ -40,17 +40,19 @@ def seconds(method: str, tasks: int, classes: int) -> list[float]:
             for owner, name in calls:
                 timed = clock.timed(part, getattr(owner, name), False)
                 stack.enter_context(mock.patch.object(owner, name, timed))
-        run = clock.timed("The rest", cltrain.run, False)
+        run = clock.timed("rest", cltrain.run, False)
         run(dataset=data, out=out, batch_size=256, device="cpu", **options)
     return [clock.seconds[part] for part in PARTS]
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    print_head("Ten times the", "Method", "Seconds", *PARTS)
-    for what, sizes in SIZES.items():
+    table = Table("growth")
+    for sizes in SIZES.values():
         for method in ("er", "icarl"):
             seconds(method, 2, 4)
-            small, large = ([sum(s), *s] for s in (seconds(method, *size) for size in sizes))
-            cells = (f"{a:.2f} → {b:.2f} ({b / a:.0f}×)" for a, b in zip(small, large, strict=True))
-            print_row(what, f"`{method}`", *cells)
+            for tasks, classes in sizes:
+                parts = seconds(method, tasks, classes)
+                times = zip(["seconds", *PARTS], [sum(parts), *parts], strict=True)
+                cells = {name: f"{time:.2f}" for name, time in times}
+                table.add(method=method, tasks=tasks, classes=classes, **cells)

@@ -1,6 +1,6 @@
 """Times a sweep of 12 small runs one by one and with `--jobs 2`, and compares their weights.
 
-python bench/runs/jobs.py [flags of clkernels run]
+python -m bench.runs.jobs [flags of clkernels run]
 """
 
 import os
@@ -9,6 +9,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+from bench.rows import Table
 
 SEEDS = ",".join(map(str, range(12)))
 WAYS: dict[str, tuple[list[str], dict[str, str]]] = {
@@ -44,9 +46,17 @@ def main(flags: list[str]) -> None:
     with tempfile.TemporaryDirectory() as root:
         folders = {name: Path(root, str(number)) for number, name in enumerate(WAYS)}
         times: list[float] = []
+        table = Table("jobs")
         for name, (more, variables) in WAYS.items():
             times.append(seconds_of(folders[name], [*flags, *more], variables))
-            print(f"{name}: {times[-1]:.1f} s, {times[-1] / times[0]:.2f}×", flush=True)
+            ratio = f"{times[-1] / times[0]:.2f}"
+            table.add(
+                threads=variables.get("OMP_NUM_THREADS", ""),
+                flags=" ".join(flags),
+                way=name,
+                seconds=f"{times[-1]:.1f}",
+                ratio=ratio,
+            )
         first, *others = map(weights_in, folders.values())
         for name, weights in zip(list(WAYS)[1:], others, strict=True):
             same = sum(ours == theirs for ours, theirs in zip(first, weights, strict=True))

@@ -11,7 +11,7 @@ import torch
 
 import clkernels as ck
 import cltrain
-from bench.accuracy.study import print_head, print_row
+from bench.rows import Table
 from bench.runs import plain
 from bench.runs.cases import Case
 from bench.runs.protocol import Job, made_up
@@ -51,10 +51,16 @@ def of_plain_loop(method: str) -> int:
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
-    print_head("Step", "With nvcc", "Without nvcc", "Without any kernel", "Plain loop")
+    table = Table("launches")
     for title, options in CASES.items():
-        counts = [
+        with_nvcc, without_nvcc, no_kernel = [
             ours(options, backends) for backends in (stand_in.WITH_NVCC, stand_in.WITHOUT_NVCC, ())
         ]
         has_loop = options in ({"method": "er"}, {"method": "derpp"})
-        print_row(title, *counts, of_plain_loop(options["method"]) if has_loop else "")
+        table.add(
+            step=title,
+            with_nvcc=with_nvcc,
+            without_nvcc=without_nvcc,
+            no_kernel=no_kernel,
+            plain_loop=of_plain_loop(options["method"]) if has_loop else "",
+        )

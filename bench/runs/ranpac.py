@@ -14,6 +14,7 @@ import numpy as np
 
 import clkernels as ck
 import cltrain
+from bench.rows import Table
 
 
 def main() -> None:
@@ -29,7 +30,8 @@ def main() -> None:
         data |= {key: archive[key][rows] for key in (f"x_{part}", f"y_{part}")}
     warnings.simplefilter("ignore")
     # The first run only loads the modules, and has the system map the memory once.
-    for backend in ("cpu", "cpu", "reference"):
+    recorded = Table("ranpac")
+    for table, backend in ((Table(), "cpu"), (recorded, "cpu"), (recorded, "reference")):
         start = time.perf_counter()
         with ck.use_backend("reference") if backend == "reference" else contextlib.nullcontext():
             outcome = cltrain.run(
@@ -41,9 +43,12 @@ def main() -> None:
                 device="cpu",
             )
         seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF)
-        print(
-            f"{backend}: {seconds:.1f} s, accuracy {outcome['summary']['class_il']:.2f}, "
-            f"peak {peak.ru_maxrss / 1024:.0f} MiB"
+        table.add(
+            width=arguments.width,
+            backend=backend,
+            seconds=f"{seconds:.1f}",
+            accuracy=f"{outcome['summary']['class_il']:.2f}",
+            peak_mib=round(peak.ru_maxrss / 1024),
         )
 
 

@@ -1,4 +1,8 @@
-"""A step's time and the peak memory, at ten times the tasks, the buffer or the samples."""
+"""A step's time and the peak memory, at ten times the tasks, the buffer or the samples.
+
+DER++ trains the MLP on made-up CIFAR-100. The samples count twice in the peak, because the caller
+keeps its tensors while the tasks hold a copy.
+"""
 
 import math
 import statistics
@@ -6,7 +10,7 @@ import statistics
 import torch
 
 import cltrain
-from bench.accuracy.study import print_head, print_row
+from bench.rows import Table
 from bench.runs.protocol import in_new_process, made_up, peak_mebibytes
 
 SHAPE, CLASSES, STEPS, ROUNDS = (3, 32, 32), 100, 3000, 3
@@ -28,9 +32,16 @@ def measure(tasks: int, buffer: int, samples: int) -> tuple[float, float]:
 
 if __name__ == "__main__":
     rounds = [[in_new_process(measure, *case) for case in CASES] for _ in range(ROUNDS)]
-    print_head("Tasks", "Buffer", "Samples", "ms a step", "Samples and buffer, MiB", "Peak MiB")
+    table = Table("scale")
     for (tasks, buffer, samples), runs in zip(CASES, zip(*rounds, strict=True), strict=True):
         seconds, peak = map(statistics.median, zip(*runs, strict=True))
         stored = (samples + buffer) * (math.prod(SHAPE) + 8) + buffer * 4 * CLASSES
-        cells = f"{1e3 * seconds:.2f}", round(stored / 2**20), round(peak)
-        print_row(tasks, f"{buffer:,}", f"{samples:,}", *cells)
+        table.add(
+            threads=1,
+            tasks=tasks,
+            buffer=buffer,
+            samples=samples,
+            step_ms=f"{1e3 * seconds:.2f}",
+            stored_mib=round(stored / 2**20),
+            peak_mib=round(peak),
+        )

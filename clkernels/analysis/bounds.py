@@ -63,7 +63,8 @@ def nonconvex_gap_bound(
     B·b·k/n + (2·L²/(β·n))·A·(Π_{t≥k} (1 + β·η_t) − 1), and at most B.
 
     It follows the proof of Hardt, Recht and Singer (2016), for batches that are drawn with
-    replacement. A is Π (1 + β·η) over the later steps. The result is infinite if it overflows.
+    replacement. It has the stability paper's rates, but is not quoted from that paper.
+    A is Π (1 + β·η) over the later steps. The result is infinite if it overflows.
 
     Args:
         rates: η of each of the task's own N steps.

@@ -13,6 +13,13 @@ def accuracy_metrics(
 ) -> dict[str, float | None]:
     """Accuracy, transfer, and the four things that "forgetting" means. What is undefined is None.
 
+    `final_accuracy` is the mean of the last row, and `average_accuracy` that of the rows' means.
+    `forward_transfer` is a later task's accuracy just before its training, minus the untrained
+    model's. The others are means over the earlier tasks. `backward_transfer` is a task's last
+    accuracy minus its first, and `forgetting_from_first` is the opposite. `forgetting` is its best
+    accuracy before the last row minus its last, and `forgetting_from_peak` counts the last row in
+    the best. `forgetting_stepwise` is the mean drop from one row to the next.
+
     Args:
         rows: row t holds the accuracies on tasks 0..t after task t. Further entries are ignored.
         before, untrained: for each task, the accuracy just before its training, and that of the

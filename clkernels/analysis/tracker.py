@@ -52,6 +52,13 @@ class ForgettingTracker:
     It measures in eval mode, and leaves the weights, `.grad`, the modes and the global random
     generators as they were.
 
+    It runs without autocast. The generators of persistent workers do advance, so do not measure
+    with such a loader if you also train from it.
+
+    The CGA takes the actual change of the weights, so it holds under momentum, Adam, projection and
+    refresh. It leaves out changes that no optimizer step makes, such as BatchNorm's statistics. A
+    large `every` is coarse where the first steps of a task are much the largest.
+
     Args:
         model: the network that trains.
         loss: the default is a sample's negative log-likelihood, which for classes is the

@@ -35,6 +35,15 @@ def diagonal_fisher(
     A sequence is one sample, whose log-likelihood is the sum over its tokens. The label -100 is
     left out. The model runs in eval mode and is left as it was: its state, its mode and `.grad`.
 
+    It runs without autocast, unless the model works only under the caller's. On a GPU it follows
+    torch's TF32 settings. On sequences, "exact" takes a pass for each class at each position, and
+    "weighted" is refused once the probabilities of whole sequences are too small for fp32.
+
+    The closed forms also cover shared weights, layers that are called twice or see only some
+    samples, parameters that are broadcast over the batch, and non-reentrant checkpointing.
+    Recurrent layers, computed weights and models whose samples interact take a backward pass for
+    each sample, which is as exact and much slower.
+
     Args:
         model: returns logits [B, C] or [B, T, C], an object with `.logits`, or a tuple that starts
             with them.

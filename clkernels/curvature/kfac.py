@@ -49,6 +49,11 @@ def kfac_factors(
     A averages and G sums. A leaves out padding, and samples that do not reach the layer. The other
     arguments, and what happens to the model, are as for `diagonal_fisher`.
 
+    Embeddings, norm layers, grouped convolutions and shared weights are not factored. The result's
+    `fallbacks` says why for each such parameter, and `diagonal` has its Fisher. `layers` names each
+    layer's weight and bias, and `transposed` has those whose weight is [in, out]. To save the
+    factors, take `dict(factors)`.
+
     Args:
         widest: a layer with a wider A or G gets the diagonal Fisher, with a warning.
     """

@@ -34,6 +34,9 @@ def batch_segments(model: nn.Module, sizes: Sequence[int]) -> Iterator[None]:
     called once for each segment. The backward pass may follow the block, unless activation
     checkpointing repeats the forward pass in it: that raises outside a block.
 
+    Each segment needs two values for each channel. TorchScript layers are refused. The op behind
+    this is `torch.ops.clkernels.segment_batch_norm`, whose `momentum` and `eps` are plain floats.
+
     Args:
         model: a module whose BatchNorm layers get the samples along their first dimension.
         sizes: the number of samples in each of the consecutive segments.

@@ -13,6 +13,8 @@ def grow_linear(
 
     The parameters stay the same objects, so optimizers and schedulers go on working. Old rows keep
     their momentum in `optimizer`, and their curvature in `Refresh`.
+
+    L-BFGS drops its history.
     """
     if out_features < layer.out_features:
         raise ValueError(f"a layer of {layer.out_features} outputs cannot grow to {out_features}")

@@ -18,6 +18,9 @@ class PrefixViT(nn.Module):
 
     The first half of a prefix goes before a block's projected keys, and the second half before its
     values. Where the features are the class token's, the last block computes no other token.
+
+    It keeps the ViT in eval mode. It refuses gradient checkpointing, and a model without exactly
+    one call of `scaled_dot_product_attention` in each block.
     """
 
     def __init__(self, vit: Any) -> None:

@@ -20,6 +20,9 @@ class PromptPool(Growing):
     Only the current task's are parameters. The earlier ones are buffers, which neither momentum
     nor weight decay can move.
 
+    With `attention`, and without `protect`, it is the pool of CODA-Prompt. `next_task` raises once
+    the basis fills the space. It loads a state dict from any task.
+
     Args:
         width: d.
         tasks: each gets `components // tasks` components.

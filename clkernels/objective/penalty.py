@@ -23,6 +23,9 @@ _STATE_FORMAT = 1
 class WeightPenalty:
     """weight·(θ − θ*)ᵀ F (θ − θ*), where θ* and F are from the last `update`. Before one it is 0.
 
+    Under FSDP2 all ranks must call it, and `add_to_grads_` is cheaper than a term in the loss,
+    which makes FSDP gather the outermost unit once more.
+
     Args:
         curvature: "diagonal", "kfac" or "ekfac". With "diagonal" the model may be under FSDP2.
         fisher_kind: the `kind` of `diagonal_fisher`. The default is "weighted" where a sample has

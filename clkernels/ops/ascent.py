@@ -36,6 +36,10 @@ def fisher_ascent_(
     With `normalize`, each tensor takes θ += lr·(‖θ‖·g/‖g‖ + √τ·ξ)/(F + λ) instead, and one
     whose gradient is zero stays as it is. 16-bit parameters are rounded stochastically.
 
+    On a GPU the norms square in fp32, so a gradient whose entries are all below 1e-22 counts as
+    zero. Nothing is allocated that grows with the parameters, but for a temporary copy of a
+    parameter with gaps, or of an operand in another memory order than its parameter's.
+
     Args:
         params: the tensors θ, on one device.
         grads: g, of the same shapes.

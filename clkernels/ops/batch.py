@@ -39,6 +39,10 @@ def assemble_batch(
 ) -> Tensor:
     """(flip(crop(images[rows]))/255 − mean)/std, for one store or several joined: [B, C, H, W].
 
+    Sample b takes the random words w of ⌊i/4⌋ = b and n = 0, in the layout of docs/ops.md. Its crop
+    starts at ⌊w₀·(2·padding + 1)/2³²⌋ from the top, and likewise by w₁ from the left. It is
+    mirrored if w₂ ≥ 2³¹. An image has at most 2³⁰ elements.
+
     Args:
         images: uint8 [N, C, H, W] of any strides, or a list, such as a task's and a buffer's.
         rows: for each of them the indices to take, or None for all.

@@ -27,6 +27,15 @@ def conv3x3(
 ) -> Tensor:
     """`F.conv2d` with a zero padding of 1, to rounding. It is that wherever that is faster.
 
+    The kernel is Winograd's F(4×4, 3×3), or F(4, 2) on every second pixel at a stride of 2. torch
+    serves small images, few channels, 16-bit tensors, and calls under autocast, `torch.func` or
+    another tracer than `torch.compile`. `use_backend("cpu")` forces the kernel.
+
+    The error is relative to a pixel's neighbours: a NaN or an infinity makes NaN of up to 8 × 8
+    outputs around it, or 16 × 16 in a strided layer's gradient, but of no other sample's. A
+    sample's result is the same for every thread count and in every batch. A frozen layer keeps no
+    activation, and each thread keeps a workspace between calls, about 20 MB after ResNet-18.
+
     Args:
         input: [B, in, H, W] or [in, H, W]. Channels-last is the quicker memory format.
         weight: [out, in, 3, 3].

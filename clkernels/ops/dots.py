@@ -46,7 +46,10 @@ def multi_gram(lists: Sequence[Sequence[Tensor]]) -> Tensor:
 
 
 def multi_add_(ys: Sequence[Tensor], xs: Sequence[Tensor], *, alpha: float | Tensor = 1.0) -> None:
-    """ys[i] += alpha·xs[i], in place. `alpha` may be on the device, where nothing waits for it."""
+    """ys[i] += alpha·xs[i], in place. `alpha` may be on the device, where nothing waits for it.
+
+    16-bit results are rounded to the nearest value.
+    """
     ys, xs = as_list("ys", ys), as_list("xs", xs)
     if not (ys and _ADD_KERNELS.shortcut(shortcuts.multi_add_, ys[0], ys, xs, alpha)):
         with torch.no_grad():

@@ -33,6 +33,9 @@ def etf_loss(
 
     The loss and its gradient come from one pass. The result is fp32 (fp64 from fp64 input).
 
+    The gradient is held in fp32 until the backward pass, which needs one more pass over it if the
+    loss was scaled. So put any factor in `align` and `distill`.
+
     Args:
         features: x, [B, d] or [B, T, d], not normalised. A zero row has cosine 0 and gradient 0.
         vertices: e, [K, d], taken as unit vectors.
@@ -56,6 +59,8 @@ def etf_loss(
 
 def etf_classify(features: Tensor, vertices: Tensor, *, mask: Tensor | None = None) -> Tensor:
     """argmax over k of cos(x, e_k): int64 [B]. Ties go to the lowest index.
+
+    NaN wins, as in `argmax`. The CPU holds at most 32 MB of scores at a time.
 
     Args:
         features: x, [B, d].

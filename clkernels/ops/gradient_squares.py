@@ -34,6 +34,8 @@ def accumulate_gradient_squares_(
     The layer is `F.linear` if `total` is a matrix, and otherwise `F.conv2d` with one group. Each
     sample's gradient is summed over its tokens or pixels and squared, one tile at a time.
 
+    The result is the same in every run, and on the CPU for every thread count.
+
     Args:
         total: fp32 or fp64, of the weight's shape: [out, in], or [out, in, height, width].
         inputs: the layer's input: [B, ..., in], or [B, in, H, W].

@@ -40,6 +40,9 @@ def kronecker_factor(
 
     Eigenvectors are not unique, so store the result: computing it again may give other noise.
 
+    A low-rank side has k vectors and k + 1 scales. The last is that of the remaining directions,
+    and must be the least. Other scales in the same basis give EKFAC.
+
     Args:
         rank: a factor that is wider keeps only so many of its largest eigenpairs, and every other
             direction gets the mean of the remaining eigenvalues.
@@ -82,6 +85,10 @@ def kfac_ascent_(
     """W += U_g [lr·(U_gᵀ ∇W U_a)/S + √(2·|lr|·τ/S)·ξ] U_aᵀ with S = scales + λ, in place.
 
     That is `fisher_ascent_` with G ⊗ A for F, and the scalars and `rng` are as they are there.
+
+    ξ of layer n is the noise of tensor n, row by row over [out, in]. With low-rank factors or bf16
+    products each layer has a seed of its own, so the noise differs from the full step's. The
+    products need two workspaces of the weights' size, which the CPU keeps until the next call.
 
     Args:
         params: weights [out, in], or a convolution's as they are.

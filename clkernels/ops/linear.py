@@ -22,6 +22,11 @@ _KERNELS = Kernels(
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input·weightᵀ + bias, which equals `F.linear` to rounding, and is it wherever that is faster.
 
+    The kernel serves fp32 and float64 on AMD processors with AVX-512, where torch's MKL runs at
+    under half of the peak. torch serves autocast, and products of fewer than two million
+    multiplications, 4 rows, 6 outputs or 16 inputs. The kernel's result for a row is the same for
+    every thread count and in every batch.
+
     Args:
         input: [..., in].
         weight: [out, in], of any strides, so `linear(a, b.T)` is the product of a and b.

@@ -73,6 +73,8 @@ def ova_predict(
 ) -> Tensor:
     """argmax over c of logit_c + log s_task(c), for each sample alone: int64 [B].
 
+    It works in log space, so scores that underflow still decide. NaN wins, as in `argmax`.
+
     Args:
         features, weight, task_sizes, temperature: as for `ova_scores`.
         logits: [B, C], from the tasks' own heads. Ties go to the lowest index.

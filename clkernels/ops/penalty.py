@@ -43,7 +43,10 @@ def quadratic_penalty_(
     *,
     weight: float | Tensor = 1.0,
 ) -> Tensor:
-    """Adds the gradient of `quadratic_penalty` to `grads` and returns its value, in one pass."""
+    """Adds the gradient of `quadratic_penalty` to `grads` and returns its value, in one pass.
+
+    16-bit gradients are rounded to the nearest value.
+    """
     with torch.no_grad():
         lists = as_list("grads", grads), *_lists(params, anchors, fishers)
         return _ADD(*lists, as_scalar("weight", weight))

@@ -37,6 +37,8 @@ def prompt_mix(
 ) -> Tensor:
     """Σ_m cos(q ⊙ A_m, K_m)·P_m for each layer: [L, B, P, d], in the prompts' dtype.
 
+    A key inside the span of the basis leaves only rounding errors, whose cosines are arbitrary.
+
     Args:
         queries: q, [B, d]. A row of zeros has cosine 0 and gradient 0, and so has a key.
         keys: K, [L, M, d].

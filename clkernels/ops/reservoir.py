@@ -1,4 +1,15 @@
-"""Reservoir sampling whose count and generator stay on the device, in [seed, offset, seen]."""
+"""Reservoir sampling whose count and generator stay on the device, in [seed, offset, seen].
+
+That int64 tensor is `ReplayBuffer.state`. A number below m is (w₀·2³¹ + ⌊w₁/2⌋) mod m, from the
+random words w in the layout of docs/ops.md.
+
+`reservoir_update_` puts sample number s, from 0, in slot s while there is room. Later it goes to a
+number below s + 1, if that is a slot, so the batch size changes nothing. Its counter has ⌊i/4⌋ = s,
+n = 1 and offset 0.
+
+`reservoir_draw` takes the first steps of a Fisher–Yates shuffle of the rows that are held. Its
+counter has ⌊i/4⌋ = the step and n = 2, and a call adds 1 to the offset.
+"""
 
 from torch import Tensor
 
