@@ -106,7 +106,7 @@ def headline() -> Lines:
     commands = (timed("mammoth", run=run, threads=n)["ratio"] for run in MAMMOTH for n in "12")
     large = (run_ratio(run, n) for run in RUNS if "mlp" not in run for n in "12")
     own = (op_ratio(case, "eager", n) for case in (RESNET, LORA) for n in "12")
-    yield ["On an AMD Zen 5, in fp32", "Beside", "Speed"]
+    yield ["On an AMD Zen 5, in fp32", "Beside", "Speed-up"]
     yield ["Whole commands on ResNets and ViT-B/16", "Mammoth", span(*commands)]
     yield ["Training those models", "a good plain loop", span(*large)]
     yield ["Training an MLP", "a good plain loop", span(run_ratio("DER++, `mlp`", "1"))]
