@@ -151,6 +151,8 @@ class StrategyContext:
     past_classes: int = 0
     teacher: Network | None = None
     """The network as the last task left it, if the method or a plug-in needs a teacher."""
+    teaching: "Strategy | None" = None
+    """The whole method as it was then, whose `forward` gives `batch.teacher`."""
     whole: WholeModel = field(init=False)
     """The model and the method's own modules as one module, such as for measuring a Fisher."""
     frozen_features: Cache[Tensor] | None = None

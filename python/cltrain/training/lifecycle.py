@@ -1,6 +1,7 @@
 """The engine's own work around a method's hooks: building it, changing tasks, and its state."""
 
 import copy
+import dataclasses
 import json
 from collections.abc import Callable
 from typing import Any
@@ -151,7 +152,7 @@ def end_task(objective: Objective, task: Task) -> None:
             earlier += [None] * (context.tasks_done - 1 - len(earlier)) + [value]
     if any(part.needs_teacher for part in objective.components):
         objective.follow_modules()
-        _keep_as_teacher(objective)
+        _keep_as_teacher(objective.strategy)
 
 
 def _plain_figures(part: Component) -> dict[str, Any]:
@@ -167,15 +168,16 @@ def _plain_figures(part: Component) -> dict[str, Any]:
     return json.loads(text, parse_constant=lambda _: None)
 
 
-def _keep_as_teacher(objective: Objective) -> Strategy:
+def _keep_as_teacher(strategy: Strategy) -> Strategy:
     """A frozen copy of the method, with its network and all its modules and tensors."""
-    strategy = objective.strategy
-    teacher = objective.teacher = copy.copy(strategy)
+    teacher = copy.copy(strategy)
     attributes = frozen_attributes(vars(strategy), {id(strategy): teacher})
     vars(teacher).update(attributes, plugins=[], training=False)
-    teacher.context = copy.copy(strategy.context)
-    teacher.context.network = strategy.context.teacher = teacher.network
-    teacher.context.teacher, teacher.context.whole = None, whole_model_of(teacher)
+    teacher.context = dataclasses.replace(
+        strategy.context, network=teacher.network, teacher=None, teaching=None
+    )
+    teacher.context.whole = whole_model_of(teacher)
+    strategy.context.teacher, strategy.context.teaching = teacher.network, teacher
     teacher.context.whole.follow()
     ck.nn.accelerate(teacher.context.whole.strategy)
     return teacher
@@ -211,7 +213,8 @@ def _own_state(part: Component) -> dict[str, Any]:
 
 def state_of(objective: Objective) -> dict[str, Any]:
     """The state of the model, the method and its plug-ins, with what the engine keeps for them."""
-    strategy, context, teacher = objective.strategy, objective.strategy.context, objective.teacher
+    strategy, context = objective.strategy, objective.strategy.context
+    teacher = context.teaching
     own = {_PREFIX + key if key in _KEYS else key: v for key, v in _own_state(strategy).items()}
     kept = _progress(context) | {
         "memory": context.memory.state_dict(),
@@ -252,7 +255,7 @@ def load_state(objective: Objective, state: dict[str, Any]) -> None:
 
     if (teachers := owned["teacher"]) is not None:
         build_before(kept["done"][0])
-        teacher = objective.teacher or _keep_as_teacher(objective)
+        teacher = context.teaching or _keep_as_teacher(strategy)
         _set_progress(teacher.context, teachers["progress"])
         _load(teacher, kept["teacher"], [teachers["state"]], teachers["modules"])
         teacher.context.whole.eval().requires_grad_(False)
@@ -267,7 +270,7 @@ def load_state(objective: Objective, state: dict[str, Any]) -> None:
     for name, param in context.whole.named_parameters():
         param.requires_grad_(owned["trains"].get(name, param.requires_grad))
     if teachers is None and kept["teacher"] is not None:
-        _keep_as_teacher(objective).network.load(kept["teacher"])
+        _keep_as_teacher(strategy).network.load(kept["teacher"])
     objective.figures = copy.deepcopy(owned["figures"])
 
 

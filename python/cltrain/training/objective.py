@@ -37,8 +37,6 @@ class Objective:
     def __init__(self, strategy: Strategy) -> None:
         self.strategy, self.ranks = strategy, strategy.ranks
         self.components: list[Component] = [strategy, *strategy.plugins]
-        self.teacher: Strategy | None = None
-        """The method as the last task left it, if it or a plug-in needs a teacher."""
         self.built_for: list[dict[str, Any]] = []
         """The run's progress at each call of `build_for_task`."""
         self.figures: dict[str, list[Any]] = {}
@@ -97,12 +95,12 @@ class Objective:
             raise InputError(f"{type(strategy).__name__}.prepare must return the step")
         reads_features = self._has_own_forward or any(term.reads_features for term in terms)
         strategy.network.reads_features = reads_features
-        if self.teacher is None:
+        if (teacher := strategy.context.teaching) is None:
             return step
-        self.teacher.network.reads_features = reads_features
+        teacher.network.reads_features = reads_features
         with torch.no_grad():
             plain = step.with_each_batch(noise=[None] * len(step.batches))
-            return step.with_each_batch(teacher=self._outputs(self.teacher, plain, self._may_join))
+            return step.with_each_batch(teacher=self._outputs(teacher, plain, self._may_join))
 
     def loss(self, step: Step) -> Loss:
         """Changes no state of the method, so it may be called again at other weights."""
