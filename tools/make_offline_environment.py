@@ -13,7 +13,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 PACKAGES = (
-    "charset-normalizer cmake hypothesis matplotlib ninja pybind11 pytest pytest-benchmark "
+    "cattrs charset-normalizer cmake hypothesis matplotlib ninja pybind11 pytest pytest-benchmark "
     "pytest-xdist pyyaml rich safetensors scipy setuptools timm torch torchvision triton"
 )
 

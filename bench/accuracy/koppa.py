@@ -18,8 +18,7 @@ from cltrain.evaluation.diagnostics import FeatureShift
 from cltrain.methods.ova import OVAPlugin
 from cltrain.models.network import Outputs
 from cltrain.strategy.resolving import resolve
-from cltrain.training.task_loop import Observer, train_task
-from cltrain.training.trainer import Experiment
+from cltrain.training.trainer import Trainer
 
 DATA = {"model": "facebook/dinov2-small", "image_size": 56, "tasks": 10, "augment": False}
 DATA |= {"crop_share": 1.0}
@@ -69,7 +68,7 @@ def train_and_score(options: Options) -> Results:
     config, dataset = settings.config, sources.load(settings.config)
     tasks = split(dataset, config, torch.device("cpu"))
     torch.manual_seed(config.seed)
-    experiment = Experiment.start(settings, tasks, None)
+    experiment = Trainer.start(settings, tasks, None)
     strategy, shift = experiment.stepper.strategy, FeatureShift({})
     routers = {
         n: OVAPlugin(strategy, OVAPlugin.Options(**o)) for n, o in options["routers"].items()
@@ -79,7 +78,7 @@ def train_and_score(options: Options) -> Results:
         experiment.stepper.objective.components.append(router)
         experiment.stepper.optimizer.param_groups[0]["params"] += router.parameters()
     for task in tasks:
-        train_task(experiment.stepper, task, config, experiment.order, Observer())
+        experiment.train_task(task)
         if task.index == 0:
             shift.measure([0], strategy.features(task.test), [len(task.test)])
     with torch.no_grad():

@@ -5,8 +5,7 @@ from bench import timing
 from cltrain.data.read import sources
 from cltrain.data.tasks import split
 from cltrain.strategy.resolving import resolve
-from cltrain.training.task_loop import Observer, train_task
-from cltrain.training.trainer import Experiment
+from cltrain.training.trainer import Trainer
 
 METHODS = {
     "ER": {"preset": "mnist-er-500"},
@@ -21,8 +20,8 @@ def two_steps(options, device):
     settings = resolve(options | {"dataset": "fashion-sample"})  # of MNIST's shape
     dataset = sources.load(settings.config)
     tasks = split(dataset, settings.config, device)
-    run = Experiment.start(settings, tasks, None)
-    train_task(run.stepper, tasks[0], settings.config, run.order, Observer())
+    run = Trainer.start(settings, tasks, None)
+    run.train_task(tasks[0])
     run.stepper.begin_task(tasks[1])
     run.stepper.optimizer.param_groups[0]["lr"] = 1e-6  # so that the batch stays new
     batch = next(tasks[1].train.batches(10, torch.Generator()))

@@ -17,13 +17,13 @@ from bench.accuracy.study import print_head, print_row
 from bench.runs.shares import Clock
 from cltrain.models.network import Network
 from cltrain.training.objective import Objective
-from cltrain.training.watch import Watch
+from cltrain.training.trainer import Trainer
 
 # Tasks and classes: those of a small run, and of one with ten times as many.
 SIZES = {"tasks": [(20, 40), (200, 400)], "classes": [(2, 1000), (2, 10_000)]}
 PARTS: dict[str, list[tuple[Any, str]]] = {
     "Passes": [(Objective, "loss"), (torch.Tensor, "backward"), (Network, "__call__")],
-    "Files": [(Watch, "save"), (Watch, "finish")],
+    "Files": [(Trainer, "_save"), (Trainer, "_write_checkpoint"), (Trainer, "_publish")],
     "The rest": [],
 }
 

@@ -15,15 +15,15 @@ import cltrain
 from bench.accuracy.study import print_head, print_row
 from bench.runs.protocol import made_up
 from cltrain.models.network import Network
-from cltrain.training import task_loop
 from cltrain.training.objective import Objective
 from cltrain.training.optimizers import PlainSGD
 from cltrain.training.stepper import Stepper
+from cltrain.training.trainer import Trainer
 
 # A call's time, less that of the listed calls within it, counts for its part.
 PARTS: dict[str, list[tuple[Any, str]]] = {
     "Model": [(Network, "__call__"), (torch.Tensor, "backward")],
-    "Data": [(task_loop._Epochs, "run"), (Objective, "draw"), (ck.nn.ReplayBuffer, "add")],
+    "Data": [(Trainer, "_train_epochs"), (Objective, "draw"), (ck.nn.ReplayBuffer, "add")],
     "Method": [(Stepper, "device_step"), (Stepper, "backward"), (ck.optim.Refresh, "_refresh")],
     "Optimizer": [(PlainSGD, "step")],
 }
@@ -70,7 +70,7 @@ def measure(model: str, shape: tuple[int, ...], refresh: str, steps: int) -> dic
     with contextlib.ExitStack() as stack:
         for part, calls in PARTS.items():
             for owner, name in calls:
-                timed = clock.timed(part, getattr(owner, name), owner is task_loop._Epochs)
+                timed = clock.timed(part, getattr(owner, name), owner is Trainer)
                 stack.enter_context(mock.patch.object(owner, name, timed))
         cltrain.run(model=model, dataset=made_up(2048, shape, 10), device="cpu", **options)  # type: ignore[arg-type]
     return clock.last_task

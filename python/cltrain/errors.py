@@ -59,6 +59,8 @@ def check_known(what: str, name: object, known: Collection[str]) -> None:
 def _unknown(what: str, name: object, known: Collection[str]) -> str:
     close = difflib.get_close_matches(str(name).lower(), list(known), n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
-    listed = ", ".join(list(known)[:100]) + ", and more" * (len(known) > 100)
+    listed = ", ".join(list(known)[:100])
+    if len(known) > 100:
+        listed += ", and more"
     choices = f"The choices are {listed}." if known else "There are none."
     return f"unknown {what} {name!r}.{hint} {choices}"

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +22,7 @@ from cltrain.data.read import sources
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.distributed import Ranks
-from cltrain.errors import InputError, Notice, notify
+from cltrain.errors import InputError, notify
 from cltrain.methods.shared.frozen import FrozenFeatures
 from cltrain.methods.unified import Term
 from cltrain.models import padding
@@ -32,16 +31,14 @@ from cltrain.options.defaults import PHOTO_MODEL
 from cltrain.options.settings import Settings, with_preset
 from cltrain.progress import display, loggers
 from cltrain.store import checkpoint, folder
-from cltrain.store.checkpoint import Checkpoint
+from cltrain.store.checkpoint import Checkpoint, Origin
 from cltrain.store.folder import FolderLock
-from cltrain.strategy import suiting
-from cltrain.strategy.resolving import group_of, why_no_relearning
+from cltrain.strategy.resolving import group_of, resolve_for_data, why_no_relearning
 from cltrain.training import devices, resuming
 from cltrain.training.gpu import kernel_check
 from cltrain.training.learner import Learner
 from cltrain.training.record import Record
-from cltrain.training.trainer import Experiment, plan_of
-from cltrain.training.watch import Watch
+from cltrain.training.trainer import Trainer, plan_of
 
 AnyPath = str | os.PathLike[str]
 _LESS_DATA = "Give --stream, or lower --train-per-class or --image-size"
@@ -103,8 +100,8 @@ def run(
     groups |= {group_of(plugin): given for plugin, given in (add_options or {}).items()}
     for group, given in groups.items():
         options |= {f"{group}.{name}": value for name, value in (given or {}).items()}
-    folders = (None if path is None else Path(path).expanduser() for path in (out, continue_from))
-    request = Request(options, next(folders), next(folders), overwrite, resume, module, data, terms)
+    target, source = (None if p is None else Path(p).expanduser() for p in (out, continue_from))
+    request = Request(options, target, source, overwrite, resume, module, data, terms)
     return execute(request, progress=progress)
 
 
@@ -123,14 +120,12 @@ class Request:
     terms: Sequence[Term] = ()
     lock: FolderLock | None = None
     """The lock of `out`, if the caller holds it already."""
+    owns_process: bool = False
+    """Whether the run may tune the process, which only the command and its workers allow."""
 
 
 def execute(
-    request: Request,
-    *,
-    progress: bool,
-    on_start: Callable[[], None] = lambda: None,
-    watching: Callable[..., Watch] = Watch,
+    request: Request, *, progress: bool, on_start: Callable[[Trainer], None] = lambda _: None
 ) -> dict[str, Any]:
     """Carries out a request. `on_start` is called once its input has been found good."""
     with contextlib.ExitStack() as stack:
@@ -143,17 +138,17 @@ def execute(
             # A checkpoint is read under the lock. A new folder is made once the input is good.
             if folder.checkpoint_in(lock.folder) and _is_first_rank():
                 lock.take()
-        return _execute(request, progress, on_start, watching)
+        return _execute(request, progress, on_start)
 
 
 def _execute(
-    request: Request, progress: bool, on_start: Callable[[], None], watching: Callable[..., Watch]
+    request: Request, progress: bool, on_start: Callable[[Trainer], None]
 ) -> dict[str, Any]:
     out, resumes = request.out, _has_checkpoint(request)
     source = out if resumes else request.continue_from
     stored = None if source is None else checkpoint.read(source)
     if stored is None:
-        settings = suiting.resolve(request.options, request.terms, request.data)
+        settings = resolve_for_data(request.options, request.terms, request.data)
     else:
         settings = _going_on(request, stored, new_tasks=not resumes)
     device = devices.pick(settings.config.device)
@@ -169,20 +164,19 @@ def _execute(
         torch.manual_seed(settings.config.seed)
         with needing_memory("the data", _LESS_DATA):
             if stored is None:
-                experiment = _new(request, settings, device, ranks)
+                trainer = _new(request, settings, device, ranks)
             else:
                 restored = _resumed if resumes else _continued
-                experiment = restored(request, settings, device, ranks, stored)
-        experiment.record.note_failures(
-            line for lines in ranks.gathered(failures) for line in lines
-        )
+                trainer = restored(request, settings, device, ranks, stored)
+        trainer.owns_process = request.owns_process
+        trainer.record.note_failures(line for lines in ranks.gathered(failures) for line in lines)
         if ranks.writes:
             if out is not None and request.lock is not None:
                 request.lock.take()
                 folder.claim(out, overwrite=request.overwrite, resumes=resumes)
-                checkpoint.note_if_unloadable(experiment.learner.model.state_dict(), "model")
-            on_start()
-        return experiment.train(out, progress, watching)
+                checkpoint.note_if_unloadable(trainer.learner.model.state_dict(), "model")
+            on_start(trainer)
+        return trainer.train(out, progress)
 
 
 def _is_first_rank() -> bool:
@@ -224,35 +218,18 @@ def _going_on(request: Request, stored: Checkpoint, *, new_tasks: bool) -> Setti
     last, given = stored["stages"][-1]["options"], with_preset(request.options)
     place = {name: last[name] for name in ("dataset", "data_dir") if name not in given}
     if not given.keys() & {"dataset", "label_column"}:
-        place["label_column"] = last.get("label_column")
+        place["label_column"] = last["label_column"]
     config = dataclasses.replace(settings.config, **place)
     if config.dataset == stages.FROM_PYTHON and request.data is None:
         raise InputError(
             "the run's data came from Python: give it again, to cltrain.run(dataset=...)"
         )
-    return with_model(dataclasses.replace(settings, config=config), stored, request.model)
+    return resuming.with_model(dataclasses.replace(settings, config=config), stored, request.model)
 
 
-def with_model(settings: Settings, stored: Checkpoint, model: nn.Module | None) -> Settings:
-    """The settings, with all that is needed to build the stored model again."""
-    config, described = settings.config, stored.get("model_description")
-    if config.model.startswith("<") and model is None:
-        raise InputError(
-            f"the run's model came from Python: pass a new {config.model[1:-1]} as model="
-        )
-    if model is None and not Path(config.model).expanduser().is_dir():
-        config = dataclasses.replace(config, model=stored["model_source"])
-    if "model_description" not in stored and (
-        described := models.describe(config, model, may_guess=True)
-    ):
-        # An older checkpoint needs the model's folder or the hub, but knows its own size.
-        size = stored["options"]["resolved"]["image_size"]
-        described["images"] = (size, *described["images"][1:])
-    return dataclasses.replace(settings, config=config, described=described)
-
-
-def _new(request: Request, settings: Settings, device: torch.device, ranks: Ranks) -> Experiment:
-    asked, given = with_preset(request.options), "tasks" in with_preset(request.options)
+def _new(request: Request, settings: Settings, device: torch.device, ranks: Ranks) -> Trainer:
+    asked = with_preset(request.options)
+    given = "tasks" in asked
     if settings.config.model == PHOTO_MODEL and "model" not in asked:
         notify(f"these images get the pretrained model {PHOTO_MODEL}: --model names another")
     described = models.describe(settings.config, request.model)
@@ -279,15 +256,14 @@ def _new(request: Request, settings: Settings, device: torch.device, ranks: Rank
         counts = sizes if dataset.tasks and sizes[1:] and not dataset.names_recur else (len(sizes),)
         decided = dataclasses.replace(settings, config=dataclasses.replace(config, tasks=counts))
     torch.manual_seed(config.seed)  # a Dataset may have drawn from it
-    experiment = Experiment.start(decided, tasks, request.model, ranks)
+    trainer = Trainer.start(decided, tasks, request.model, ranks)
     in_folder = config.model not in models.BUILT_IN and Path(config.model).expanduser().is_dir()
-    experiment.origin = {
-        "options": resuming.stored_options(decided, experiment.settings),
-        "model_source": stages.findable(config.model) if in_folder else config.model,
-        "model_description": described,
-        "stages": loaded,
-    }
-    return experiment
+    trainer.origin = Origin(
+        options=resuming.stored_options(decided, trainer.settings),
+        model_source=stages.findable(config.model) if in_folder else config.model,
+        stages=loaded,
+    )
+    return trainer
 
 
 def _are_nearly_black(samples: Samples) -> bool:
@@ -306,7 +282,7 @@ def _check_relearning(settings: Settings, tasks: Sequence[Task]) -> None:
 
 def _resumed(
     request: Request, settings: Settings, device: torch.device, ranks: Ranks, stored: Checkpoint
-) -> Experiment:
+) -> Trainer:
     record, dataset = _record_and_data(request, settings, stored)
     wanted = stages.moved(stored["stages"], dataset, settings.config)
     loaded, tasks = stages.load(wanted, dataset, settings.config, device)
@@ -314,14 +290,13 @@ def _resumed(
     state = checkpoint.on_device(stored["learner"], device)
     learner = Learner.restore(settings, state, request.model, ranks)
     if (before := len(stored["position"]["generators"])) != ranks.count:
-        message = f"the run began on {before} ranks: on {ranks.count}, its rounding will differ"
-        warnings.warn(message, Notice, stacklevel=2)
-    return _placed(Experiment(learner, tasks, record), stored | {"stages": loaded})
+        notify(f"the run began on {before} ranks: on {ranks.count}, its rounding will differ")
+    return _restored(Trainer(learner, tasks, record), stored, loaded)
 
 
 def _continued(
     request: Request, settings: Settings, device: torch.device, ranks: Ranks, stored: Checkpoint
-) -> Experiment:
+) -> Trainer:
     record, dataset = _record_and_data(request, settings, stored)
     config, given = settings.config, "tasks" in with_preset(request.options)
     review = corrections.review(stored["stages"], record.class_names, dataset, config)
@@ -329,7 +304,7 @@ def _continued(
     if wanted is None:
         loaded, tasks = relearned_tasks(review, device, tasks_given=given)
         notify(f"{review.changes or 'a class has another name'}, so all classes are learned again")
-        added, record, stored = tasks, Record([]), stored | {"calibration": None}
+        added, record, stored["calibration"] = tasks, Record([]), None
     else:
         loaded, tasks = stages.load(wanted, dataset, config, device, forgiving=True)
         added = tasks[-len(loaded[-1]["plan"]) :]
@@ -337,7 +312,7 @@ def _continued(
         if len(loaded) < len(wanted):  # Some data is gone.
             record = Record(record.classes, class_names=record.class_names)
     _check_relearning(settings, added)
-    if config.method == "joint" and tasks[0].index:
+    if getattr(settings.strategy, "name", None) == "joint" and tasks[0].index:
         raise InputError("joint trains on the data of all tasks, and some is not at hand")
     record.add_tasks(added)
     record.ahead, record.continues = {}, str(request.continue_from)
@@ -347,9 +322,8 @@ def _continued(
         learner.start_over(plan_of(added))
     else:
         learner.extend(plan_of(added, learner.plans[-1]))
-    options = resuming.stored_options(settings, learner.settings)
-    now = stored | {"options": options, "stages": loaded}
-    return _placed(Experiment(learner, tasks, record), now)
+    stored["options"] = resuming.stored_options(settings, learner.settings)
+    return _restored(Trainer(learner, tasks, record), stored, loaded)
 
 
 def _with_what_is_new(
@@ -384,16 +358,14 @@ def _with_what_is_new(
 def _record_and_data(
     request: Request, settings: Settings, stored: Checkpoint
 ) -> tuple[Record, Dataset]:
-    record = Record(**stored["record"])
-    del record.class_names[sum(stored["learner"]["plans"][-1][0]) :]
     like = Form.restored(stored["learner"]["example"], stored["stages"][-1])
-    return record, sources.load(settings.config, request.data, like)
+    return Record(**stored["record"]), sources.load(settings.config, request.data, like)
 
 
-def _placed(experiment: Experiment, stored: Checkpoint) -> Experiment:
-    """The experiment, where the checkpoint left off."""
-    kept = "options", "model_source", "stages", "calibration"
-    experiment.origin = {key: stored.get(key) for key in kept}
-    experiment.origin["model_description"] = experiment.settings.described
-    experiment.go_to(stored["position"])
-    return experiment
+def _restored(trainer: Trainer, stored: Checkpoint, loaded: list[stages.Stage]) -> Trainer:
+    """The trainer, where the checkpoint left off."""
+    options, source = stored["options"], stored["model_source"]
+    trainer.origin = Origin(options=options, model_source=source, stages=loaded)
+    trainer.calibration = stored["calibration"]
+    trainer.restore(stored["position"])
+    return trainer

@@ -8,8 +8,7 @@ from cltrain.data.dataset import Dataset
 from cltrain.data.tasks import split
 from cltrain.strategy import registry
 from cltrain.strategy.resolving import resolve
-from cltrain.training.task_loop import Observer, train_task
-from cltrain.training.trainer import Experiment
+from cltrain.training.trainer import Trainer
 
 METHODS, PLUGINS = (
     {name: registry.find(name, role)[1] for name in registry.built_in(role)}
@@ -77,7 +76,7 @@ def experiment(arrays, module=None, /, ranks=None, **options):
     dataset = Dataset.from_arrays(arrays)
     tasks = split(dataset, settings.config, torch.device("cpu"))
     torch.manual_seed(settings.config.seed)
-    return Experiment.start(settings, tasks, module, ranks)
+    return Trainer.start(settings, tasks, module, ranks)
 
 
 def trained(arrays, **options):
@@ -89,7 +88,7 @@ def trained(arrays, **options):
 def learn(run, count):
     """Trains the first tasks, without scoring them."""
     for task in run.tasks[:count]:
-        train_task(run.stepper, task, run.settings.config, run.order, Observer())
+        run.train_task(task)
 
 
 def in_second_task(arrays, **options):

@@ -21,7 +21,7 @@ from cltrain.strategy.step import Step
 from cltrain.training import lifecycle
 from cltrain.training.gpu import graphs
 from cltrain.training.objective import Loss
-from cltrain.training.trainer import Experiment
+from cltrain.training.trainer import Trainer
 
 _LIBRARIES = "torch", "clkernels", "cltrain", "contextlib"
 _READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__"}
@@ -135,7 +135,7 @@ class _Ops(torch_private.dispatch_mode_class()):  # type: ignore[misc]
 class _Probe:
     """Takes the place of a stepper's `device_step`, and traces all of it but the optimizer."""
 
-    def __init__(self, experiment: Experiment) -> None:
+    def __init__(self, experiment: Trainer) -> None:
         self.stepper, self.strategy = experiment.stepper, experiment.strategy
         self.untraced_step = self.stepper.device_step
         self.counts: collections.Counter[Hashable] = collections.Counter()

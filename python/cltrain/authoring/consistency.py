@@ -3,7 +3,6 @@
 import contextlib
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,11 +15,10 @@ from cltrain.strategy.step import Step
 from cltrain.training import lifecycle
 from cltrain.training.objective import Loss
 from cltrain.training.stepper import Stepper
-from cltrain.training.trainer import Experiment
-from cltrain.training.watch import Watch
+from cltrain.training.trainer import Stopped, Trainer
 
 
-def check_predictions(experiment: Experiment) -> Finding:
+def check_predictions(experiment: Trainer) -> Finding:
     """Predicts each test sample alone, beside its own task's samples, and beside all."""
     strategy, tests = experiment.strategy, [task.test for task in experiment.tasks]
     every, fault = Samples.joined(tests), None
@@ -55,7 +53,7 @@ def check_repeating(trial: Trial) -> Finding:
     """Differentiates every step of a run twice more, at the same weights."""
     faults: list[str] = []
 
-    def probe(experiment: Experiment) -> None:
+    def probe(experiment: Trainer) -> None:
         stepper, descend = experiment.stepper, experiment.stepper.descend
 
         def repeated(step: Step) -> Loss:
@@ -105,35 +103,23 @@ def _loss_and_gradients(stepper: Stepper, step: Step) -> list[Tensor]:
 _STEPS_BEFORE_STOP = 8
 
 
-class _Stopped(Exception):
-    """The run has written its checkpoint, and stops as it would on a signal."""
+def _stop_soon(run: Trainer) -> None:
+    """Has a run stop once within each task, and once after it."""
+    first_step, learned, within = run.stepper.steps, len(run.learned), run.steps_in_task is None
+
+    def stop_requested() -> bool:
+        steps = run.stepper.steps - first_step
+        return len(run.learned) > learned or (within and steps >= _STEPS_BEFORE_STOP)
+
+    run.stop_requested = stop_requested  # type: ignore[method-assign]
 
 
-class _Stopping(Watch):
-    """Stops a run once within each task, and once after it."""
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.first_step = self.run.learner.stepper.steps
-        self.stops_within, self.has_scored = self.run.steps_in_task is None, False
-
-    def scored(self) -> None:
-        self.has_scored = True
-
-    def stop_requested(self) -> bool:
-        steps = self.run.learner.stepper.steps - self.first_step
-        return self.has_scored or (self.stops_within and steps >= _STEPS_BEFORE_STOP)
-
-    def stop(self) -> None:
-        raise _Stopped
-
-
-def check_resuming(trial: Trial, unbroken: Experiment) -> Finding:
+def check_resuming(trial: Trial, unbroken: Trainer) -> Finding:
     """Compares the weights, accuracies and predictions of the two runs, bit for bit."""
     return Finding("Does a resumed run equal an unbroken one?", _resuming_fault(trial, unbroken))
 
 
-def _resuming_fault(trial: Trial, unbroken: Experiment) -> str | None:
+def _resuming_fault(trial: Trial, unbroken: Trainer) -> str | None:
     if kinds := checkpoint.unloadable_kinds(lifecycle.state_of(unbroken.strategy)):
         return (
             f"`state_dict` holds {', '.join(kinds)}, which a checkpoint cannot load without "
@@ -159,29 +145,33 @@ def _resuming_fault(trial: Trial, unbroken: Experiment) -> str | None:
     )
 
 
-def _stopped_and_resumed(trial: Trial) -> tuple[Experiment, list[str]]:
+def _stopped_and_resumed(trial: Trial) -> tuple[Trainer, list[str]]:
     """The run as loaded from its last checkpoint, and the attributes that some resumption lost."""
-    runs: list[Experiment] = []
+    runs: list[Trainer] = []
     lost: dict[str, None] = {}
 
-    def compare(experiment: Experiment) -> None:
+    def compare(experiment: Trainer) -> None:
         if runs:
             saved, loaded = (snapshot(run.strategy) for run in (runs.pop(), experiment))
             lost.update(dict.fromkeys(changed(saved, loaded)))
         runs.append(experiment)
 
+    def compare_and_stop(experiment: Trainer) -> None:
+        compare(experiment)
+        _stop_soon(experiment)
+
     with tempfile.TemporaryDirectory() as folder:
         while True:
-            with contextlib.suppress(_Stopped):
-                trial.run(compare, Path(folder), _Stopping)
+            with contextlib.suppress(Stopped):
+                trial.run(compare_and_stop, Path(folder))
                 return trial.run(compare, Path(folder)), list(lost)
 
 
-def _end_alike(first: Experiment, second: Experiment) -> bool:
+def _end_alike(first: Trainer, second: Trainer) -> bool:
     same_bits = all(map(torch.equal, _end(first), _end(second)))
     return same_bits and first.record.accuracy == second.record.accuracy
 
 
-def _end(run: Experiment) -> list[Tensor]:
+def _end(run: Trainer) -> list[Tensor]:
     answers = predicted(run.strategy, [task.test for task in run.tasks], 64)
     return [tensor.nan_to_num() for tensor in (*run.stepper.parameters(), *answers)]

@@ -17,8 +17,7 @@ from cltrain.errors import NearChance
 from cltrain.options.settings import with_preset
 from cltrain.strategy.base import Strategy, is_built_in
 from cltrain.strategy.resolving import resolve
-from cltrain.training.trainer import Experiment
-from cltrain.training.watch import Watch
+from cltrain.training.trainer import Trainer
 
 # Three tasks, so that one has both a past and a future, of ten steps or more in two epochs.
 _SMALL = {
@@ -62,22 +61,20 @@ class Trial:
 
     def run(
         self,
-        on_start: Callable[[Experiment], None] = lambda _: None,
+        on_start: Callable[[Trainer], None] = lambda _: None,
         out: Path | None = None,
-        watching: type[Watch] = Watch,
-    ) -> Experiment:
+    ) -> Trainer:
         """Trains, or goes on from a checkpoint in `out`. `on_start` may plant probes in the run."""
         started = []
 
-        def watch(experiment: Experiment, *others: Any) -> Watch:
+        def begin(experiment: Trainer) -> None:
             started.append(experiment)
             on_start(experiment)
-            return watching(experiment, *others)
 
         request = runner.Request(self.options, out, resume=out is not None)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", NearChance)
-            runner.execute(request, progress=False, watching=watch)
+            runner.execute(request, progress=False, on_start=begin)
         return started[0]
 
 

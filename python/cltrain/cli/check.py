@@ -1,33 +1,45 @@
 """`clkernels check`: every fused kernel against the reference, or a method of the user's own."""
 
+import argparse
 from typing import Any
 
-import torch
 from rich.table import Table
 
-import clkernels as ck
-from cltrain.authoring import capturable, consistency
-from cltrain.authoring.trial import Trial
+from cltrain.cli.run import accept_options
 from cltrain.errors import InputError
 from cltrain.options.fields import flag
 from cltrain.progress import display
-from cltrain.training import devices
 
-_DTYPES = torch.float32, torch.bfloat16, torch.float16
+
+def add_flags(parser: argparse.ArgumentParser, words: list[str]) -> None:
+    parser.epilog = "With --method or --add, it also takes the options of `clkernels run`."
+    parser.add_argument(
+        "--device", metavar="X", help="For kernels. Default: the CPU and every GPU."
+    )
+    strict = "Also fail if a kernel is skipped, or a method's step cannot be captured."
+    parser.add_argument("--strict", action="store_true", help=strict)
+    parser.add_argument("--method", metavar="X", help="Check this method, as in my_file:MyClass.")
+    parser.add_argument("--add", metavar="X", help="Check these plug-ins, by default on finetune.")
+    if not {"-h", "--help"} & set(words):
+        accept_options(parser, words, taken=("device", "method", "add"))
 
 
 def main(device: str | None = None, strict: bool = False, **options: Any) -> int:
     """Returns 1 if a check has failed."""
     if not options.keys() & {"method", "add"}:
-        for name in options:
-            raise InputError(f"{flag(name)} has no effect without --method or --add")
+        if options:
+            raise InputError(f"{flag(next(iter(options)))} has no effect without --method or --add")
         return _check_kernels(device, strict)
     if device not in (None, "cpu"):
         raise InputError("a method is checked on the CPU, where runs repeat exactly: omit --device")
-    return _check_method(Trial.of(options), strict)
+    return _check_method(options, strict)
 
 
-def _check_method(trial: Trial, strict: bool) -> int:
+def _check_method(options: dict[str, Any], strict: bool) -> int:
+    from cltrain.authoring import capturable, consistency
+    from cltrain.authoring.trial import Trial
+
+    trial = Trial.of(options)
     console, unbroken = display.console(), trial.run()
     findings = [
         consistency.check_repeating(trial),
@@ -42,10 +54,16 @@ def _check_method(trial: Trial, strict: bool) -> int:
 
 
 def _check_kernels(device: str | None, strict: bool) -> int:
+    import torch
+
+    import clkernels as ck
+    from cltrain.training import devices
+
+    dtypes = torch.float32, torch.bfloat16, torch.float16
     table = Table("op", "device", "backend", "dtype", "error", "verdict", box=display.BOX)
     checks = []
     for place in devices.available() if device is None else [devices.pick(device)]:
-        for check in ck.check_kernels(place, dtypes=_DTYPES, replace=False):
+        for check in ck.check_kernels(place, dtypes=dtypes, replace=False):
             error = "" if check.error is None else f"{check.error:.1e}"
             dtype = str(check.dtype).removeprefix("torch.")
             table.add_row(check.op, str(place), check.backend, dtype, error, check.verdict)

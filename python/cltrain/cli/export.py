@@ -1,19 +1,31 @@
 """`clkernels export`."""
 
+import argparse
 from pathlib import Path
 
-from cltrain.deploy import exporting, trained
 from cltrain.progress import display
+
+
+def add_flags(parser: argparse.ArgumentParser, _words: list[str]) -> None:
+    parser.add_argument("folder", metavar="DIR", help="The run's --out, or a checkpoint file.")
+    parser.add_argument("file", metavar="FILE", help="Its ending chooses the format.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace FILE.")
+    parser.add_argument("--confidence", action="store_true", help="Also return the confidence.")
+    parser.add_argument("--method", metavar="X", help="Where the run's own method lies now.")
+    parser.add_argument("--add", metavar="X", help="Where the run's own plug-ins lie now.")
 
 
 def main(
     folder: str, file: str, overwrite: bool = False, confidence: bool = False, **classes: str | None
 ) -> int:
     """Writes a run's classifier, and says what it takes."""
+    from cltrain.deploy import trained
+    from cltrain.deploy.classifier import check_export_target, export
+
     target = Path(file).expanduser()
-    exporting.check_target(target, overwrite=overwrite)
+    check_export_target(target, overwrite=overwrite)
     classifier = trained.load(folder, device="cpu", **classes).classifier  # type: ignore[arg-type]
-    exporting.write(classifier, target, confidence=confidence)
+    export(classifier, target, confidence=confidence)
     example = classifier.example()
     shape = ", ".join(map(str, example.shape[1:]))
     more = " and the confidence [N]" if confidence else ""

@@ -1,17 +1,24 @@
 """`clkernels info`."""
 
+import argparse
 import platform
 
-import torch
 from rich.table import Column, Table
 
-import clkernels as ck
 from cltrain.progress import display
-from cltrain.training import devices
+
+
+def add_flags(_parser: argparse.ArgumentParser, _words: list[str]) -> None:
+    """It has none."""
 
 
 def main() -> int:
     """Prints the versions, and the backend of each op on each device."""
+    import torch
+
+    import clkernels as ck
+    from cltrain.training import devices
+
     console = display.console()
     python = platform.python_version()
     console.print(f"clkernels {ck.__version__}, torch {torch.__version__}, Python {python}")

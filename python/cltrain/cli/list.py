@@ -1,5 +1,6 @@
 """`clkernels list`. It loads no torch."""
 
+import argparse
 from collections.abc import Sequence
 
 from rich.table import Column, Table
@@ -7,6 +8,10 @@ from rich.table import Column, Table
 from cltrain.options.presets import DATASETS, PRESETS
 from cltrain.progress import display
 from cltrain.strategy import registry
+
+
+def add_flags(parser: argparse.ArgumentParser, _words: list[str]) -> None:
+    parser.add_argument("what", nargs="?", default=None, choices=["methods", "datasets", "presets"])
 
 
 def _preset(name: str) -> tuple[str, ...]:

@@ -1,16 +1,14 @@
 """`clkernels predict`: a line for each sample, with a tab between its name and its class."""
 
+import argparse
 import csv
 import itertools
 import sys
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cltrain.data.read import folders, unlabelled
-from cltrain.deploy import trained
-from cltrain.errors import InputError, Notice
+from cltrain.errors import InputError, notify
 from cltrain.options import fields
 from cltrain.options.fields import Count
 from cltrain.options.run import Unit
@@ -25,26 +23,42 @@ class _Options:
     min_probability: Unit | None = None
 
 
-def main(
-    folder: str,
-    files: list[str],
-    device: str = "auto",
-    top_k: str | None = None,
-    min_confidence: str | None = None,
-    min_probability: str | None = None,
-    **classes: str | None,
-) -> int:
+def add_flags(parser: argparse.ArgumentParser, _words: list[str]) -> None:
+    parser.add_argument("folder", metavar="DIR", help="The run's --out, or a checkpoint file.")
+    parser.add_argument("files", nargs="+", metavar="FILE", help="Images, folders, .npy or .npz.")
+    parser.add_argument("--device", metavar="X", help="Default: a GPU, if any.")
+    parser.add_argument("--top-k", metavar="K", help="Show K classes, with their probabilities.")
+    parser.add_argument(
+        "--min-confidence",
+        metavar="P",
+        help='Answer "unknown" far from the known classes: try 0.8.',
+    )
+    parser.add_argument(
+        "--min-probability", metavar="P", help='Answer "unknown" below this probability.'
+    )
+    parser.add_argument("--method", metavar="X", help="Where the run's own method lies now.")
+    parser.add_argument("--add", metavar="X", help="Where the run's own plug-ins lie now.")
+
+
+def main(folder: str, files: list[str], **flags: Any) -> int:
     """Classifies the samples of each file with a trained run."""
-    least = {"min_confidence": min_confidence, "min_probability": min_probability}
-    options = fields.build(_Options, {"top_k": top_k} | least)
-    run = trained.load(folder, device=device, **classes)  # type: ignore[arg-type]
+    from cltrain.data.read import folders, unlabelled
+    from cltrain.deploy import trained
+
+    own = {name: flags.pop(name) for name in vars(_Options()) if name in flags}
+    options, run = fields.build(_Options, own), trained.load(folder, **flags)
     if (options.min_confidence or options.min_probability) and _UNKNOWN in run.class_names:
-        warnings.warn(f"one of the run's classes is called {_UNKNOWN} too", Notice, stacklevel=2)
+        notify(f"one of the run's classes is called {_UNKNOWN} too")
     lines = csv.writer(sys.stdout, delimiter="\t", lineterminator="\n")
     paths = [Path(file).expanduser() for file in files]
-    for arrays, group in itertools.groupby(paths, _holds_arrays):
+    is_array = {path: path.suffix.lower() in unlabelled.ARRAY_SUFFIXES for path in paths}
+    for arrays, group in itertools.groupby(paths, is_array.get):
         if not arrays:
-            names = [name for path in group for name in _images(path)]
+            names: list[str] = []
+            for path in group:
+                if not (found := folders.images_in(path) if path.is_dir() else [str(path)]):
+                    raise InputError(f"{path} holds no images")
+                names += found
             for name, answer in zip(names, _answers(run, names, options), strict=True):
                 lines.writerow([folders.as_label(name), *answer])
             continue
@@ -58,7 +72,7 @@ def main(
     return 0
 
 
-def _answers(run: trained.Trained, inputs: Any, options: _Options) -> list[list[str]]:
+def _answers(run: Any, inputs: Any, options: _Options) -> list[list[str]]:
     """For each sample its class, or with --top-k, the best classes, each with its probability."""
     if options == _Options():
         return [[name] for name in run.predict(inputs)]
@@ -79,13 +93,3 @@ def _answers(run: trained.Trained, inputs: Any, options: _Options) -> list[list[
             pairs = zip(names, (f"{p:.4f}" for p in probabilities), strict=True)
             answers.append(list(itertools.chain(*pairs)))
     return answers
-
-
-def _holds_arrays(path: Path) -> bool:
-    return path.suffix.lower() in unlabelled.ARRAY_SUFFIXES
-
-
-def _images(path: Path) -> list[str]:
-    if not (found := folders.images_in(path) if path.is_dir() else [str(path)]):
-        raise InputError(f"{path} holds no images")
-    return found

@@ -8,12 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cltrain import runner
 from cltrain.data.convert.sample_format import Form
 from cltrain.data.memory_limits import needing_memory
 from cltrain.data.read import unlabelled
-from cltrain.deploy import exporting
-from cltrain.deploy.classifier import Classifier
+from cltrain.deploy.classifier import Classifier, check_export_target, export
 from cltrain.distributed import Ranks
 from cltrain.errors import InputError
 from cltrain.models.network import Outputs
@@ -22,7 +20,6 @@ from cltrain.store import checkpoint
 from cltrain.strategy.base import predictions
 from cltrain.training import devices, resuming
 from cltrain.training.learner import Learner
-from cltrain.training.record import Record
 
 
 class Trained:
@@ -52,17 +49,17 @@ class Trained:
     def _restore(self) -> None:
         stored, device = checkpoint.read(self._path), devices.pick(self._device)
         settings = resuming.settings_from(stored["options"], self._classes, None)
-        settings = runner.with_model(settings, stored, self._module)
+        settings = resuming.with_model(settings, stored, self._module)
         with devices.forked_random_state(device):
             state = checkpoint.on_device(stored["learner"], device)
             self._learner = Learner.restore(settings, state, self._module, Ranks())
         strategy = self._learner.strategy
         if not strategy.tasks_done:
             raise InputError(f"{self._path} has not finished a task yet: --resume it")
-        self.class_names = Record(**stored["record"]).class_names[: strategy.past_classes]
+        self.class_names = stored["record"]["class_names"][: strategy.past_classes]
         self.model, self.results = self._learner.model.eval(), stored["results"]
         self._form = Form.restored(self._learner.example, stored["stages"][-1])
-        calibration = stored.get("calibration") if self.results["status"] == "finished" else None
+        calibration = stored["calibration"] if self.results["status"] == "finished" else None
         self.classifier = Classifier(self._learner, self.class_names, self._form, calibration)
 
     def predict(self, inputs: Any, *, batch_size: int | None = None) -> list[str]:
@@ -105,8 +102,8 @@ class Trained:
     ) -> None:
         """Writes `classifier` as a .pt2 or .onnx file, as `clkernels export` does."""
         target = Path(file).expanduser()
-        exporting.check_target(target, overwrite=overwrite)
-        exporting.write(self.classifier, target, confidence=confidence)
+        check_export_target(target, overwrite=overwrite)
+        export(self.classifier, target, confidence=confidence)
 
     @torch.no_grad()
     def _by_batch(
@@ -127,6 +124,8 @@ class Trained:
 
     def learn(self, dataset: Any, *, out: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
         """Learns more data, as `cltrain.run(continue_from=...)` does, and becomes that run."""
+        from cltrain import runner  # Predicting needs none of it.
+
         if self._module is not None:
             options["model"] = self._module
         options.setdefault("device", self._device)

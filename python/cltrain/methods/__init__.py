@@ -1,6 +1,6 @@
 """The built-in methods and plug-ins, to subclass: `cltrain.methods.DERPlusPlus` and the others.
 
-Each is one file here. A class that has a `name` is found by the registry, and exported.
+Each is one file here, and one line in the table of `strategy/registry.py`.
 """
 
 import pkgutil

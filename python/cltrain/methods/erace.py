@@ -1,6 +1,6 @@
 """ER-ACE (Caccia et al., 2022)."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +9,6 @@ from torch import Tensor
 from cltrain.data.tasks import Task
 from cltrain.methods.shared import heads
 from cltrain.models.network import Outputs
-from cltrain.options.defaults import OFF_IN_OLDER_RUNS
 from cltrain.options.fields import Weight
 from cltrain.strategy import terms
 from cltrain.strategy.base import Strategy, StrategyContext
@@ -28,10 +27,11 @@ class ERACE(Strategy):
     class Options:
         cosine_scale: Weight = 10.0
         """The logits are this times the cosines with the head's rows. 0 keeps the model's own."""
-        from_start: bool = field(default=True, metadata=OFF_IN_OLDER_RUNS)
+        from_start: bool = True
         """Mask and replay in the first task too, as the authors do and Mammoth does not."""
 
     name = "erace"
+    scores_ahead = True
     stores = True
     ops = heads.OPS
 

@@ -1,7 +1,7 @@
 """Prototype-sample relation distillation (Asadi et al., 2023)."""
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
@@ -12,7 +12,6 @@ from cltrain.data.tasks import Task
 from cltrain.methods.shared import heads
 from cltrain.methods.shared.contrastive import Contrastive
 from cltrain.models.network import Network, Outputs
-from cltrain.options.defaults import OFF_IN_OLDER_RUNS
 from cltrain.options.fields import Positive, Weight
 from cltrain.strategy.terms import Batch, LossTerm, two_views
 
@@ -34,7 +33,7 @@ class PRD(Contrastive):
         """Weight of the distillation of the old prototypes' scores."""
         softmax_over: Literal["classes", "samples"] = "classes"
         """classes is each old task's, as in the authors' code. samples is as in the paper."""
-        end_at_means: bool = field(default=True, metadata=OFF_IN_OLDER_RUNS)
+        end_at_means: bool = True
         """After a task, set its prototypes to their classes' means, which the pull nears slowly."""
 
     name = "prd"

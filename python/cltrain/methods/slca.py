@@ -1,7 +1,7 @@
 """SLCA (Zhang et al., 2023)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,7 +13,6 @@ from cltrain.methods.shared import heads
 from cltrain.methods.shared.fitting import fit
 from cltrain.methods.shared.moments import ClassMoments
 from cltrain.models.network import Outputs
-from cltrain.options.defaults import OFF_IN_OLDER_RUNS
 from cltrain.options.fields import Positive, Size, Weight
 from cltrain.strategy.base import Strategy, StrategyContext
 from cltrain.strategy.step import Step
@@ -36,7 +35,7 @@ class SLCA(Strategy):
         """Passes over 256 draws of each class that refit the head."""
         align_lr: Positive = 0.01
         """The learning rate of that fit."""
-        freeze_old_rows: bool = field(default=True, metadata=OFF_IN_OLDER_RUNS)
+        freeze_old_rows: bool = True
         """Keep momentum and weight decay from moving the head's rows for earlier tasks."""
 
     name = "slca"

@@ -37,6 +37,7 @@ class VCL(Strategy):
         """Multiplies the log-variances' parameters, so that they can learn in a few epochs."""
 
     name = "vcl"
+    scores_ahead = True
     accepts = ("cpr",)
     defaults = {"optimizer": "adam", "lr": 1e-3}
 

@@ -1,12 +1,11 @@
 """Weight aligning (Zhao et al., 2020)."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
 from cltrain.data.tasks import Task
 from cltrain.methods.shared.exemplars import DistilsWithExemplars
-from cltrain.options.defaults import OFF_IN_OLDER_RUNS
 
 
 class WeightAligning(DistilsWithExemplars):
@@ -17,7 +16,7 @@ class WeightAligning(DistilsWithExemplars):
 
     @dataclass(frozen=True)
     class Options(DistilsWithExemplars.Options):
-        only_shrinks: bool = field(default=True, metadata=OFF_IN_OLDER_RUNS)
+        only_shrinks: bool = True
         """Leave new rows that are shorter than the old ones. Enlarging them adds to their bias."""
 
     name = "wa"

@@ -1,22 +1,36 @@
 """The defaults that follow a run's data and its model. No flag of speed or memory affects them."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal
 
 from cltrain.options import fields
+from cltrain.options.presets import PRESETS
 from cltrain.options.run import BUILT_IN_MODELS, Config
 
 METHOD = "ncm"
-VIT = "facebook/dinov2-small"
+VIT = PHOTO_MODEL = "facebook/dinov2-small"
 """The model for photos, and for a method that works only on a pretrained ViT."""
 BACKBONE_LR = 1e-5
 BACKBONE_VARIANCE = 1e-8
 REFRESH_TEMPERATURE = 1e-6
 # The built-in sample has 28 pixels a side. At the ViT's own 224, a CPU would take hours.
 _SAMPLE_SIDE = 56
-OFF_IN_OLDER_RUNS = {"off in older runs": True}
-"""The metadata of a method's switch that is on by default, and that a stored run may lack."""
+
+Kind = Literal["photos", "vectors"]
+"""The kinds of data that have defaults of their own."""
+
+# These would have no effect on a method that takes no steps and keeps no samples.
+_OF_TRAINING = frozenset(
+    "epochs steps lr backbone_lr lora optimizer schedule warmup milestones milestone_factor "  # noqa: SIM905
+    "first_epochs first_lr first_milestones first_weight_decay momentum nesterov weight_decay "
+    "clip_norm buffer_size buffer_per_class eval_every".split()
+)
+_SWITCHED_OFF = {"refresh": "none", "heads": Config.heads, "scenario": Config.scenario}
+
+
+def is_users_model(name: str) -> bool:
+    """Whether a run's model is a module that was passed from Python, or a `module:factory`."""
+    return name.startswith("<") or ":" in name
 
 
 def is_pretrained(options: Mapping[str, Any]) -> bool:
@@ -27,75 +41,6 @@ def is_pretrained(options: Mapping[str, Any]) -> bool:
         and not is_users_model(name)
         and options.get("weights") != "random"
     )
-
-
-def defaults(given: Mapping[str, Any], strategy: Any) -> dict[str, Any]:
-    """The defaults that depend on the other options."""
-    if _is_stored_run(given):
-        switches = (
-            f for f in dataclasses.fields(strategy.Options) if f.metadata == OFF_IN_OLDER_RUNS
-        )
-        return {f"method.{switch.name}": False for switch in switches}
-    values = {"model": strategy.defaults.get("model", Config.model)} | dict(given)
-    if not is_pretrained(values):
-        return {}
-    chosen = _protecting_weights(values, strategy) | _gentle_refresh(values, strategy)
-    if hasattr(strategy.Options, "backbone_variance"):  # VCL's usual noise drowns the weights.
-        chosen["method.backbone_variance"] = BACKBONE_VARIANCE
-    if "model" not in given and given.get("dataset", Config.dataset) == Config.dataset:
-        chosen["image_size"] = _SAMPLE_SIDE
-    return chosen
-
-
-def _is_stored_run(given: Mapping[str, Any]) -> bool:
-    """A stored run names every option of the run, and those that its method had."""
-    return vars(Config()).keys() <= given.keys() and any(k.startswith("method.") for k in given)
-
-
-def _gentle_refresh(given: Mapping[str, Any], strategy: Any) -> dict[str, Any]:
-    """The usual ascent and noise of refresh learning are as large as pretrained weights."""
-    is_off = str(given.get("refresh")).strip().lower() == "none"
-    if is_off or str(given.get("refresh.preset", "paper")).strip().lower() != "paper":
-        return {}
-    chosen = {"refresh.temperature": REFRESH_TEMPERATURE}
-    if not (strategy.own_head or given.get("lora") or _is_frozen(given)):
-        chosen["refresh.lr"] = given.get("backbone_lr") or given.get("lr") or BACKBONE_LR
-    return chosen
-
-
-def _is_frozen(given: Mapping[str, Any]) -> bool:
-    return fields.converted(Config, {"freeze": given.get("freeze", False)})["freeze"]
-
-
-def _protecting_weights(given: Mapping[str, Any], strategy: Any) -> dict[str, Any]:
-    """The defaults that protect pretrained weights. A run that names its --lr gets none."""
-    if "lr" in given or strategy.own_head:
-        return {}
-    chosen: dict[str, Any] = {}
-    if hasattr(strategy.Options, "train_first") and not given.keys() & {"epochs", "steps", "lora"}:
-        chosen["method.train_first"] = False
-    sets_own_rate = "backbone_lr" in strategy.defaults or given.get("method.adapter")
-    if not (sets_own_rate or given.get("lora") or _is_frozen(given)):
-        chosen["backbone_lr"] = BACKBONE_LR
-    return chosen
-
-
-def is_users_model(name: str) -> bool:
-    """Whether a run's model is a module that was passed from Python, or a `module:factory`."""
-    return name.startswith("<") or ":" in name
-
-
-Kind = Literal["photos", "vectors"]
-"""The kinds of data that have defaults of their own."""
-
-PHOTO_MODEL = VIT
-# These would have no effect on a method that takes no steps and keeps no samples.
-_OF_TRAINING = frozenset(
-    "epochs steps lr backbone_lr lora optimizer schedule warmup milestones milestone_factor "  # noqa: SIM905
-    "first_epochs first_lr first_milestones first_weight_decay momentum nesterov weight_decay "
-    "clip_norm buffer_size buffer_per_class eval_every".split()
-)
-_SWITCHED_OFF = {"refresh": "none", "heads": Config.heads, "scenario": Config.scenario}
 
 
 def asks_for_training(given: Mapping[str, Any]) -> bool:
@@ -127,3 +72,52 @@ def for_data(kind: Kind | None, given: Mapping[str, Any], method: Any) -> dict[s
     if kind == "vectors" and hasattr(method.Options, "train_first") and not trains:
         return {"model": "identity", "method.train_first": False}
     return {}
+
+
+def for_model(given: Mapping[str, Any], method: Any) -> dict[str, Any]:
+    """The given options, with the defaults that keep pretrained weights from harm."""
+    values = {"model": method.defaults.get("model", Config.model)} | dict(given)
+    if not is_pretrained(values):
+        return dict(given)
+    chosen = {} if method.own_head else _protecting_weights(values, method)
+    if hasattr(method.Options, "backbone_variance"):  # VCL's usual noise drowns the weights.
+        chosen["method.backbone_variance"] = BACKBONE_VARIANCE
+    if "model" not in given and given.get("dataset", Config.dataset) == Config.dataset:
+        chosen["image_size"] = _SAMPLE_SIDE
+    options = _gentle_refresh(chosen | values, method) | chosen | dict(given)
+    if _value(values, "backbone_lr") == _value(values, "lr") and "lr" in given:
+        options["backbone_lr"] = None  # One rate for all weights also suits a model with any head.
+    return options
+
+
+def _protecting_weights(given: Mapping[str, Any], method: Any) -> dict[str, Any]:
+    if is_pretrained(PRESETS.get(str(given.get("preset")), {})):
+        return {}  # The published recipe is one for pretrained weights.
+    chosen: dict[str, Any] = {}
+    asks_for_steps = given.keys() & {"epochs", "steps", "lora", "lr"}
+    if hasattr(method.Options, "train_first") and not asks_for_steps:
+        chosen["method.train_first"] = False
+    has_own_rate = "backbone_lr" in method.defaults or given.get("method.adapter")
+    if _trains_backbone(given) and not has_own_rate and _value(given, "lr") > BACKBONE_LR:
+        chosen["backbone_lr"] = BACKBONE_LR
+    return chosen
+
+
+def _gentle_refresh(given: Mapping[str, Any], method: Any) -> dict[str, Any]:
+    """The usual ascent and noise of refresh learning are as large as pretrained weights."""
+    is_off = str(given.get("refresh", "none")).strip().lower() == "none"
+    if is_off or str(given.get("refresh.preset", "paper")).strip().lower() != "paper":
+        return {}
+    chosen = {"refresh.temperature": REFRESH_TEMPERATURE}
+    if _trains_backbone(given) and not method.own_head:
+        chosen["refresh.lr"] = given.get("backbone_lr") or given.get("lr") or BACKBONE_LR
+    return chosen
+
+
+def _trains_backbone(given: Mapping[str, Any]) -> bool:
+    return not (given.get("lora") or _value(given, "freeze"))
+
+
+def _value(given: Mapping[str, Any], name: str) -> Any:
+    """An option of the run in its own type, since a flag's value is still text."""
+    return fields.converted(Config, {name: given.get(name, getattr(Config, name))})[name]

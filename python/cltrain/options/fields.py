@@ -45,8 +45,8 @@ def build(options: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
 def converted(options: type, values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """The values in the types of the dataclass's fields."""
     hints = _hints(options)
-    for name in values.keys() - hints.keys():
-        raise UnknownOption(prefix + name, [prefix + known for known in hints])
+    if unknown := values.keys() - hints.keys():
+        raise UnknownOption(prefix + min(unknown), [prefix + known for known in hints])
     return {
         name: _convert(flag(prefix + name), value, hints[name]) for name, value in values.items()
     }
@@ -98,7 +98,22 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def describe(options: type) -> list[tuple[dataclasses.Field[Any], str]]:
+def help_texts(options: type, defaults: Mapping[str, Any] = {}) -> dict[str, str]:
+    """For each option, what it means and its default, as argparse takes a flag's help."""
+    texts = {}
+    for field, text in _documented(options):
+        default = defaults.get(field.name, default_of(field))
+        if isinstance(default, tuple | list):
+            default = ",".join(map(str, default))
+        if default is dataclasses.MISSING:
+            text += " It must be given."
+        elif default not in (None, ""):
+            text += f" Default: {default}."
+        texts[field.name] = text.replace("%", "%%")
+    return texts
+
+
+def _documented(options: type) -> list[tuple[dataclasses.Field[Any], str]]:
     """Each field with the docstring under it, which Python does not keep."""
     texts = {}
     for owner in reversed(options.__mro__[:-1]):

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import os
 import pkgutil
 import sys
 from collections.abc import Iterator
@@ -13,6 +12,8 @@ from cltrain.errors import InputError
 
 _added: list[str] = []
 """The folders that `find` has put on `sys.path`."""
+_of_files: set[Path] = set()
+"""The folders of the files that have been named by their paths."""
 
 
 @contextlib.contextmanager
@@ -32,12 +33,11 @@ def restoring_path() -> Iterator[None]:
 def find(name: str, what: str, advice: str) -> tuple[str, Any]:
     """The name as `module:Name`, and the object. The current folder is searched too."""
     module, _, attribute = name.rpartition(":")
-    file = Path(module).expanduser().absolute() if module.endswith(".py") else None
+    file = Path(path) if (path := file_of(name)) else None
     # An installed command does not look in the current folder by itself.
-    if (folder := os.getcwd() if file is None else str(file.parent)) not in sys.path:
-        sys.path.append(folder)
-        _added.append(folder)
-        importlib.invalidate_caches()
+    _search(Path.cwd() if file is None else file.parent)
+    if file is not None and file.is_file():
+        _give_way_to(file.parent)
     module = module if file is None else file.stem
     try:
         if file is not None and not file.is_file():
@@ -56,3 +56,34 @@ def find(name: str, what: str, advice: str) -> tuple[str, Any]:
     ):
         raise InputError(f"another module is already called {module}: rename {file}")
     return f"{module}:{attribute}", found
+
+
+def _search(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+        _added.append(str(folder))
+        importlib.invalidate_caches()
+
+
+def _give_way_to(folder: Path) -> None:
+    """Lets the folder's modules replace those of the same names beside files named earlier.
+
+    So v2/method.py, and the neighbours that it imports, are not taken for those of v1/.
+    """
+    if others := _of_files - {folder}:
+        own = {path.stem for path in folder.iterdir()}
+        for name, module in list(sys.modules.items()):
+            top = name.partition(".")[0]
+            if top in own and (source := getattr(module, "__file__", None)):
+                stem = Path(source).with_suffix("")
+                if any(stem.is_relative_to(other / top) for other in others):
+                    del sys.modules[name]
+        behind = [place for place in _added if Path(place) in others]
+        sys.path[:] = [place for place in sys.path if place not in behind] + behind
+    _of_files.add(folder)
+
+
+def file_of(given: object) -> str | None:
+    """The absolute path in a name of the form `path/to/file.py:Name`."""
+    module = given.strip().rpartition(":")[0] if isinstance(given, str) else ""
+    return str(Path(module).expanduser().absolute()) if module.endswith(".py") else None

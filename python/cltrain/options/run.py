@@ -178,8 +178,8 @@ class TrainingOptions:
     lr: Positive = 0.03
     """The learning rate."""
     backbone_lr: Positive | None = None
-    """The learning rate of all the model's weights but the head's. If not given: --lr, or a small
-    one for a pretrained model if --lr is not given either."""
+    """The learning rate of all the model's weights but the head's. If not given: --lr, but at
+    most 1e-5 for a pretrained model."""
     schedule: Literal[
         "constant", "intra-task", "continuous", "cosine", "quarter-cosine", "restarts"
     ] = "constant"
@@ -303,6 +303,9 @@ INCIDENTAL = frozenset(
 
 ORDER = "class_seed", "class_order"
 """The options that order the classes. Tables average over them, as they do over seeds."""
+
+GROUPS = Config.__bases__[::-1]
+"""The groups, in the order of their sections in the help."""
 
 
 @dataclass(frozen=True)

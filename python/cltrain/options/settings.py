@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cltrain.errors import check_known
+from cltrain.options import importing
 from cltrain.options.presets import PRESETS
 from cltrain.options.run import Config, NaturalOptions, RefreshOptions
 
@@ -29,8 +30,10 @@ class Settings:
     """The terms of the method unified."""
     described: Any = None
     """The `Description` of a model from timm, the hub or a folder, once it has been read."""
+    files: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The file of each class that was given by its path, under the class's `module:Name`."""
 
-    def parts(self) -> dict[str, Any]:
+    def groups(self) -> dict[str, Any]:
         """The options behind each word before a dot. Those of a part that is off are None."""
         return {
             "method": self.method,
@@ -49,11 +52,26 @@ class Settings:
 
     def flat(self) -> dict[str, Any]:
         """The options under dotted keys, as `resolve` takes them."""
-        return vars(self.config) | {
-            f"{group}.{name}": value
-            for group, part in self.parts().items()
-            for name, value in (dataclasses.asdict(part) if part else {}).items()
-        }
+        return flattened(self.as_dict())
+
+
+def flattened(nested: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of `Settings.as_dict` under dotted keys, such as "method.alpha"."""
+    flat = {key: value for key, value in nested.items() if not key.endswith("_options")}
+    groups = {key.removesuffix("_options"): nested[key] for key in nested if key not in flat}
+    groups |= groups.pop("add", {})
+    for group, options in groups.items():
+        flat |= {f"{group}.{name}": value for name, value in options.items()}
+    return flat
+
+
+def differing(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """The keys of `now` that had another value, or none. JSON's list equals a tuple."""
+
+    def plain(value: Any) -> Any:
+        return list(value) if isinstance(value, tuple) else value
+
+    return [key for key in now if key not in earlier or plain(earlier[key]) != plain(now[key])]
 
 
 def with_preset(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,7 +80,9 @@ def with_preset(given: Mapping[str, Any]) -> dict[str, Any]:
         return dict(given)
     check_known("preset", name, PRESETS)
     preset, method = PRESETS[name], given.get("method", PRESETS[name]["method"])
+    if isinstance(method, str) and ":" in method:
+        method = importing.find(method.strip(), "the method", "")[1]
     if isinstance(method, type):
-        method = vars(method).get("name") if method.__module__.startswith("cltrain.") else None
+        method = vars(method).get("name")
     same = str(method).strip().lower() == preset["method"]
     return {k: v for k, v in preset.items() if same or not k.startswith("method.")} | dict(given)

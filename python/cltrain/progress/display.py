@@ -13,13 +13,13 @@ from rich.table import Column, Table
 from cltrain.store.results import DECOMPOSITION, estimate
 
 BOX = box.SIMPLE_HEAD
-# A matrix of more tasks is left to the report.
 _FURTHER = {
     "auc": "Area under the curve of accuracy at any time",
     "base_accuracy": "Base classes",
     "new_accuracy": "New classes",
     "harmonic_mean": "Their harmonic mean",
 }
+# A matrix of more tasks is left to the report.
 _MOST_COLUMNS = 50
 
 
@@ -53,6 +53,37 @@ def progress_bar(*, shown: bool) -> Progress:
     )
 
 
+class TaskProgress:
+    """A bar for the task that trains, and a line for each task that has been scored."""
+
+    def __init__(self, *, shown: bool) -> None:
+        self.bar = progress_bar(shown=shown)
+        self.title, self.row = "", self.bar.add_task("", visible=False)
+
+    def __enter__(self) -> "TaskProgress":
+        self.bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.bar.stop()
+
+    def begin(self, title: str) -> None:
+        self.title, self.row = title, self.bar.add_task(title, total=None)
+
+    def advance(self, done: int, total: int, loss: float) -> None:
+        description = f"{self.title}  loss {loss:.3f}"
+        self.bar.update(self.row, completed=done, total=total, description=description)
+
+    def end(self, accuracies: dict[str, float], scenario: str) -> None:
+        self.bar.remove_task(self.row)
+        titles = accuracy_titles(scenario).items()
+        figures = ", ".join(f"{title} {accuracies[key]:.1f}" for key, title in titles)
+        self.say(f"{self.title}: {figures}")
+
+    def say(self, line: str) -> None:
+        self.bar.console.print(line, soft_wrap=True)
+
+
 def accuracy_titles(scenario: str) -> dict[str, str]:
     """The accuracies to show. If each task has all classes, Class-IL and Task-IL are equal.
 
@@ -68,18 +99,12 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
     output = console()
     if results["accuracy"]["class_il"]:
         titles = accuracy_titles(results["config"]["scenario"])
-        is_legible = len(results["accuracy"]["class_il"]) <= _MOST_COLUMNS
-        for key, title in titles.items() if is_legible else ():
-            output.print(f"\n{title} accuracy (%) on each task's {results['scored_on']} samples")
-            matrix = _matrix(results["accuracy"][key])
-            # A wide table wraps in the terminal, where rich would cut its figures short.
-            width, output.width = output.width, 10 * len(matrix.columns) + 10
-            output.print(matrix)
-            output.width = width
+        if len(results["accuracy"]["class_il"]) <= _MOST_COLUMNS:
+            for key, title in titles.items():
+                heading = f"{title} accuracy (%) on each task's {results['scored_on']} samples"
+                _show_matrix(heading, results["accuracy"][key])
         summary = results["summary"]
-        forgetting = (
-            "undefined" if summary["forgetting"] is None else f"{summary['forgetting']:.2f}"
-        )
+        forgetting = estimate([summary["forgetting"]])
         output.print(
             "".join(f"{title} {summary[key]:.2f}   " for key, title in titles.items())
             + f"forgetting {forgetting}   training {results['train_seconds']:.1f} s"
@@ -87,22 +112,19 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
         for key, title in _FURTHER.items():
             if summary.get(key) is not None:
                 output.print(f"{title}: {summary[key]:.2f}")
-        if abs(summary.get("accuracy", summary["class_il"]) - summary["class_il"]) >= 0.005:
+        if abs(summary["accuracy"] - summary["class_il"]) >= 0.005:
             output.print(
                 f"These are means over tasks, which differ in size. {summary['accuracy']:.2f}% of "
                 f"all {results['scored_on']} samples were classified correctly."
             )
     if results.get("analysis", {}).get("expected_forgetting") is not None:
-        parts = {key: results["analysis"][key] for key in DECOMPOSITION}
-        shown = {
-            key: "undefined" if value is None else f"{value:.3f}" for key, value in parts.items()
-        }
+        shown = {key: estimate([results["analysis"][key]], 3) for key in DECOMPOSITION}
         output.print("   ".join(f"{title} {shown[key]}" for key, title in DECOMPOSITION.items()))
     if results["backends"]:
         output.print(
             "Backends: " + ", ".join(f"{op} on {b}" for op, b in results["backends"].items())
         )
-    for line in results.get("kernel_failures", []):
+    for line in results["kernel_failures"]:
         output.print(f"Replaced: {line}")
     for part, kinds in results["curvature"].items():
         if fallbacks := sum(kind.startswith("diagonal:") for kind in kinds.values()):
@@ -129,11 +151,15 @@ def show_sweep(
     output.print(f"To compare them: clkernels report {shlex.quote(str(folder))}", soft_wrap=True)
 
 
-def _matrix(rows: list[list[float]]) -> Table:
+def _show_matrix(heading: str, rows: list[list[float]]) -> None:
     table = Table("after task", box=BOX, pad_edge=False, collapse_padding=True)
-    for heading in [*range(1, len(rows) + 1), "mean"]:
-        table.add_column(str(heading), justify="right")
+    for column in [*range(1, len(rows) + 1), "mean"]:
+        table.add_column(str(column), justify="right")
     for number, row in enumerate(rows, 1):
         cells = [f"{value:.1f}" for value in row] + [""] * (len(rows) - len(row))
         table.add_row(str(number), *cells, f"{sum(row) / len(row):.1f}")
-    return table
+    output = console()
+    output.print(f"\n{heading}")
+    # A wide table wraps in the terminal, where rich would cut its figures short.
+    output.width = 10 * len(table.columns) + 10
+    output.print(table)

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from cltrain.errors import InputError, RunError, notify
-from cltrain.options.run import Config
-from cltrain.options.settings import Settings
+from cltrain.options.run import OutputOptions
 from cltrain.store import folder
 
 
 class Logger(Protocol):
-    """One service's record of a run. It is built from the folder, the settings and the step."""
+    """One service's record of a run.
+
+    It is built from the folder, the value of its flag, all the run's options, and the step.
+    """
 
     def log(self, steps: int, figures: dict[str, float]) -> None: ...
 
@@ -23,7 +25,7 @@ class Logger(Protocol):
 
 
 class _TensorBoard:
-    def __init__(self, out: Path, _settings: Settings, steps: int) -> None:
+    def __init__(self, out: Path, _on: bool, _options: dict[str, Any], steps: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # What was logged after the checkpoint that a run resumes from is dropped.
@@ -38,17 +40,17 @@ class _TensorBoard:
 
 
 class _WeightsAndBiases:
-    def __init__(self, out: Path, settings: Settings, _steps: int) -> None:
+    def __init__(self, out: Path, project: str, options: dict[str, Any], _steps: int) -> None:
         import wandb
 
         self.run = wandb.init(
-            project=settings.config.wandb,
+            project=project,
             name=_run_name(out),
             dir=out,
             id=_stored_id(out / folder.WANDB_ID),
             resume="allow",
             reinit="create_new",  # A run that the caller has open is left alone.
-            config=settings.flat(),
+            config=options,
             settings=wandb.Settings(console="off", quiet=True),
         )
         _store_id(out / folder.WANDB_ID, self.run.id)
@@ -63,12 +65,12 @@ class _WeightsAndBiases:
 
 
 class _MLflow:
-    def __init__(self, out: Path, settings: Settings, _steps: int) -> None:
+    def __init__(self, out: Path, name: str, options: dict[str, Any], _steps: int) -> None:
         import mlflow
         from mlflow.entities import Param
 
         self.client = mlflow.MlflowClient()
-        experiment = self._experiment(str(settings.config.mlflow))
+        experiment = self._experiment(name)
         if (stored := _stored_id(out / folder.MLFLOW_ID)) is not None:
             with contextlib.suppress(mlflow.MlflowException):  # It may be of another server.
                 if self.client.get_run(stored).info.experiment_id == experiment:
@@ -77,8 +79,7 @@ class _MLflow:
                     return
         self.id = self.client.create_run(experiment, run_name=_run_name(out)).info.run_id
         _store_id(out / folder.MLFLOW_ID, self.id)
-        options = [Param(key, str(value)) for key, value in settings.flat().items()]
-        self.client.log_batch(self.id, params=options)
+        self.client.log_batch(self.id, params=[Param(key, str(v)) for key, v in options.items()])
 
     def _experiment(self, name: str) -> str:
         import mlflow
@@ -108,7 +109,7 @@ _KINDS: dict[str, Any] = {
 }
 
 
-def check_usable(config: Config, out: Path | None) -> None:
+def check_usable(config: OutputOptions, out: Path | None) -> None:
     """Refuses a logger that has no folder to log to, or is not installed."""
     for name in (name for name in _KINDS if getattr(config, name)):
         if out is None:
@@ -143,14 +144,16 @@ class Loggers:
 
 
 @contextlib.contextmanager
-def opened(out: Path | None, settings: Settings, steps: int) -> Iterator[Loggers]:
-    """The loggers that the settings ask for. Without a folder there are none."""
+def opened(
+    out: Path | None, config: OutputOptions, options: dict[str, Any], steps: int
+) -> Iterator[Loggers]:
+    """The loggers that `config` asks for. Without a folder there are none."""
     loggers, failed = Loggers(), True
     try:
         for name, kind in _KINDS.items():
-            if out is not None and getattr(settings.config, name):
+            if out is not None and (value := getattr(config, name)):
                 try:
-                    loggers.active[name] = kind(out, settings, steps)
+                    loggers.active[name] = kind(out, value, options, steps)
                 except Exception as error:
                     raise RunError(f"--{name} cannot start: {error}") from error
         yield loggers

@@ -4,11 +4,9 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
-import clkernels as ck
 from cltrain.options import fields
 from cltrain.options.fields import Positive, Weight
-from cltrain.options.run import Config
-from cltrain.training.optimizers import Schedule
+from cltrain.options.run import TrainingOptions
 
 # The bounds take a pass over all steps for each task.
 _MOST_WORK = 10**7
@@ -25,12 +23,16 @@ class Constants:
 
 def of_run(outcome: dict[str, Any], constants: Constants) -> tuple[float, float] | None:
     """The bounds on IGG and on CGG, averaged over all tasks but the last. None unless it is SGD."""
-    given, samples = outcome["config"], outcome.get("train_samples") or []
+    given, samples = outcome["config"], outcome["train_samples"] or []
     extras = "add", "momentum", "weight_decay", "first_weight_decay", "backbone_lr", "clip_norm"
-    kind = [given.get(key) for key in ("method", "optimizer", "refresh")]
+    kind = [given[key] for key in ("method", "optimizer", "refresh")]
     if kind != ["finetune", "sgd", "none"] or any(map(given.get, extras)) or not samples[1:]:
         return None
-    config = fields.build(Config, {key: given[key] for key in given.keys() & vars(Config()).keys()})
+    # These load torch, which no other part of a report needs.
+    from clkernels.analysis import nonconvex_gap_bound
+    from cltrain.training.optimizers import Schedule
+
+    config = fields.build(TrainingOptions, {key: given[key] for key in vars(TrainingOptions())})
     if "continues" in outcome or max(samples) > _MOST_WORK:
         return None
     schedules = [Schedule(config, int(count), first=not n) for n, count in enumerate(samples)]
@@ -44,7 +46,7 @@ def of_run(outcome: dict[str, Any], constants: Constants) -> tuple[float, float]
     options = vars(constants) | {"batch_size": config.batch_size * config.accumulate}
     intra, cross = (
         statistics.fmean(
-            ck.analysis.nonconvex_gap_bound(
+            nonconvex_gap_bound(
                 rates[start:end], count, later_rates=rates[end:] if later else (), **options
             )
             for start, end, count in zip([0, *ends], ends[:-1], samples, strict=False)

@@ -4,22 +4,23 @@ from typing import Any
 
 import numpy as np
 
-from cltrain.data.dataset import keys_of
-from cltrain.report.runs import Group
+from cltrain.report.comparing import Group
 
 
 def counted(group: Group, names: list[str] | None = None) -> list[dict[str, Any]]:
     """The counts of each run that has them, with its classes numbered as in `names`.
 
-    Without `names`, they are numbered as in the first run. Older results lack the counts.
+    Without `names`, they are numbered as in the first run.
     """
-    runs = [run for run in group.outcomes if run.get("confusion") and run.get("class_names")]
+    runs = [run for run in group.outcomes if run["confusion"] and run["class_names"]]
     names = names or (runs[0]["class_names"] if runs else [])
-    numbers = {key: number for number, key in enumerate(keys_of(names))}
     found = []
     for run in runs:
-        if set(keys := keys_of(run["class_names"])) == numbers.keys():
-            rows = [[numbers[keys[a]], numbers[keys[b]], n] for a, b, n in run["confusion"]]
+        if sorted(run["class_names"]) == sorted(names):
+            # Classes of the same name are matched in their order.
+            own, wanted = (np.argsort(each, kind="stable") for each in (run["class_names"], names))
+            numbers = dict(zip(own, wanted, strict=True))
+            rows = [[numbers[a], numbers[b], n] for a, b, n in run["confusion"]]
             found.append({"class_names": names, "confusion": rows})
     return found
 

@@ -13,10 +13,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from cltrain.progress.display import DECOMPOSITION
 from cltrain.report import classes, loop_scores, tables
-from cltrain.report.runs import Group
-from cltrain.store.results import estimate
+from cltrain.report.comparing import Group
+from cltrain.store.results import DECOMPOSITION, estimate
 
 _WIDTH = 10
 _STYLE: Any = {
@@ -233,7 +232,9 @@ def _confusions(groups: Sequence[Group]) -> Figure:
 
 def _write_values(axes: Any, matrix: np.ndarray, *, first: int) -> None:
     """Writes each percentage into its cell, if there is room."""
-    for row, column in np.argwhere(~np.isnan(matrix)) if len(matrix) <= _MOST_NUMBERED else ():
+    if len(matrix) > _MOST_NUMBERED:
+        return
+    for row, column in np.argwhere(~np.isnan(matrix)):
         value = matrix[row, column]
         look = {"color": "white" if value > 60 else "black", "size": 7, "in_layout": False}
         axes.text(column + first, row + first, f"{value:.0f}", ha="center", va="center", **look)

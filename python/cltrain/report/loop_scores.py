@@ -3,15 +3,12 @@
 Such a run has the loop's own metrics in place of accuracies, and knows no classes.
 """
 
-import json
-import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
-from clkernels.analysis import lower_is_better, score_metrics
-from cltrain.errors import InputError
-from cltrain.store.results import Estimate, estimate
+from cltrain.store import schema
+from cltrain.store.results import ConfigLayout, Estimate, estimate
 
 FILE = "scores.json"
 _FORMAT = 1
@@ -21,41 +18,25 @@ NOTE = (
 )
 
 
+class _Layout(TypedDict):
+    config: ConfigLayout
+    tasks: list[str | None]
+    scores: list[list[dict[str, float | None] | None]]
+
+
 def read(file: Path) -> dict[str, Any]:
     """The file's contents, with the summaries of each metric under "metrics"."""
-    try:
-        stored = json.loads(file.read_bytes())
-        if stored["format"] > _FORMAT:
-            raise InputError(f"{file} has a newer format: upgrade clkernels to read it")
-        is_whole = _is_whole(stored)
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}") from error
-    except json.JSONDecodeError as error:
-        raise InputError(f"{file} is damaged, and no JSON: {error}") from error
-    except InputError:
-        raise
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
-        is_whole = False
-    if not is_whole:
-        raise InputError(f"{file} is damaged: its format, config, tasks or scores are malformed")
+    from clkernels.analysis import score_metrics  # loads torch
+
+    stored = schema.read_json(file)
+    schema.check_format(file, stored, _FORMAT, "result")
+    schema.check(file, stored, _Layout)
+    if list(map(len, stored["scores"])) != list(range(1, len(stored["tasks"]) + 1)):
+        raise schema.damaged(file, "scores")
     metrics = score_metrics(stored["scores"])
     outcome = {"config": stored["config"], "tasks": stored["tasks"], "metrics": metrics}
     status = {"status": "finished"} if metrics else {"status": "", "error": "it has no scores"}
-    return outcome | status | {"scored_on": "evaluation"}
-
-
-def _is_whole(stored: dict[str, Any]) -> bool:
-    config, tasks, rows = stored["config"], stored["tasks"], stored["scores"]
-    values = (x for row in rows for cell in row for x in (cell or {}).values() if x is not None)
-    return (
-        isinstance(config["method"], str)
-        and type(config["seed"]) is int
-        and all(isinstance(part, dict) for key, part in config.items() if key.endswith("_options"))
-        and isinstance(tasks, list)
-        and all(isinstance(task, str | None) for task in tasks)
-        and list(map(len, rows)) == list(range(1, len(tasks) + 1))
-        and all(type(value) in (int, float) and math.isfinite(value) for value in values)
-    )
+    return outcome | status | {"scored_on": "evaluation", "checksums": {}}
 
 
 def is_of_a_loop(outcome: dict[str, Any]) -> bool:
@@ -91,6 +72,8 @@ def matrix(outcome: dict[str, Any], name: str) -> list[list[float | None]]:
 
 def is_cost(key: str) -> bool:
     """Whether less of the figure is better."""
+    from clkernels.analysis import lower_is_better
+
     kind, name = key.split(" ", 1)
     return kind == "forgetting" or lower_is_better(name)
 

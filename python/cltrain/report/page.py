@@ -11,9 +11,9 @@ from typing import Any
 import jinja2
 
 from cltrain.errors import InputError
-from cltrain.report import bounds, choices, figures, loop_scores, paper, tables
+from cltrain.report import bounds, figures, loop_scores, paper, tables
+from cltrain.report.comparing import Comparison
 from cltrain.report.paper import PaperTable
-from cltrain.report.runs import Comparison
 
 _MARK = '<meta name="generator" content="clkernels">'
 _PAGE = "index.html"
@@ -31,7 +31,7 @@ def write(
 
     With several data sets or protocols, the details of each go to a page in a folder of its own.
     """
-    tuning = choices.table(comparisons)
+    tuning = tables.tuning(comparisons)
     files = _files([table, *([tuning] if tuning else [])])
     if compiles:
         files[f"{table.stem}.pdf"] = paper.compiled(table.latex())
@@ -39,7 +39,7 @@ def write(
         "paper": table,
         "has_pdf": compiles,
         "tuning": tuning,
-        "caution": choices.warning(comparisons),
+        "caution": tables.tuning_caution(comparisons),
         "left_out": comparisons[0].left_out,
     }
     if len(comparisons) == 1:
@@ -105,9 +105,9 @@ def _remove_report(folder: Path) -> None:
         return
     html = (folder / _PAGE).read_text("utf-8")
     for name in re.findall(r'download="([\w-]+\.\w+)"', html):
-        # A figure has a PNG beside its PDF.
-        for stale in (name, *[name.replace(".pdf", ".png")] * (name != "table.pdf")):
-            (folder / stale).unlink(missing_ok=True)
+        (folder / name).unlink(missing_ok=True)
+        if name != "table.pdf":  # A figure has a PNG beside its PDF.
+            (folder / name.replace(".pdf", ".png")).unlink(missing_ok=True)
     for name in re.findall(r'href="(part-\d+)/', html):
         if _holds_report(part := folder / name):
             _remove_report(part)

@@ -3,7 +3,6 @@
 import itertools
 import re
 import shutil
-import statistics
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,10 +12,10 @@ from typing import Any, NamedTuple
 
 from cltrain.errors import InputError
 from cltrain.options.run import Config
-from cltrain.options.sweep_options import Layout
+from cltrain.options.sweep_file import Layout
 from cltrain.progress.display import accuracy_titles
 from cltrain.report import loop_scores, tables
-from cltrain.report.runs import Comparison, Group, flat_options, shown
+from cltrain.report.comparing import Comparison, Group, shown
 from cltrain.store import results
 from cltrain.store.results import Estimate, estimate
 
@@ -35,6 +34,17 @@ _TITLES = {
     "memory": "Memory (MiB)",
 }
 _LOWER_IS_BETTER = "forgetting", "time", "memory"
+_MOST_SECONDS = 120
+_DOCUMENT = r"""\documentclass{article}
+\begin{document}
+\setbox0=\hbox{\input{table}}
+\pdfpagewidth=\dimexpr\wd0+20pt\relax
+\pdfpageheight=\dimexpr\ht0+\dp0+20pt\relax
+\hoffset=\dimexpr10pt-1in\relax
+\voffset=\hoffset
+\shipout\box0
+\end{document}
+"""
 
 
 class Cell(NamedTuple):
@@ -113,17 +123,13 @@ def build(
     return PaperTable(_note(columns), headings, rows)
 
 
-def _options(group: Group) -> dict[str, Any]:
-    return flat_options(group.outcomes[0])
-
-
 def _varying(settings: Sequence[Mapping[str, Any]], keys: Iterable[str]) -> list[str]:
     """The keys that have several values among the settings that have them."""
     return [key for key in keys if len({repr(s[key]) for s in settings if key in s}) > 1]
 
 
 def _columns(comparisons: Sequence[Comparison], layout: Layout) -> list[_Column]:
-    settings = [[_options(group) for group in part.groups] for part in comparisons]
+    settings = [[group.options for group in part.groups] for part in comparisons]
     # An option such as `dataset` is in no setting, and may be named although it adds nothing.
     known = {key for part in settings for s in part for key in s} | vars(Config()).keys()
     asked = layout.columns_among(known)
@@ -139,7 +145,7 @@ def _columns(comparisons: Sequence[Comparison], layout: Layout) -> list[_Column]
         keys = dict.fromkeys([*_varying(options, _OF_PROTOCOL), *asked])
         found: dict[str, list[Group]] = {}
         for group in sorted(part.groups, key=_position):
-            given = _options(group)
+            given = group.options
             values = (f"{key} {shown(given[key])}" for key in keys if key in given)
             found.setdefault(", ".join([part.name, *values]), []).append(group)
         columns += itertools.starmap(_Column, found.items())
@@ -158,7 +164,7 @@ def _rows(columns: Sequence[_Column]) -> dict[str, dict[int, Group]]:
     """
     keys: dict[str, dict[str, None]] = {}
     for column in columns:
-        settings = list(map(_options, column.groups))
+        settings = [group.options for group in column.groups]
         for method in {s["method"] for s in settings}:
             family = [s for s in settings if s["method"] == method]
             tuned = {
@@ -172,7 +178,7 @@ def _rows(columns: Sequence[_Column]) -> dict[str, dict[int, Group]]:
             keys[method] |= dict.fromkeys(_varying(family, known))
     rows: dict[str, dict[int, Group]] = {}
     for number, column in enumerate(columns):
-        labels = [_label(options, keys) for options in map(_options, column.groups)]
+        labels = [_label(group.options, keys) for group in column.groups]
         for label, group in zip(labels, column.groups, strict=True):
             # Settings that the options cannot tell apart have their folders in their full names.
             rows.setdefault(group.name if labels.count(label) > 1 else label, {})[number] = group
@@ -200,7 +206,7 @@ def _metrics(outcomes: list[dict[str, Any]], layout: Layout) -> dict[str, str]:
     """The title of each figure that a column shows."""
     if loop_scores.is_of_a_loop(outcome := outcomes[0]):
         return loop_scores.titles(outcomes)
-    kinds = accuracy_titles(outcome["config"].get("scenario", "classes"))
+    kinds = accuracy_titles(outcome["config"]["scenario"])
     titles = _TITLES | {"class-il": kinds["class_il"]}
     usual = [*(kind.replace("_", "-") for kind in kinds), "time", "memory"]
     return {metric: titles[metric] for metric in layout.metrics or usual}
@@ -211,16 +217,7 @@ def _figure(outcome: dict[str, Any], metric: str) -> float | None:
         return float(outcome["train_seconds"])
     if metric == "memory":
         return None if outcome.get("state_bytes") is None else outcome["state_bytes"] / 2**20
-    if metric == "auc":
-        points = (outcome.get("anytime") or {}).get("accuracy")
-        return statistics.fmean(points) if points else None
-    if metric in ("class-il", "task-il"):
-        return tables.final(outcome, results.SUMMARY_KEYS[metric])
-    counts = outcome.get("test_samples")
-    if metric == "forgetting":
-        return results.metrics(outcome)["class_il"]["forgetting"]
-    key = results.SUMMARY_KEYS[metric]
-    return results.summarize(outcome["accuracy"], counts)[key] if counts else None
+    return results.summarize(outcome).get(results.SUMMARY_KEYS[metric])
 
 
 def _cells(groups: Sequence[Group | None], metric: str) -> list[Cell]:
@@ -240,7 +237,7 @@ def _cells(groups: Sequence[Group | None], metric: str) -> list[Cell]:
         if metric in ("time", "memory"):
             figure = Estimate(figure.mean, None, 1)
         figures.append(figure)
-        if figure.mean is not None and _options(group)["method"] != _UPPER_BOUND:
+        if figure.mean is not None and group.options["method"] != _UPPER_BOUND:
             rivals[row] = round(figure.mean, figure.digits)
     best = (min if is_cost else max)(rivals.values(), default=None)
     winners = {row for row, mean in rivals.items() if mean == best and len(rivals) > 1}
@@ -270,20 +267,7 @@ def _note(columns: Sequence[_Column]) -> str:
     return note
 
 
-_MOST_SECONDS = 120
-_DOCUMENT = r"""\documentclass{article}
-\begin{document}
-\setbox0=\hbox{\input{table}}
-\pdfpagewidth=\dimexpr\wd0+20pt\relax
-\pdfpageheight=\dimexpr\ht0+\dp0+20pt\relax
-\hoffset=\dimexpr10pt-1in\relax
-\voffset=\hoffset
-\shipout\box0
-\end{document}
-"""
-
-
-def check_usable() -> None:
+def check_compiler() -> None:
     """Refuses --pdf where there is no compiler."""
     if shutil.which("pdflatex") is None:
         raise InputError("--pdf needs pdflatex, which on Debian is in texlive-latex-base")

@@ -8,24 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import scipy.stats
-
-from cltrain.progress.display import DECOMPOSITION, accuracy_titles
+from cltrain.progress.display import accuracy_titles
 from cltrain.report import bounds, classes, loop_scores
-from cltrain.report.runs import Group, flat_options
+from cltrain.report.comparing import Comparison, Group
 from cltrain.store import results
-from cltrain.store.results import Estimate, estimate
+from cltrain.store.results import DECOMPOSITION, METRICS, Estimate, estimate
 
-_METRICS = {
-    "final_accuracy": "Final accuracy",
-    "average_accuracy": "Average accuracy",
-    "backward_transfer": "Backward transfer",
-    "forward_transfer": "Forward transfer",
-    "forgetting": "Forgetting",
-    "forgetting_from_peak": "From peak",
-    "forgetting_from_first": "From first",
-    "forgetting_stepwise": "Stepwise",
-}
+_OF_TUNING = "lr", "backbone_lr", "weight_decay", "momentum"
 _OF_SAMPLES = {"accuracy": "Right answers", "average_incremental_accuracy": "Average incremental"}
 _OF_FEW_SHOTS = {"base_accuracy": "Base", "new_accuracy": "New", "harmonic_mean": "Harmonic mean"}
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
@@ -70,7 +59,9 @@ def paired(group: Group, baseline: Group, key: str, digits: int = 2) -> Estimate
         None if ours is None or theirs is None else ours - theirs for ours, theirs in pairs
     )
     if spread is not None:
-        spread *= float(scipy.stats.t.ppf(0.975, len(seeds) - 1)) / len(seeds) ** 0.5
+        from scipy.special import stdtrit  # The inverse of Student's distribution function.
+
+        spread *= float(stdtrit(len(seeds) - 1, 0.975)) / len(seeds) ** 0.5
     return Estimate(mean, spread, digits, interval=True)
 
 
@@ -196,7 +187,7 @@ def _of_accuracies(groups: Sequence[Group], constants: bounds.Constants | None) 
 
 
 def _what_was_run(groups: Sequence[Group]) -> list[Table]:
-    first, *others = (flat_options(group.outcomes[0]) for group in groups)
+    first, *others = (group.options for group in groups)
     shared = [
         key for key in first if all(key in other and other[key] == first[key] for other in others)
     ]
@@ -219,11 +210,11 @@ def _tasks(groups: Sequence[Group]) -> Table:
 def _side_by_side(groups: Sequence[Group]) -> Table:
     keys, baseline = titles(groups), groups[0]
     compared = keys if groups[1:] else {}
-    unequal = any(len(set(run.get("test_samples") or ())) > 1 for g in groups for run in g.outcomes)
+    unequal = any(len(set(run["test_samples"] or ())) > 1 for g in groups for run in g.outcomes)
     of_samples = dict(_OF_SAMPLES) if unequal else {}
     if any(run.get("anytime") for group in groups for run in group.outcomes):
         of_samples["auc"] = "Area under the curve"
-    if any(group.outcomes[0]["config"].get("shots") for group in groups):
+    if any(group.outcomes[0]["config"]["shots"] for group in groups):
         of_samples |= _OF_FEW_SHOTS
     rows: list[list[str | Estimate]] = [
         [
@@ -257,11 +248,7 @@ def _side_by_side(groups: Sequence[Group]) -> Table:
 
 
 def _of_samples(outcome: dict[str, Any], key: str) -> float | None:
-    if key == "auc":
-        return estimate((outcome.get("anytime") or {}).get("accuracy", [])).mean
-    figures = results.summarize if key in _OF_SAMPLES else results.base_and_new
-    counts = outcome.get("test_samples")
-    return figures(outcome["accuracy"], counts)[key] if counts else None
+    return (results.summarize(outcome) | results.base_and_new(outcome)).get(key)
 
 
 def _by_class(groups: Sequence[Group]) -> Table:
@@ -282,16 +269,16 @@ def _by_class(groups: Sequence[Group]) -> Table:
 def _metrics(groups: Sequence[Group], key: str, title: str) -> Table:
     rows: list[list[str | Estimate]] = []
     for group in groups:
-        by_seed = [results.metrics(outcome)[key] for outcome in group.outcomes]
+        by_seed = [outcome["metrics"][key] for outcome in group.outcomes]
         rows.append(
-            [group.name, *(estimate(metrics[name] for metrics in by_seed) for name in _METRICS)]
+            [group.name, *(estimate(metrics[name] for metrics in by_seed) for name in METRICS)]
         )
     note = (
         "Forgetting is a task's best earlier accuracy minus its last. From peak also counts the "
         "last in the best, from first starts where the task was just learned, and stepwise is the "
         "mean drop from one task to the next."
     )
-    return Table(f"metrics-{title.lower()}", note, ["Setting", *_METRICS.values()], rows)
+    return Table(f"metrics-{title.lower()}", note, ["Setting", *METRICS.values()], rows)
 
 
 def _decomposition(groups: Sequence[Group]) -> Table:
@@ -331,3 +318,47 @@ def _bounds(groups: Sequence[Group], constants: bounds.Constants) -> Table:
         "with each other, or give --lipschitz, --smoothness and --loss-bound."
     )
     return Table("bounds", note, ["Setting", "Bound on IGG", "Bound on CGG"], rows)
+
+
+def tuning(comparisons: Sequence[Comparison]) -> Table | None:
+    """A row for each candidate of each tuned setting, or None if no setting was tuned."""
+    runs = (run for part in comparisons for g in part.groups for run in g.by_seed.values())
+    rows: list[list[str | Estimate]] = []
+    for choice in dict.fromkeys(run.note.choice for run in runs if run.note.choice):
+        seeds = ", ".join(map(str, choice.seeds))
+        how = f"{choice.metric} on {100 * choice.validation:g}% held out, seeds {seeds}"
+        scores = dict(zip(choice.candidates, choice.scores, strict=True))
+        verdicts = dict.fromkeys(choice.diverged, "diverged") | {choice.chosen: "chosen"}
+        for name in (*choice.candidates, *choice.diverged):
+            verdict = verdicts.get(name, "")
+            rows.append([choice.setting, name, how, verdict, Estimate(scores.get(name), None)])
+    note = (
+        "Each candidate was scored on held-out training samples. Only the chosen one was then "
+        "trained on all of them, with other seeds, and scored on the test set."
+    )
+    head = ["Setting", "Candidate", "Scored by", "Outcome", "Validation score"]
+    return Table("tuning", note, head, rows) if rows else None
+
+
+def tuning_caution(comparisons: Sequence[Comparison]) -> str | None:
+    """A caution, if test scores stand side by side that differ only in a hyperparameter."""
+    found: dict[str, None] = {}
+    for part in comparisons:
+        alike: dict[str, list[str]] = {}
+        for group in (g for g in part.groups if g.outcomes[0]["scored_on"] == "test"):
+            options = dict(group.options)
+            tunable = {
+                key: options.pop(key)
+                for key, value in list(options.items())
+                if key in _OF_TUNING or ("." in key and isinstance(value, float))
+            }
+            values = alike.setdefault(repr(sorted(options.items())), [])
+            values.append(repr(sorted(tunable.items())))
+            if len(set(values)) > 1:
+                found[options["method"]] = None
+    if not found:
+        return None
+    return (
+        f"Several hyperparameters of {', '.join(found)} were scored on the test set, so the best "
+        "of those scores is too high. To choose among them, give the sweep file a tune grid."
+    )

@@ -7,20 +7,66 @@ import warnings
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict, cast
 
 import torch
 
 from clkernels import torch_private
 from cltrain.data import memory_limits
 from cltrain.errors import InputError, Notice
+from cltrain.store import schema, upgrade
 from cltrain.store.folder import CHECKPOINT, PREVIOUS, checkpoint_in, write_whole
 
 FORMAT = 1
-_KEYS = {"options", "model_source", "stages", "learner", "position", "record", "results"}
 _DAMAGED = (RuntimeError, EOFError, ValueError, zipfile.BadZipFile, zlib.error, OSError)
 
-Checkpoint = dict[str, Any]
+
+class StoredOptions(TypedDict):
+    """A run's options, under dotted keys."""
+
+    asked: dict[str, Any]
+    resolved: dict[str, Any]
+    """With those filled in that the data and the device decided."""
+    terms: list[str]
+    files: dict[str, str]
+    """As `Settings.files`."""
+
+
+class Origin(TypedDict):
+    """What a run was made from. It stays the same while the run trains."""
+
+    options: StoredOptions
+    model_source: str
+    """The model's name, in a form that works from any current folder."""
+    stages: list[Any]
+    """A `Stage` for each data set."""
+
+
+class Position(TypedDict):
+    """Where a run stands."""
+
+    steps_in_task: int | None
+    """The steps taken of a task that was paused, and None between tasks."""
+    order: Any
+    """The state of the generator that shuffles, from before the epoch's shuffle."""
+    generators: list[Any]
+    """For each rank, the states of torch's own generators."""
+    tracker: Any
+    """The state of --analyze."""
+
+
+class Checkpoint(Origin):
+    """The layout of the file. `Trainer.checkpoint` fills it."""
+
+    format: int
+    model_description: NotRequired[Any]
+    """Read it with `upgrade.model_description`."""
+    learner: dict[str, Any]
+    position: Position
+    record: dict[str, Any]
+    calibration: Any
+    results: dict[str, Any]
+    """The contents of `results.json`, as they were written."""
 
 
 class Pace:
@@ -56,11 +102,7 @@ class Pace:
 
 def write(contents: Checkpoint, folder: Path) -> None:
     """Writes the folder's checkpoint, and keeps the one before it."""
-    write_whole(
-        folder / CHECKPOINT,
-        lambda stream: torch.save({"format": FORMAT} | contents, stream),
-        keep_as=PREVIOUS,
-    )
+    write_whole(folder / CHECKPOINT, lambda stream: torch.save(contents, stream), keep_as=PREVIOUS)
 
 
 def note_if_unloadable(state: Any, owner: str) -> None:
@@ -107,20 +149,17 @@ def read(path: Path) -> Checkpoint:
             f"{file} holds more than tensors and plain values, so it is not loaded"
         ) from error
     except _DAMAGED as error:
-        previous = file.with_name(PREVIOUS)
-        advice = f" Remove it to go on from {previous}." * (previous != file and previous.is_file())
-        raise InputError(f"{file} is cut short or damaged.{advice}") from error
-    if (
-        isinstance(contents, dict)
-        and type(contents.get("format")) is int
-        and contents["format"] > FORMAT
-    ):
-        raise InputError(
-            f"{file} has the newer format {contents['format']}: upgrade clkernels to read it"
-        )
-    if not isinstance(contents, dict) or not contents.keys() >= _KEYS | {"format"}:
-        raise InputError(f"{file} is no checkpoint of clkernels")
-    return contents
+        message, previous = f"{file} is cut short or damaged.", file.with_name(PREVIOUS)
+        if previous != file and previous.is_file():
+            message += f" Remove it to go on from {previous}."
+        raise InputError(message) from error
+    schema.check_format(file, contents, FORMAT, "checkpoint")
+    try:
+        contents = upgrade.checkpoint(contents)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{file} is damaged, or no checkpoint of clkernels") from error
+    schema.check(file, contents, Checkpoint)
+    return cast(Checkpoint, contents)
 
 
 def size_of(state: Any) -> int:

@@ -18,6 +18,8 @@ PREVIOUS = "checkpoint.previous.pt"
 TENSORBOARD = "tensorboard"
 WANDB_ID, MLFLOW_ID = "wandb.id", "mlflow.id"
 NOTE = "sweep-note.json"
+LOCK = ".lock"
+_UNSUPPORTED = errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP
 
 
 def claim(folder: Path, *, overwrite: bool, resumes: bool = False) -> None:
@@ -65,23 +67,17 @@ def write_whole(
         if keep_as is not None and file.exists():
             file.replace(file.with_name(keep_as))
         partial.replace(file)
-    except (
-        OSError,
-        RuntimeError,
-    ) as error:  # torch hides a failed write behind an error of its own
+    except (OSError, RuntimeError) as error:
         with contextlib.suppress(OSError):
             partial.unlink()
+        # torch hides a failed write behind an error of its own.
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
             raise
-        advice = "The last checkpoint is intact: --resume goes on from it. " * bool(
-            checkpoint_in(file.parent)
-        )
-        raise StorageError(f"cannot write {file}: {cause.strerror}. {advice}".strip()) from error
-
-
-LOCK = ".lock"
-_UNSUPPORTED = errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP
+        message = f"cannot write {file}: {cause.strerror}."
+        if checkpoint_in(file.parent):
+            message += " The last checkpoint is intact: --resume goes on from it."
+        raise StorageError(message) from error
 
 
 class FolderBusy(InputError):

@@ -8,7 +8,7 @@ from typing import Any
 
 from cltrain.errors import InputError
 from cltrain.options import fields
-from cltrain.options.sweep_options import Layout, names_from
+from cltrain.options.sweep_file import Layout, names_from
 from cltrain.store.folder import NOTE, write_whole
 
 

@@ -1,23 +1,23 @@
 """`results.json`: its summaries, reading it, and writing it."""
 
 import json
-import math
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, NotRequired, TypedDict
 
-from cltrain.errors import InputError
+from cltrain.options.fields import Count, Size, Weight
+from cltrain.store import schema, upgrade
 from cltrain.store.folder import RESULTS, write_whole
 
 FORMAT = 1
-_MOST_BYTES = 1 << 28
 _KINDS = ("class_il", "task_il")
 SUMMARY_KEYS = {
     "class-il": "class_il",
     "task-il": "task_il",
     "accuracy": "accuracy",
     "average-incremental": "average_incremental_accuracy",
+    "auc": "auc",
     "forgetting": "forgetting",
 }
 """For the name of a figure in a sweep file, its key in `summarize`."""
@@ -28,11 +28,119 @@ DECOMPOSITION = {
     "expected_forgetting": "Expected forgetting",
     "cga": "CGA",
 }
+METRICS = {
+    "final_accuracy": "Final accuracy",
+    "average_accuracy": "Average accuracy",
+    "backward_transfer": "Backward transfer",
+    "forward_transfer": "Forward transfer",
+    "forgetting": "Forgetting",
+    "forgetting_from_peak": "From peak",
+    "forgetting_from_first": "From first",
+    "forgetting_stepwise": "Stepwise",
+}
+
+_Percent = Annotated[float, "between 0 and 100", lambda value: 0 <= value <= 100]
+_Samples = Annotated[float, "at least 1", lambda value: value >= 1]
 
 
-def metrics(results: dict[str, Any]) -> dict[str, dict[str, float | None]]:
-    """Forgetting, transfer and the other metrics, for each kind of accuracy."""
-    from clkernels.analysis import accuracy_metrics  # loads torch
+def _keyed(keys: Iterable[str], kind: Any) -> Any:
+    """The layout of a dictionary that has a value of this kind under each key."""
+    return TypedDict("Keyed", dict.fromkeys(keys, kind))  # type: ignore[operator]
+
+
+_Matrices: Any = _keyed(_KINDS, list[list[_Percent]])
+_OneForEachTask: Any = _keyed(_KINDS, list[_Percent])
+_Metrics: Any = _keyed(_KINDS, _keyed(METRICS, float | None))
+_Parts: Any = _keyed(DECOMPOSITION, float | None)
+_PartsByTask: Any = _keyed(DECOMPOSITION, list[float | None])
+
+
+class _Analysis(_Parts):
+    absolute: _Parts
+    per_task: _PartsByTask
+
+
+class _Curve(TypedDict):
+    samples: list[_Samples]
+    accuracy: list[_Percent]
+
+
+class ConfigLayout(TypedDict):
+    """The options that a report depends on. It shows any other as it finds it."""
+
+    method: str
+    seed: int
+    scenario: NotRequired[str]
+    method_options: NotRequired[dict[str, Any]]
+    add_options: NotRequired[dict[str, dict[str, Any]]]
+    refresh_options: NotRequired[dict[str, Any]]
+    natural_options: NotRequired[dict[str, Any]]
+
+
+class _Layout(TypedDict):
+    """The keys that a report or a sweep uses."""
+
+    status: Literal["finished", "unfinished", "diverged"]
+    config: ConfigLayout
+    classes: list[list[str]]
+    class_names: list[str] | None
+    scored_on: Literal["test", "validation"]
+    checksums: dict[str, str]
+    accuracy: _Matrices
+    accuracy_before: NotRequired[_OneForEachTask | None]
+    accuracy_untrained: NotRequired[_OneForEachTask | None]
+    metrics: _Metrics | None
+    confusion: list[list[Size]] | None
+    train_samples: list[_Samples] | None
+    test_samples: list[Count] | None
+    train_seconds: Weight
+    state_bytes: NotRequired[Weight | None]
+    anytime: NotRequired[_Curve | None]
+    analysis: NotRequired[_Analysis]
+
+
+def read(file: Path) -> dict[str, Any]:
+    """The contents of a `results.json` of any release, in today's shape."""
+    stored = schema.read_json(file)
+    schema.check_format(file, stored, FORMAT, "result")
+    results = upgrade.results(stored)
+    schema.check(file, results, _Layout)
+    if key := _of_wrong_size(results):
+        raise schema.damaged(file, key)
+    return results | {"metrics": results["metrics"] or metrics(results)}
+
+
+def _of_wrong_size(results: dict[str, Any]) -> str | None:
+    """The first key whose lists do not go with the number of tasks or of classes."""
+    tasks, done = len(results["classes"]), len(results["accuracy"]["class_il"])
+    if not tasks:
+        return "classes"
+    rows = list(range(1, (tasks if results["status"] == "finished" else done) + 1))
+    if any(list(map(len, results["accuracy"][kind])) != rows for kind in _KINDS):
+        return "accuracy"
+    for key in ("accuracy_before", "accuracy_untrained"):
+        if results.get(key) and any(len(results[key][kind]) != done for kind in _KINDS):
+            return key
+    for key, count in (("train_samples", tasks), ("test_samples", done)):
+        if results[key] is not None and len(results[key]) != count:
+            return key
+    if (curve := results.get("anytime")) and len(curve["samples"]) != len(curve["accuracy"]):
+        return "anytime"
+    analysis = results.get("analysis")
+    if analysis and any(len(analysis["per_task"][key]) != tasks - 1 for key in DECOMPOSITION):
+        return "analysis"
+    names, counts = results["class_names"], results["confusion"] or []
+    if names and any(len(row) != 3 or max(row[:2]) >= len(names) for row in counts):
+        return "confusion"
+    return None
+
+
+def metrics(results: Mapping[str, Any]) -> dict[str, dict[str, float | None]]:
+    """Forgetting, transfer and the other metrics, for each kind of accuracy.
+
+    It loads torch, so a report takes those that the run has stored.
+    """
+    from clkernels.analysis import accuracy_metrics
 
     before, untrained = (results.get(f"accuracy_{key}") or {} for key in ("before", "untrained"))
     return {
@@ -43,144 +151,32 @@ def metrics(results: dict[str, Any]) -> dict[str, dict[str, float | None]]:
     }
 
 
-def summarize(
-    accuracy: dict[str, list[list[float]]], test_samples: list[int]
-) -> dict[str, float | None]:
+def summarize(results: Mapping[str, Any]) -> dict[str, float | None]:
     """The figures after the last task. What is undefined is None."""
-    by_kind = metrics({"accuracy": accuracy})
-    summary = {kind: figures["final_accuracy"] for kind, figures in by_kind.items()}
-    shares = [statistics.fmean(row, test_samples[: len(row)]) for row in accuracy["class_il"]]
-    return summary | {
-        "forgetting": by_kind["class_il"]["forgetting"],
+    accuracy, counts = results["accuracy"], results["test_samples"]
+    summary: dict[str, float | None] = {
+        kind: statistics.fmean(accuracy[kind][-1]) if accuracy[kind] else None for kind in _KINDS
+    }
+    rows = accuracy["class_il"] if counts else []
+    shares = [statistics.fmean(row, counts[: len(row)]) for row in rows]
+    summary |= {
+        "forgetting": results["metrics"]["class_il"]["forgetting"],
         "accuracy": shares[-1] if shares else None,
         "average_incremental_accuracy": statistics.fmean(shares) if shares else None,
     }
+    if curve := results.get("anytime"):
+        summary["auc"] = statistics.fmean(curve["accuracy"]) if curve["accuracy"] else None
+    return summary
 
 
-def base_and_new(
-    accuracy: dict[str, list[list[float]]], test_samples: list[int]
-) -> dict[str, float | None]:
+def base_and_new(results: Mapping[str, Any]) -> dict[str, float | None]:
     """The accuracy on the first task, that on all later ones, and their harmonic mean."""
-    if len(test_samples) < 2:
+    if len(counts := results["test_samples"] or []) < 2:
         return dict.fromkeys(["base_accuracy", "new_accuracy", "harmonic_mean"])
-    base, *later = accuracy["class_il"][-1]
-    new = statistics.fmean(later, test_samples[1:])
+    base, *later = results["accuracy"]["class_il"][-1]
+    new = statistics.fmean(later, counts[1:])
     mean = float(statistics.harmonic_mean([base, new]))
     return {"base_accuracy": base, "new_accuracy": new, "harmonic_mean": mean}
-
-
-def read(file: Path) -> dict[str, Any]:
-    """Reads a `results.json`, and checks every key that a report or a sweep uses."""
-    try:
-        if file.stat().st_size > _MOST_BYTES:
-            raise InputError(f"{file} is larger than the limit of {_MOST_BYTES} bytes")
-        results = json.loads(file.read_bytes())
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}") from error
-    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
-        raise InputError(f"{file} is damaged, and no JSON: {error}") from error
-    if not isinstance(results, dict) or type(results.get("format")) is not int:
-        raise InputError(f"{file} has no format number, so it holds no results of clkernels")
-    if results["format"] > FORMAT:
-        raise InputError(
-            f"{file} has the newer format {results['format']}: upgrade clkernels to read it"
-        )
-    for key, holds in _REQUIREMENTS.items():
-        try:
-            valid = holds(results.get(key), results)
-        except (TypeError, KeyError, AttributeError, OverflowError):
-            valid = False
-        if not valid:
-            raise InputError(f'{file} is damaged: its "{key}" is missing or malformed')
-    return results
-
-
-def _are(values: Any, count: int, low: float = -math.inf, high: float = math.inf) -> bool:
-    """Whether it is a list of so many finite numbers, within the bounds."""
-    numbers = (type(x) in (int, float) and math.isfinite(x) and low <= x <= high for x in values)
-    return isinstance(values, list) and len(values) == count and all(numbers)
-
-
-def _is_accuracy(accuracy: Any, results: dict[str, Any]) -> bool:
-    tasks, done = len(results["classes"]), len(accuracy["class_il"])
-    rows = (_are(row, n, 0, 100) for kind in _KINDS for n, row in enumerate(accuracy[kind], 1))
-    complete = done == tasks or results["status"] != "finished"
-    return complete and done == len(accuracy["task_il"]) and all(rows)
-
-
-def _is_one_a_task(accuracy: Any, results: dict[str, Any]) -> bool:
-    done = len(results["accuracy"]["class_il"])
-    return accuracy is None or all(_are(accuracy[kind], done, 0, 100) for kind in _KINDS)
-
-
-def _is_analysis(analysis: Any, results: dict[str, Any]) -> bool:
-    return "analysis" not in results or all(
-        _are(
-            [
-                0 if x is None else x
-                for x in [analysis[key], analysis["absolute"][key], *analysis["per_task"][key]]
-            ],
-            len(results["classes"]) + 1,
-        )
-        for key in DECOMPOSITION
-    )
-
-
-def _is_confusion(rows: Any, results: dict[str, Any]) -> bool:
-    if rows is None or "class_names" not in results:
-        return True
-    last = len(results["class_names"]) - 1
-    return isinstance(rows, list) and all(
-        _are(row, 3, 0, 2**53) and max(row[:2]) <= last and all(type(x) is int for x in row)
-        for row in rows
-    )
-
-
-def _is_config(config: Any, _: dict[str, Any]) -> bool:
-    parts = [part for key, part in config.items() if key.endswith("_options")]
-    parts += config.get("add_options", {}).values()
-    named = isinstance(config["method"], str) and type(config["seed"]) is int
-    named = named and isinstance(config.get("scenario", ""), str)
-    return named and all(isinstance(part, dict) for part in parts)
-
-
-_REQUIREMENTS: dict[str, Callable[[Any, dict[str, Any]], bool]] = {
-    "status": lambda status, _: status in ("finished", "unfinished", "diverged"),
-    "config": _is_config,
-    "classes": lambda tasks, _: (
-        isinstance(tasks, list)
-        and bool(tasks)
-        and all(
-            isinstance(names, list) and all(isinstance(name, str) for name in names)
-            for names in tasks
-        )
-    ),
-    "scored_on": lambda part, _: part in ("test", "validation"),
-    "checksums": lambda sums, _: sums is None or all(type(x) is str for x in sums.values()),
-    "accuracy": _is_accuracy,
-    "accuracy_before": _is_one_a_task,
-    "accuracy_untrained": _is_one_a_task,
-    "train_seconds": lambda seconds, _: _are([seconds], 1, 0),
-    "state_bytes": lambda size, _: size is None or _are([size], 1, 0),
-    "analysis": _is_analysis,
-    "class_names": lambda names, _: (
-        names is None or (isinstance(names, list) and all(type(name) is str for name in names))
-    ),
-    "confusion": _is_confusion,
-    "train_samples": lambda counts, results: (
-        counts is None or _are(counts, len(results["classes"]), 1)
-    ),
-    "anytime": lambda curve, _: (
-        curve is None
-        or (
-            _are(curve["samples"], len(curve["samples"]), 1)
-            and _are(curve["accuracy"], len(curve["samples"]), 0, 100)
-        )
-    ),
-    "test_samples": lambda counts, results: (
-        counts is None or _are(counts, len(results["accuracy"]["class_il"]), 1)
-    ),
-}
 
 
 def write(results: dict[str, Any], folder: Path) -> None:
@@ -202,7 +198,7 @@ class Estimate(NamedTuple):
     def __str__(self) -> str:
         if self.mean is None:
             return "undefined"
-        style = f"{'+' * self.interval}z.{self.digits}f"
+        style = f"+z.{self.digits}f" if self.interval else f"z.{self.digits}f"
         if self.spread is None:
             return f"{self.mean:{style}}"
         if self.interval:

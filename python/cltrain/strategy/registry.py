@@ -1,13 +1,6 @@
-"""Finding a method or a plug-in: by its name, as `module:Class`, or by an entry point.
+"""Finding a method or a plug-in: by its name, as `module:Class`, or by an entry point."""
 
-Listing them loads no torch, so the built-in ones are read from their source files. A class there is
-registered by its `name`, and the first line of its docstring is its summary.
-"""
-
-import ast
-import functools
 import importlib.metadata
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from cltrain.errors import InputError, check_known
@@ -15,6 +8,56 @@ from cltrain.options import importing
 
 ENTRY_POINTS = "clkernels.methods"
 METHOD, PLUGIN = "method", "plug-in"
+
+# Each name has its class within `cltrain.methods`, and the first line of that class's docstring.
+# With these tables, listing the methods needs no torch.
+_METHODS = {
+    "agem": ("gem:AGEM", "Averaged gradient episodic memory"),
+    "bic": ("bic:BiC", "Bias correction"),
+    "co2l": ("co2l:Co2L", "Contrastive features, with a distillation of their relations"),
+    "coda": ("coda:CODAPrompt", "CODA-Prompt: a mix of all prompts"),
+    "cpr": ("cpr:CPR", "Classifier-projection regularisation"),
+    "csrel": ("csrel:CSReL", "Replay of the samples with the most reducible loss"),
+    "der": ("der:DER", "Dark experience replay, of logits"),
+    "derpp": ("der:DERPlusPlus", "DER++: replay of logits and labels"),
+    "dualprompt": ("dualprompt:DualPrompt", "A shared prompt, and one for each task"),
+    "er": ("er:ExperienceReplay", "Experience replay"),
+    "erace": ("erace:ERACE", "Replay with an asymmetric cross-entropy"),
+    "ewc": ("ewc:OnlineEWC", "Online elastic weight consolidation"),
+    "fecam": ("fecam:FeCAM", "A Mahalanobis distance for each class, on frozen features"),
+    "finetune": ("finetune:FineTuning", "Fine-tuning, the lower bound"),
+    "gdumb": ("gdumb:GDumb", "A fresh network, trained on the memory alone"),
+    "gem": ("gem:GEM", "Gradient episodic memory"),
+    "gpm": ("gpm:GPM", "Gradient projection memory"),
+    "hide": ("hide:HiDePrompt", "A prompt for each task, and a classifier that chooses it"),
+    "icarl": ("icarl:ICaRL", "iCaRL: distillation and exemplar means"),
+    "inflora": ("inflora:InfLoRA", "Low-rank adapters that old tasks' inputs do not reach"),
+    "joint": ("joint:Joint", "Training on all data so far, the upper bound"),
+    "koppa": ("koppa:KOPPA", "Orthogonal keys and a one-versus-all router"),
+    "l2p": ("l2p:L2P", "Learning to prompt"),
+    "lwf": ("lwf:LwF", "Learning without forgetting"),
+    "mas": ("mas:MAS", "Memory-aware synapses"),
+    "ncm": ("ncm:NearestClassMean", "The nearest class mean on frozen features"),
+    "nct": ("nct:NCT", "Neural collapse terminus: one fixed ETF"),
+    "pass": ("pass_:PASS", "Rotations as classes, and noisy class means in place of a memory"),
+    "prd": ("prd:PRD", "Contrastive features with learned prototypes, and no memory"),
+    "pronc": ("pronc:ProNC", "Progressive neural collapse"),
+    "ranpac": ("ranpac:RanPAC", "Ridge regression on random features"),
+    "si": ("si:SI", "Synaptic intelligence"),
+    "slca": ("slca:SLCA", "A slow backbone, with an aligned head"),
+    "slda": ("slda:StreamingLDA", "Streaming LDA on frozen features"),
+    "unified": ("unified:Unified", "Your own terms, from Python"),
+    "vcl": ("vcl:VCL", "Variational continual learning"),
+    "wa": ("wa:WeightAligning", "Weight aligning"),
+}
+_PLUGINS = {
+    "cpr": (
+        "cpr:CPRPlugin",
+        "CPR's term, KL(output ‖ uniform), which rewards the output's entropy",
+    ),
+    "ova": ("ova:OVAPlugin", "KOPPA's router"),
+    "pronc": ("pronc:ProNCPlugin", "ProNC's terms and classifier"),
+}
 
 
 class Entry(NamedTuple):
@@ -25,19 +68,10 @@ class Entry(NamedTuple):
     summary: str
 
 
-@functools.cache
 def built_in(role: str) -> dict[str, Entry]:
-    """The built-in methods or plug-ins, by name. A plug-in's class name ends in Plugin."""
-    entries = {}
-    for file in Path(__file__).parents[1].glob("methods/*.py"):
-        for node in ast.parse(file.read_bytes()).body:
-            if isinstance(node, ast.ClassDef) and node.name.endswith("Plugin") == (role == PLUGIN):
-                summary = (ast.get_docstring(node) or "").partition("\n")[0].removesuffix(".")
-                for line in node.body:
-                    if isinstance(line, ast.Assign) and ast.unparse(line.targets[0]) == "name":
-                        path = f"cltrain.methods.{file.stem}:{node.name}"
-                        entries[ast.literal_eval(line.value)] = Entry(path, summary)
-    return dict(sorted(entries.items()))
+    """The built-in methods or plug-ins, by name."""
+    table = _METHODS if role == METHOD else _PLUGINS
+    return {name: Entry(f"cltrain.methods.{path}", text) for name, (path, text) in table.items()}
 
 
 def installed() -> dict[str, Entry]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cltrain.errors import InputError, check_known
-from cltrain.options import defaults, fields, limits
+from cltrain.options import defaults, fields, importing, limits
 from cltrain.options.run import Config, FisherOptions, NaturalOptions, RefreshOptions
 from cltrain.options.settings import Settings, with_preset
 from cltrain.strategy import registry
@@ -15,20 +15,41 @@ from cltrain.strategy.registry import METHOD, PLUGIN
 _PARTS = "", "method", "refresh", "natural"
 
 
+def resolve_for_data(
+    given: Mapping[str, Any], terms: Sequence[Any] = (), data: Any = None
+) -> Settings:
+    """As `resolve`, with a model that suits the data. `data` may come from Python."""
+    from cltrain.data.read import glance  # loads torch
+
+    plain = resolve(given, terms)
+    if with_preset(given).keys() & {"model", "weights"}:
+        return plain
+    chosen = defaults.for_data(glance.kind_of(plain.config, data), given, plain.strategy)
+    return resolve(chosen | dict(given), terms) if chosen else plain
+
+
 def resolve(given: Mapping[str, Any], terms: Sequence[Any] = ()) -> Settings:
-    """The defaults, under the method's, under a preset, under what was given.
+    """A new run's settings: the defaults, under the method's, under a preset, under what was given.
 
     The options of a part are dotted keys, such as "method.alpha". "method" and "add" may hold
     classes as well as names.
     """
     values = defaults.with_method(with_preset(given))
     if "method" not in values:
-        values.setdefault("refresh", "diagonal")
-    name, strategy = registry.find(values.get("method", Config.method), METHOD)
+        values = {"method": Config.method, "refresh": "diagonal"} | values
     if "blurry" in str(values.get("scenario")).lower():
         values.setdefault("epochs", 1)  # A stream is seen once.
-    values = dict(strategy.defaults) | defaults.defaults(values, strategy) | values
-    plugins = dict(registry.find(plugin, PLUGIN) for plugin in listed(values.get("add", ())))
+    strategy = registry.find(values["method"], METHOD)[1]
+    return settings_of(dict(strategy.defaults) | defaults.for_model(values, strategy), terms)
+
+
+def settings_of(values: Mapping[str, Any], terms: Sequence[Any] = ()) -> Settings:
+    """Converts and checks the options, and chooses none. A stored run comes here directly."""
+    name, strategy = registry.find(values["method"], METHOD)
+    files, plugins = {name: importing.file_of(values["method"])}, {}
+    for given in listed(values.get("add", ())):
+        plugin, kind = registry.find(given, PLUGIN)
+        plugins[plugin], files[plugin] = kind, importing.file_of(given)
     classes = {group_of(plugin): kind for plugin, kind in plugins.items()}
     if len(classes) < len(plugins) or classes.keys() & set(_PARTS):
         raise InputError(
@@ -37,7 +58,7 @@ def resolve(given: Mapping[str, Any], terms: Sequence[Any] = ()) -> Settings:
     groups: dict[str, dict[str, Any]] = {
         group: {} for group in (*_PARTS, *registry.built_in(PLUGIN), *classes)
     }
-    for key, value in (values | {"method": name, "add": list(plugins)}).items():
+    for key, value in (dict(values) | {"method": name, "add": list(plugins)}).items():
         group, _, option = key.rpartition(".")
         check_known("group of options", group_of(group), groups)
         groups[group_of(group)][option] = value
@@ -67,7 +88,8 @@ def resolve(given: Mapping[str, Any], terms: Sequence[Any] = ()) -> Settings:
     for group, options in (("method", method), ("natural", natural)):
         if isinstance(options, FisherOptions):
             _check_curvature(group, options, options.curvature)
-    return Settings(config, method, added, refresh, natural, strategy, classes, terms)
+    paths = {name: file for name, file in files.items() if file}
+    return Settings(config, method, added, refresh, natural, strategy, classes, terms, files=paths)
 
 
 def listed(plugins: Any) -> list[Any]:
@@ -89,16 +111,17 @@ def group_of(plugin: Any) -> str:
 
 def why_no_relearning(settings: Settings) -> str | None:
     """Why the run cannot learn a class in a second task, or None if it can."""
-    for name, kind in (
-        {settings.config.method: settings.strategy} | dict(settings.plugins)
-    ).items():
+    for name, kind in ({settings.config.method: settings.strategy} | settings.plugins).items():
         if not kind.relearns_classes:
-            methods = registry.built_in(METHOD)
-            able = (m for m in methods if registry.find(m, METHOD)[1].relearns_classes)
+            able = (other for other, its in _built_in_methods().items() if its.relearns_classes)
             return f"{name} cannot learn a class again. These methods can: {', '.join(able)}"
     if settings.config.heads == "per-task":
         return "with --heads per-task, a class belongs to one task: run with --heads shared"
     return None
+
+
+def _built_in_methods() -> dict[str, Any]:
+    return {name: registry.find(name, METHOD)[1] for name in registry.built_in(METHOD)}
 
 
 def _check_curvature(group: str, options: Any, curvature: str) -> None:
@@ -133,15 +156,12 @@ def _check_run(config: Config) -> None:
         raise InputError(f"--increment and --shots do not go with --scenario {config.scenario}")
     if not config.is_blurry and (config.disjoint, config.blur) != (Config.disjoint, Config.blur):
         raise InputError("--disjoint and --blur have no effect without --scenario blurry")
-    if config.is_blurry and config.tasks[1:]:
+    if config.scenario != "classes" and config.tasks[1:]:
         raise InputError(f"under --scenario {config.scenario}, --tasks is one number")
     if config.analyze_every > 1 and not config.analyze:
         raise InputError("--analyze-every has no effect without --analyze")
-    if config.changes_domain:
-        if config.augment:
-            raise InputError(f"--augment would mix up the tasks of --scenario {config.scenario}")
-        if len(config.tasks) > 1:
-            raise InputError(f"under --scenario {config.scenario}, --tasks is one number")
+    if config.changes_domain and config.augment:
+        raise InputError(f"--augment would mix up the tasks of --scenario {config.scenario}")
 
 
 def _check_method(
@@ -169,11 +189,7 @@ def _check_method(
         # A subclass of a built-in plug-in suits the same methods as its parent.
         parent = getattr(kind, "name", None)
         if parent in registry.built_in(PLUGIN) and parent not in strategy.accepts:
-            hosts = (
-                m
-                for m in registry.built_in(METHOD)
-                if parent in registry.find(m, METHOD)[1].accepts
-            )
+            hosts = (host for host, its in _built_in_methods().items() if parent in its.accepts)
             raise InputError(
                 f"--add {name} does not go with {config.method}: choose a --method of "
                 f"{', '.join(hosts)}"

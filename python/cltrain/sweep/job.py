@@ -1,6 +1,5 @@
 """One run of a sweep, in whichever process gets it."""
 
-import statistics
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -10,10 +9,8 @@ from cltrain.errors import DivergedError, RunError, StorageError
 from cltrain.progress import display
 from cltrain.store import notes, results
 from cltrain.store.folder import FolderBusy, FolderLock, checkpoint_in
-from cltrain.strategy.suiting import resolve
+from cltrain.strategy.resolving import resolve_for_data
 from cltrain.sweep import reuse
-from cltrain.sweep.reuse import digests
-from cltrain.training import process
 
 
 class Ending(NamedTuple):
@@ -30,10 +27,7 @@ class Ending(NamedTuple):
         """The ending of a run that has these results."""
         if outcome["status"] != "finished":
             return cls("diverged", error=str(outcome.get("error", "it diverged")), reused=reused)
-        accuracy = outcome["accuracy"]
-        counts = outcome.get("test_samples") or [1] * len(accuracy["class_il"])
-        finals = {kind: statistics.fmean(accuracy[kind][-1]) for kind in ("class_il", "task_il")}
-        return cls("finished", results.summarize(accuracy, counts) | finals, reused=reused)
+        return cls("finished", results.summarize(outcome), reused=reused)
 
 
 @dataclass(frozen=True)
@@ -43,7 +37,7 @@ class Job:
     options: dict[str, Any]
     folder: Path
     note: notes.Note
-    request: reuse.Request
+    request: reuse.Specification
     """The options, weights and code as they were when the sweep started."""
     overwrite: bool
 
@@ -68,7 +62,7 @@ def carry_out(job: Job, *, progress: bool = False, device: str | None = None) ->
             return Ending("busy")
         replaces = job.replaces()
         if not replaces and (
-            outcome := reuse.Reuse().ended(resolve(job.options), job.request, job.folder)
+            outcome := reuse.Reuse().ended(resolve_for_data(job.options), job.request, job.folder)
         ):
             return Ending.of(outcome, reused=True)
         return _train(job, lock, replaces, progress, device)
@@ -77,11 +71,11 @@ def carry_out(job: Job, *, progress: bool = False, device: str | None = None) ->
 def _train(
     job: Job, lock: FolderLock | None, replaces: bool, progress: bool, device: str | None
 ) -> Ending:
-    settings = resolve(job.options)
-    if digests(settings, job.start) != job.request["code"]:
+    settings = resolve_for_data(job.options)
+    if reuse.digests(settings, job.start) != job.request["code"]:
         return Ending("failed", error="its code was edited while the sweep ran")
 
-    def begin() -> None:
+    def begin(_trainer: object) -> None:
         reuse.note_request(job.request, job.folder)
         notes.write(job.note, job.folder)
 
@@ -89,10 +83,11 @@ def _train(
     if device is not None and settings.config.device in ("auto", "cuda"):
         options = options | {"device": device}
     resumes = not replaces and checkpoint_in(job.folder) is not None
-    request = runner.Request(options, job.folder, overwrite=not resumes, resume=resumes, lock=lock)
+    request = runner.Request(
+        options, job.folder, overwrite=not resumes, resume=resumes, lock=lock, owns_process=True
+    )
     try:
-        with process.owning_process():
-            return Ending.of(runner.execute(request, progress=progress, on_start=begin))
+        return Ending.of(runner.execute(request, progress=progress, on_start=begin))
     except DivergedError as error:
         return Ending.of(error.results)
     except StorageError:

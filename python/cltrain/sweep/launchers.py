@@ -8,34 +8,28 @@ import multiprocessing.connection
 import os
 import shutil
 import signal
-import sys
 import threading
 import time
 import warnings
 from collections.abc import Generator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
 
 from cltrain.errors import InputError, RunError, notify
-from cltrain.options.sweep_options import SlurmOptions
+from cltrain.options.sweep_file import SlurmOptions
+from cltrain.strategy.resolving import resolve_for_data
+from cltrain.sweep import START_METHOD, start_forkserver
 from cltrain.sweep.job import Ending, Job, carry_out
 
-if TYPE_CHECKING:
-    from cltrain.sweep.job import Ending, Job
-
-# A plain fork is unsafe once this process has used CUDA or OpenMP.
-_START = "forkserver" if sys.platform == "linux" else "spawn"
+LOGS = "slurm"
+CLUSTER = "slurm"
+_LONGEST_ARRAY = 1000  # by Slurm's default MaxArraySize
+_POLL_SECONDS = 2
+_WARNING_SECONDS = 90
 _device: str | None = None
 """In a worker, the GPU that it has been given."""
-
-
-def warm_up() -> None:
-    """Has the workers' common parent load torch, while this process does the same."""
-    if _START == "forkserver":
-        from multiprocessing import forkserver
-
-        forkserver.set_forkserver_preload(["cltrain.sweep.job"])
-        forkserver.ensure_running()
 
 
 def shares(workers: int, gpus: int, cores: int) -> list[tuple[str | None, int]]:
@@ -44,17 +38,17 @@ def shares(workers: int, gpus: int, cores: int) -> list[tuple[str | None, int]]:
     return [(f"cuda:{n % gpus}" if gpus else None, threads) for n in range(workers)]
 
 
-class Pool:
+class Local:
     """Runs so many jobs at a time. If this process stops or dies, each run saves and ends."""
 
     def __init__(self, workers: int) -> None:
         self.workers = workers
 
-    def __call__(self, jobs: Sequence["Job"]) -> Generator[tuple["Job", "Ending"], None, None]:
-        import torch
-
-        warm_up()
-        context = multiprocessing.get_context(_START)
+    def __call__(self, jobs: Sequence[Job]) -> Generator[tuple[Job, Ending], None, None]:
+        if not jobs:
+            return
+        start_forkserver()
+        context = multiprocessing.get_context(START_METHOD)
         places, (lifeline, held_end) = context.SimpleQueue(), context.Pipe(duplex=False)
         threads = torch.get_num_threads()
         cores = threads * self.workers if "OMP_NUM_THREADS" in os.environ else threads
@@ -82,8 +76,6 @@ class Pool:
 
 
 def _begin(places: Any, lifeline: Any) -> None:
-    import torch
-
     global _device
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C arrives through the lifeline.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -100,24 +92,12 @@ def _end_with_parent(lifeline: Any) -> None:
         time.sleep(0.5)
 
 
-def _work(job: "Job") -> tuple["Ending", list[tuple[str, type[Warning]]]]:
-    import torch
-
-    from cltrain.strategy.suiting import resolve
-    from cltrain.sweep.job import carry_out
-
+def _work(job: Job) -> tuple[Ending, list[tuple[str, type[Warning]]]]:
     with warnings.catch_warnings(record=True) as caught, contextlib.ExitStack() as stack:
-        if _device is not None and resolve(job.options).config.device in ("auto", "cuda"):
+        if _device is not None and resolve_for_data(job.options).config.device in ("auto", "cuda"):
             stack.enter_context(torch.cuda.device(_device))
         ending = carry_out(job, device=_device)
     return ending, [(str(warning.message), warning.category) for warning in caught]
-
-
-LOGS = "slurm"
-CLUSTER = "slurm"
-_LONGEST_ARRAY = 1000  # by Slurm's default MaxArraySize
-_POLL_SECONDS = 2
-_WARNING_SECONDS = 90
 
 
 def check_usable() -> None:
@@ -149,7 +129,7 @@ class Slurm:
         self.one_array_at_a_time = jobs is not None
 
     def __call__(self, jobs: Sequence[Job]) -> Generator[tuple[Job, Ending], None, None]:
-        size = _LONGEST_ARRAY if self.one_array_at_a_time else len(jobs)
+        size = _LONGEST_ARRAY if self.one_array_at_a_time else max(1, len(jobs))
         for start in range(0, len(jobs), size):
             yield from self._run(jobs[start : start + size])
 

@@ -1,11 +1,16 @@
-"""Whether a folder holds the run that a sweep asks for: the same options, data and code."""
+"""Whether a folder holds the run that a sweep asks for: the same options, data and code.
+
+A folder has one sweep, which may grow by seeds and settings, and have many processes.
+"""
 
 import ast
+import contextlib
 import functools
 import hashlib
 import importlib.util
 import inspect
 import json
+import shutil
 import sys
 import sysconfig
 import warnings
@@ -19,36 +24,38 @@ from cltrain.data.convert.sample_format import Form
 from cltrain.data.read import sources
 from cltrain.errors import InputError, Notice
 from cltrain.models import factory
-from cltrain.options.run import BUILT_IN_MODELS, INCIDENTAL, Config
-from cltrain.options.settings import Settings
-from cltrain.store import checkpoint, results
-from cltrain.store.folder import RESULTS, checkpoint_in, write_whole
+from cltrain.options.run import BUILT_IN_MODELS, INCIDENTAL, Config, ModelOptions
+from cltrain.options.settings import Settings, differing, flattened
+from cltrain.progress import display
+from cltrain.store import checkpoint, results, upgrade
+from cltrain.store.folder import RESULTS, FolderBusy, FolderLock, checkpoint_in, write_whole
+from cltrain.sweep.study import TUNING
 
 # Beside a sweep's results: the options as they were asked for, before the data resolved the rest.
 REQUEST = "request.json"
+# While a sweep runs, a hidden and locked folder holds this file.
+_CLAIM = "requests.json"
 _NO_OPTIONS = "weight_files", "code", "start"
-_DEFAULTS = json.loads(json.dumps(vars(Config())))
 _MAY_DIFFER = INCIDENTAL - {"dataset", "preset"}
 _REMEDY = "choose another --out, or --overwrite"
+_LIBRARIES = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
 
-Request = dict[str, Any]
+Specification = dict[str, Any]
+"""The contents of `request.json`: a run's options, and digests of its weights and its code."""
 
 
-def request_of(settings: Settings, start: str) -> Request:
+def request_of(settings: Settings, start: str) -> Specification:
     """What a run is asked for. `start` tells one start of a sweep from another."""
-    sources = {
-        "weight_files": _weight_files(settings.config),
-        "code": digests(settings, start),
-    }
-    return json.loads(json.dumps(settings.as_dict() | sources | {"start": start}))
+    made_of = {"weight_files": _weight_files(settings.config), "code": digests(settings, start)}
+    return json.loads(json.dumps(settings.as_dict() | made_of | {"start": start}))
 
 
-def note_request(request: Request, folder: Path) -> None:
+def note_request(request: Specification, folder: Path) -> None:
     """Records the request in the run's folder."""
     write_whole(folder / REQUEST, lambda stream: stream.write(json.dumps(request).encode()))
 
 
-def request_in(folder: Path) -> Request | None:
+def request_in(folder: Path) -> Specification | None:
     """The request that a sweep has left in a run's folder, if any."""
     try:
         return dict(json.loads((folder / REQUEST).read_bytes()))
@@ -67,7 +74,9 @@ class Reuse:
     def __init__(self) -> None:
         self._data: dict[tuple[Any, ...], tuple[dict[str, str], set[str]]] = {}
 
-    def ended(self, settings: Settings, request: Request, folder: Path) -> dict[str, Any] | None:
+    def ended(
+        self, settings: Settings, request: Specification, folder: Path
+    ) -> dict[str, Any] | None:
         """The run's results, if it has ended. Those of another run are never taken for its own."""
         if not ((folder / RESULTS).exists() or checkpoint_in(folder)):
             return None
@@ -90,13 +99,13 @@ class Reuse:
         def matches(like: Form | None) -> bool:
             sums, names = self._summary(config, like)
             had = {name for task in outcome["classes"] for name in task}
-            return (outcome.get("checksums") or {}).items() <= sums.items() and had <= names
+            return outcome["checksums"].items() <= sums.items() and had <= names
 
         if matches(None):
             return True
         if not checkpoint_in(folder):
             return False
-        # An earlier release may have read the same file into another form.
+        # The run may have read the same file into another form, which its checkpoint holds.
         stored = checkpoint.read(folder)
         try:
             return matches(Form.restored(stored["learner"]["example"], stored["stages"][-1]))
@@ -106,14 +115,8 @@ class Reuse:
     def _summary(self, config: Config, like: Form | None) -> tuple[dict[str, str], set[str]]:
         """The checksums and the class names of the data as it is now."""
         form = like and (like.example.shape, like.example.dtype, repr(like.stored()))
-        key = (
-            config.dataset,
-            config.data_dir,
-            config.label_column,
-            config.model,
-            config.image_size,
-            form,
-        )
+        place = config.dataset, config.data_dir, config.label_column
+        key = place, config.model, config.image_size, form
         if key not in self._data:
             models.check_name(config.model)
             with warnings.catch_warnings():
@@ -123,36 +126,101 @@ class Reuse:
         return self._data[key]
 
 
-def _check_request(wanted: Request, folder: Path) -> None:
+def _check_request(wanted: Specification, folder: Path) -> None:
     if (earlier := request_in(folder)) is None:
         raise InputError(f"{folder} holds results that no sweep left there: {_REMEDY}")
     if what := difference(earlier, wanted):
         raise InputError(f"{folder} holds results {what}: {_REMEDY}")
 
 
-def difference(earlier: Request, wanted: Request, *ignored: str) -> str | None:
+def difference(earlier: Specification, wanted: Specification, *ignored: str) -> str | None:
     """The first thing that sets the earlier request apart, as words that follow "results"."""
-    earlier = _DEFAULTS | earlier  # A later option had its default.
-    for key in sorted(earlier.keys() & wanted.keys() - _MAY_DIFFER - {*_NO_OPTIONS, *ignored}):
-        if _differ(earlier[key], wanted[key]):
-            return f"for {key} {earlier[key]}, not {wanted[key]}"
-    if earlier.get("weight_files", wanted["weight_files"]) != wanted["weight_files"]:
+    earlier, now = upgrade.request(earlier, wanted), flattened(wanted)
+    had = upgrade.options(flattened(earlier), now)
+    if keys := set(differing(had, now)) - _MAY_DIFFER - {*_NO_OPTIONS, *ignored}:
+        key = min(keys, key=lambda key: ("." in key, key))  # Another method has other options.
+        return f"for {key} {had.get(key)}, not {now[key]}"
+    if earlier["weight_files"] != wanted["weight_files"]:
         return "from before the model's weights have changed"
-    before, now = earlier.get("code", wanted["code"]), wanted["code"]
-    if edited := sorted(name for name in before | now if before.get(name) != now.get(name)):
+    before, code = earlier["code"], wanted["code"]
+    if edited := sorted({*differing(before, code), *differing(code, before)}):
         return f"from before the code of {', '.join(edited)} was edited"
     return None
 
 
-def _differ(earlier: Any, wanted: Any) -> bool:
-    """An option that came after the earlier run counts as the same while it is off."""
-    if not (isinstance(earlier, dict) and isinstance(wanted, dict)):
-        return bool(earlier != wanted)
-    changed = (_differ(earlier[k], v) if k in earlier else bool(v) for k, v in wanted.items())
-    return any(changed) or not earlier.keys() <= wanted.keys()
+@contextlib.contextmanager
+def claimed(
+    root: Path, runs: Mapping[Path, Specification], *, overwrite: bool, are_trials: bool
+) -> Iterator[None]:
+    """Refuses a folder that holds the runs of another sweep, or in which one is at work."""
+    if not runs or display.is_follower():
+        yield
+        return
+    wanted = {_setting(root, folder): request for folder, request in runs.items()}
+    stem = f".{'tuning' if are_trials else 'sweep'}-"
+    own = root / f"{stem}{next(iter(runs.values()))['start']}"
+    with contextlib.ExitStack() as stack:
+        # Finished results may lie in a folder that cannot be written to.
+        with contextlib.suppress(InputError, OSError):
+            stack.callback(shutil.rmtree, own, ignore_errors=True)
+            stack.enter_context(FolderLock(own)).take()
+            write_whole(own / _CLAIM, lambda file: file.write(json.dumps(wanted).encode()))
+        # Each sweep claims before it looks, so of two that start together at least one stops.
+        for claim in root.glob(f"{stem}*/{_CLAIM}"):
+            if claim.parent != own:
+                _check_sweep(root, wanted, _at_work(claim), needs_overlap=not are_trials)
+        places = [f"{TUNING}/**"] if are_trials else ["seed-*", "*/seed-*"]
+        stored = [
+            (file.parent, request)
+            for place in places
+            for file in sorted(root.glob(f"{place}/{REQUEST}"))
+            if (request := request_in(file.parent)) is not None
+            and not (overwrite and file.parent in runs)
+        ]
+        # `Reuse` compares the sweep's own folders, and has more to say about them.
+        others = [(_setting(root, f), request) for f, request in stored if f not in runs]
+        _check_sweep(
+            root, wanted, others, needs_overlap=not are_trials and len(others) == len(stored)
+        )
+        yield
 
 
-def _weight_files(config: Config) -> Mapping[str, str]:
+def _setting(root: Path, folder: Path) -> str:
+    return folder.parent.relative_to(root).as_posix()
+
+
+def _at_work(claim: Path) -> list[tuple[str, Specification]]:
+    """The requests of a sweep that is running. The claim of one that was killed is removed."""
+    with contextlib.suppress(InputError, OSError), FolderLock(claim.parent) as lock:
+        try:
+            lock.take()
+        except FolderBusy:
+            return list(json.loads(claim.read_bytes()).items())
+        shutil.rmtree(claim.parent)
+    return []
+
+
+def _check_sweep(
+    root: Path,
+    wanted: dict[str, Specification],
+    others: list[tuple[str, Specification]],
+    *,
+    needs_overlap: bool,
+) -> None:
+    def refuse(cause: str) -> InputError:
+        return InputError(f"{root} holds another sweep: {cause}. Choose another --out")
+
+    for setting, request in others:
+        if setting in wanted and (what := difference(request, wanted[setting], "seed")):
+            raise refuse(f"{root / setting} has runs {what}")
+    shared = (
+        not difference(request, own, "seed") for _, request in others for own in wanted.values()
+    )
+    if needs_overlap and others and not any(shared):
+        raise refuse(f"none of its settings, such as {others[0][0]}, is among those asked for")
+
+
+def _weight_files(config: ModelOptions) -> Mapping[str, str]:
     """A digest of each local file that the first weights may come from."""
     files = []
     if config.weights not in ("pretrained", "random"):
@@ -171,9 +239,6 @@ def _weight_files(config: Config) -> Mapping[str, str]:
 def _digest(file: Path, *_version: int) -> str:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
-
-
-_LIBRARIES = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
 
 
 def digests(settings: Settings, start: str) -> dict[str, str]:

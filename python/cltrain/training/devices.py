@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from cltrain.errors import InputError
-from cltrain.options.run import Config
+from cltrain.options.run import DeviceOptions
 
 _WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 
@@ -39,11 +39,11 @@ def shared_by_ranks(name: str) -> bool:
     return ":" in name or ranks > torch.cuda.device_count()
 
 
-def check_precision(config: Config, device: torch.device) -> None:
+def check_precision(options: DeviceOptions, device: torch.device) -> None:
     """Refuses a precision that the GPU cannot compute in."""
     on_nvidia = device.type == "cuda" and not torch.version.hip
     if (
-        config.precision == "bf16"
+        options.precision == "bf16"
         and on_nvidia
         and torch.cuda.get_device_capability(device) < (8, 0)
     ):
@@ -59,14 +59,14 @@ def forked_random_state(device: torch.device) -> contextlib.AbstractContextManag
 
 
 @contextlib.contextmanager
-def configured(config: Config, device: torch.device) -> Iterator[None]:
+def configured(options: DeviceOptions, device: torch.device) -> Iterator[None]:
     """Sets torch up for a run on a GPU, and then back. TF32 is off until a step asks for it."""
     with contextlib.ExitStack() as stack:
         if device.type == "cuda":
             stack.enter_context(tf32(device, False))
-            benchmark = config.cudnn_benchmark is not False and not config.deterministic
+            benchmark = options.cudnn_benchmark is not False and not options.deterministic
             _set(stack, torch.backends.cudnn, "benchmark", benchmark)
-            if config.deterministic:
+            if options.deterministic:
                 stack.enter_context(_deterministic())
         yield
 

@@ -11,7 +11,7 @@ from torch import Tensor
 import clkernels as ck
 from clkernels import torch_private
 from cltrain.errors import InputError
-from cltrain.options.run import Config
+from cltrain.options.run import TrainingOptions
 from cltrain.options.settings import Settings
 from cltrain.strategy.base import Strategy, is_built_in
 from cltrain.strategy.cosine import cosine_decay
@@ -173,7 +173,7 @@ _CYCLES, _LOWEST = 7, 0.01
 class Schedule:
     """What the options say of one task. The training loop follows it, and the bounds read it."""
 
-    def __init__(self, config: Config, samples: int, *, first: bool) -> None:
+    def __init__(self, config: TrainingOptions, samples: int, *, first: bool) -> None:
         self.config = config
         self.sizes = _batch_sizes(samples, config.batch_size * config.accumulate)
         """The new samples of each step of an epoch."""

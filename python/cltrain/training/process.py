@@ -1,7 +1,6 @@
 """What a run asks of its process: a heap that keeps its memory, and signals that wait."""
 
 import contextlib
-import contextvars
 import ctypes
 import os
 import platform
@@ -17,27 +16,14 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 _LARGEST_IN_HEAP = 32 << 20
 _NEVER = 2**31 - 1
 
-IN_OWN_PROCESS = contextvars.ContextVar("in_own_process", default=False)
-"""Whether the process is ours. glibc's own tuning cannot be switched on again, so a run leaves
-the allocator of a user's program alone."""
-
-
-@contextlib.contextmanager
-def owning_process() -> Iterator[None]:
-    """Within the block, runs may tune the allocator. It is for the command and for its workers."""
-    token = IN_OWN_PROCESS.set(True)
-    try:
-        yield
-    finally:
-        IN_OWN_PROCESS.reset(token)
-
 
 @contextlib.contextmanager
 def keeping_freed_memory(enabled: bool = True) -> Iterator[None]:
     """Within the block, glibc does not give the free end of its heap back to the system.
 
     It would do so after every step, and the next step would pay a page fault for each 4 kB. A user
-    who has tuned the allocator keeps those settings.
+    who has tuned the allocator keeps those settings. glibc's own tuning cannot be switched on
+    again, so only the command and its workers enable this.
     """
     tuned = any(name.startswith("MALLOC_") for name in os.environ)
     tuned |= "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
@@ -53,7 +39,7 @@ def keeping_freed_memory(enabled: bool = True) -> Iterator[None]:
         mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_IN_HEAP)
 
 
-class Deferred:
+class DeferredSignals:
     """When the block ends, the signal takes its usual course. A second Ctrl-C does not wait."""
 
     def __init__(self, *, enabled: bool) -> None:
@@ -61,16 +47,16 @@ class Deferred:
         self._enabled = enabled and threading.current_thread() is threading.main_thread()
         self._earlier: dict[int, Any] = {}
 
-    def __enter__(self) -> "Deferred":
-        for number in (signal.SIGINT, signal.SIGTERM) if self._enabled else ():
-            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+    def __enter__(self) -> "DeferredSignals":
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if self._enabled and signal.getsignal(number) not in (signal.SIG_IGN, None):
                 self._earlier[number] = signal.signal(number, self._note)
         return self
 
     def __exit__(self, kind: type | None, error: object, trace: TracebackType | None) -> None:
         for number, handler in self._earlier.items():
             signal.signal(number, handler)
-        if self.received is not None and kind in (None, KeyboardInterrupt):
+        if self.received is not None and (kind is None or issubclass(kind, KeyboardInterrupt)):
             signal.raise_signal(self.received)
 
     def _note(self, number: int, _frame: object) -> None:

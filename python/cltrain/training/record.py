@@ -1,6 +1,5 @@
 """What a run has measured so far."""
 
-import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,10 +43,6 @@ class Record:
     idle_tasks: int = 0
     """How many tasks took no step. The logs count each as one, so that their points lie apart."""
 
-    def __post_init__(self) -> None:
-        # An older checkpoint lacks these names. Past its last class, they repeat.
-        self.class_names = self.class_names or [name for names in self.classes for name in names]
-
     def add_tasks(self, tasks: Iterable[Task]) -> None:
         """Notes the classes of tasks that are still to be learned."""
         for task in tasks:
@@ -84,19 +79,11 @@ class Record:
     def figures(self, test_samples: list[int]) -> dict[str, Any]:
         """Its part of `results.json`."""
         done = len(self.accuracy["class_il"])
-        accuracies = {"accuracy": self.accuracy} | {
+        accuracies: dict[str, Any] = {"accuracy": self.accuracy} | {
             key: {kind: [row[kind] for row in rows[:done]] for kind in self.accuracy}
             for key, rows in self.ahead.items()
         }
-        summary, curve = results.summarize(self.accuracy, test_samples), {}
-        if self.anytime:
-            points = self.anytime["accuracy"]
-            summary["auc"] = statistics.fmean(points) if points else None
-            curve["anytime"] = {"samples": self.anytime["samples"], "accuracy": points}
-        return {
-            **accuracies,
-            **curve,
-            "summary": summary,
+        figures: dict[str, Any] = accuracies | {
             "test_samples": test_samples,
             "confusion": None if self.confusion is None else self.confusion.tolist(),
             "metrics": results.metrics(accuracies),
@@ -106,3 +93,6 @@ class Record:
             "backends": self.backends,
             "kernel_failures": self.kernel_failures,
         }
+        if self.anytime:
+            figures["anytime"] = {key: self.anytime[key] for key in ("samples", "accuracy")}
+        return {"summary": results.summarize(figures)} | figures

@@ -1,7 +1,12 @@
-"""The loop over a run's tasks, with its progress, results and checkpoints."""
+"""Training a run: its tasks, their epochs and steps, the scores, and the checkpoints."""
 
 import contextlib
+import itertools
 import json
+import math
+import shlex
+import statistics
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,59 +18,84 @@ from torch import Tensor, nn
 import clkernels as ck
 from cltrain.data import generators
 from cltrain.data.memory_limits import needing_memory
+from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.distributed import Ranks
-from cltrain.errors import DivergedError, NearChance
+from cltrain.errors import DivergedError, InputError, NearChance, notify
 from cltrain.evaluation import calibration
 from cltrain.evaluation.accuracy import Anytime, Scorer, advice_if_near_chance, evaluate_ahead
 from cltrain.evaluation.analysis import Analysis
-from cltrain.options.defaults import is_pretrained
+from cltrain.options.defaults import is_pretrained, is_users_model
 from cltrain.options.settings import Settings
 from cltrain.progress import display, loggers
 from cltrain.store import checkpoint, results
-from cltrain.strategy.base import CLASSIFYING_HOOKS, overridden_outside
-from cltrain.training import task_loop
+from cltrain.store.checkpoint import Checkpoint, Origin, Position
+from cltrain.strategy.base import CLASSIFYING_HOOKS, Plugin, Strategy
+from cltrain.training import devices, lifecycle, process
 from cltrain.training.frozen import FrozenScoring
+from cltrain.training.gpu import graphs
 from cltrain.training.learner import Learner, Plan, Seeds
-from cltrain.training.process import Deferred
+from cltrain.training.optimizers import Rate, Schedule
 from cltrain.training.record import Record
-from cltrain.training.watch import Watch
 
 # At most so much of the first task is read for the statistics that standardize the inputs.
 _MOST_SAMPLES, _MOST_ELEMENTS = 2000, 1 << 26
+# Reading a loss waits for the device, so they are read only at each progress update.
+_STEPS_BETWEEN_UPDATES = 50
+_SMALLER_STEP = (
+    "Lower --batch-size, --replay-size or --image-size, or give --precision bf16, or on a GPU "
+    "--graph false"
+)
+_SMALLER_STATE = (
+    "Lower --train-per-class, --buffer-size or the sizes among the --method.* options, or choose "
+    "a diagonal curvature"
+)
 
 
-def plan_of(tasks: list[Task], earlier: Plan | None = None) -> Plan:
-    """The plan for these tasks, after those of an earlier plan."""
-    sizes, count = earlier or Plan((), 0)
-    added = (len(task.new_classes) for task in tasks if task.new_classes)
-    return Plan((*sizes, *added), count + len(tasks))
+class Stopped(KeyboardInterrupt):
+    """The run was asked to stop, and has written its checkpoint."""
 
 
-class Experiment:
-    """Trains a `Learner` task by task, and scores it after each. The runner makes one for a run."""
+class Trainer:
+    """Trains a `Learner` task by task, scores it after each, and saves it.
+
+    A run comes from `start` or from `restore`, and `train` takes it to its end.
+    """
 
     def __init__(self, learner: Learner, tasks: list[Task], record: Record) -> None:
         self.learner, self.record = learner, record
         self.tasks = tasks if learner.encoder is None else learner.encoder.encoded_tasks(tasks)
         self.settings, self.stepper = learner.settings, learner.stepper
         self.strategy, self.ranks = learner.strategy, learner.strategy.ranks
-        config, seeds = self.settings.config, Seeds.of(self.settings.config.seed)
+        self.config = config = learner.settings.config
+        seeds = Seeds.of(config.seed)
         self.order = torch.Generator().manual_seed(seeds.order)
         self.steps_in_task: int | None = None
-        """The steps taken of a task that was paused, and None between tasks."""
-        self.origin: dict[str, Any] = {"stages": [{"checksums": {}}]}
-        """What a checkpoint holds of the options and the data."""
+        """The steps taken of the current task, and None between tasks."""
+        self.origin: Origin | None = None
+        """What the run was made from, which a checkpoint needs."""
+        self.calibration: calibration.Calibration | None = None
+        self.owns_process = False
+        """Whether it may tune the allocator."""
+
         self.scorer = Scorer(self.strategy, config.eval_batch_size)
         self.frozen = FrozenScoring(self.strategy)
         self.anytime, self.analysis = None, None
         if config.eval_every:
-            self.anytime = Anytime(
-                self.strategy, self.tasks, record.anytime, config.eval_batch_size
-            )
+            size = config.eval_batch_size
+            self.anytime = Anytime(self.strategy, self.tasks, record.anytime, size)
         if config.analyze:
             self.analysis = Analysis(self.strategy, config.analyze_every, seeds.analysis)
             self.stepper.tracker = self.analysis.tracker
+
+        # `train` replaces these, which write and show nothing.
+        self.out: Path | None = None
+        self.signals = process.DeferredSignals(enabled=False)
+        self.bar, self.loggers = display.TaskProgress(shown=False), loggers.Loggers()
+        self.backends: dict[str, str] = {}
+        self.pace = checkpoint.Pace(config.checkpoint_every)
+        self._losses: list[Tensor] = []
+        self._since = 0.0
 
     @classmethod
     def start(
@@ -74,30 +104,33 @@ class Experiment:
         tasks: list[Task],
         model: nn.Module | None,
         ranks: Ranks | None = None,
-    ) -> "Experiment":
+    ) -> "Trainer":
         """Builds a new run, and scores the untrained model for forward transfer."""
-        config, first, ranks = settings.config, tasks[0].train, ranks or Ranks()
+        first, ranks = tasks[0].train, ranks or Ranks()
         most = max(2, min(_MOST_SAMPLES, _MOST_ELEMENTS // first.example.shape[1:].numel()))
         some = first[:: len(first) // most + 1].inputs
         learner = Learner(settings, some, plan_of(tasks), model, ranks)
         learner.stepper.broadcast_state()
-        experiment = cls(learner, tasks, Record([]))
-        experiment.record.add_tasks(tasks)
-        # A classifier other than the logits knows no class ahead of its task.
-        parts = learner.stepper.objective.components
-        hooks = "forward", *CLASSIFYING_HOOKS
-        by_logits = not any(
-            hasattr(p, h) and overridden_outside(p, h) for p in parts for h in hooks
-        )
-        if by_logits and all(p.relearns_classes and not p.has_class_state for p in parts):
-            untrained = experiment._accuracies_ahead(experiment.tasks)
-            experiment.record.ahead = {
-                "accuracy_untrained": untrained,
-                "accuracy_before": untrained[:1],
-            }
+        trainer = cls(learner, tasks, Record([]))
+        trainer.record.add_tasks(tasks)
+        if all(map(_can_score_ahead, learner.stepper.objective.components)):
+            untrained = trainer._score_ahead(trainer.tasks)
+            trainer.record.ahead = {"accuracy_untrained": untrained}
+            trainer.record.ahead["accuracy_before"] = untrained[:1]
         if ranks.rank:  # Otherwise dropout would drop the same units on every rank.
-            torch.manual_seed(config.seed + ranks.rank)
-        return experiment
+            torch.manual_seed(settings.config.seed + ranks.rank)
+        return trainer
+
+    def restore(self, position: Position) -> None:
+        """Takes the run to where a checkpoint left off."""
+        self.steps_in_task = position["steps_in_task"]
+        self.order.set_state(position["order"])
+        if self.ranks.rank < len(by_rank := position["generators"]):
+            defaults = generators.default_generators(self.strategy.device)
+            for pair in zip(defaults, by_rank[self.ranks.rank], strict=False):
+                generators.restore_generator(*pair)
+        if self.analysis is not None and self.learned:
+            self.analysis.load_state_dict(position["tracker"], self.learned)
 
     @property
     def learned(self) -> list[Task]:
@@ -109,86 +142,211 @@ class Experiment:
         """Where the run stands on the axis of its logs."""
         return self.stepper.steps + self.record.idle_tasks
 
-    def position(self, order: Tensor) -> dict[str, Any]:
-        """Where the run stands, for a checkpoint. `order` is the state of the shuffle."""
-        states = map(
-            generators.generator_state, generators.default_generators(self.strategy.device)
-        )
-        return {
-            "steps_in_task": self.steps_in_task,
-            "order": order,
-            "generators": self.ranks.gathered(list(states)),
-            "tracker": None if self.analysis is None else self.analysis.tracker.state_dict(),
-        }
+    # The tasks.
 
-    def go_to(self, position: dict[str, Any]) -> None:
-        """Takes the run to a stored position."""
-        self.steps_in_task = position["steps_in_task"]
-        self.order.set_state(position["order"])
-        if self.ranks.rank < len(by_rank := position["generators"]):
-            defaults = generators.default_generators(self.strategy.device)
-            for pair in zip(defaults, by_rank[self.ranks.rank], strict=False):
-                generators.restore_generator(*pair)
-        if self.analysis is not None and self.learned:
-            self.analysis.load_state_dict(position["tracker"], self.learned)
-
-    def train(
-        self, out: Path | None, progress: bool, watching: Callable[..., Watch] = Watch
-    ) -> dict[str, Any]:
+    def train(self, out: Path | None, progress: bool) -> dict[str, Any]:
         """Learns the tasks that are left, and returns the results."""
-        logs_to = out if self.ranks.writes else None
+        self.out, writes = out, self.ranks.writes
+        left, options = self.tasks[len(self.learned) :], self.settings.flat()
         with (
-            Deferred(enabled=out is not None) as signals,
-            ck.record_backends() as backends,
-            display.progress_bar(shown=progress and self.ranks.writes) as bar,
-            loggers.opened(logs_to, self.settings, self.logged_steps) as logs,
+            process.DeferredSignals(enabled=out is not None) as self.signals,
+            ck.record_backends() as self.backends,
+            display.TaskProgress(shown=progress and writes) as self.bar,
+            loggers.opened(
+                out if writes else None, self.config, options, self.logged_steps
+            ) as self.loggers,
         ):
-            watch = watching(self, out, signals, backends, bar, logs)
-            for task in self.tasks[len(self.learned) :]:
+            for task in left:
                 try:
-                    self._learn(task, watch)
+                    self._learn(task)
                 except DivergedError as error:
-                    error.results = watch.publish(watch.outcome("diverged") | {"error": str(error)})
+                    error.results = self._publish(self.results("diverged") | {"error": str(error)})
                     raise
                 if task is not self.tasks[-1]:
-                    watch.save(self.order.get_state(), publishes=True)
-            outcome = watch.outcome("finished")
+                    self._save(self.order.get_state())
+            outcome = self.results("finished")
             outcome["state_bytes"] = checkpoint.size_of(self.learner.state_dict())
             if self.analysis is not None:
                 outcome["analysis"] = self.analysis.report()
-            outcome = watch.finish(outcome)
+            if left:
+                self._write_checkpoint(self.order.get_state(), outcome)
+            self._publish(outcome)
         classes, pretrained = self.strategy.past_classes, is_pretrained(outcome["config"])
-        if self.ranks.writes and (
-            advice := advice_if_near_chance(outcome, classes, pretrained=pretrained)
-        ):
+        if writes and (advice := advice_if_near_chance(outcome, classes, pretrained=pretrained)):
             warnings.warn(advice, NearChance, stacklevel=2)
         return outcome
 
-    def _learn(self, task: Task, watch: Watch) -> None:
-        config, record = self.settings.config, self.record
+    def _learn(self, task: Task) -> None:
+        record = self.record
         if record.ahead and len(record.ahead["accuracy_before"]) == task.index:
-            record.ahead["accuracy_before"] += self._accuracies_ahead([task])
+            record.ahead["accuracy_before"] += self._score_ahead([task])
         steps_before = self.stepper.steps - (self.steps_in_task or 0)
-        with watch.training(task):
-            task_loop.train_task(self.stepper, task, config, self.order, watch, self.steps_in_task)
-        self.steps_in_task = None
-        record.idle_tasks += self.stepper.steps == steps_before
+        self.bar.begin(f"task {task.index + 1}/{len(record.classes)}")
+        self.train_task(task)
+        if self.stepper.steps == steps_before:
+            record.idle_tasks += 1
         if self.analysis is not None:
             self.analysis.end_task(task)
-        with self._scoring():
-            calibrates = watch.out is not None and task is self.tasks[-1]
-            scored = calibration.Scored(self.strategy, self.tasks) if calibrates else None
-            record.score(self.scorer, [*self.learned, task], scored.add if scored else None)
-            if scored is not None:
-                earlier, batch_size = self.origin.get("calibration"), self.scorer.batch_size
-                self.origin["calibration"] = calibration.fit(
-                    scored, self.tasks, batch_size, earlier
-                )
-        watch.scored()
+        self._score(task)
 
-    def _accuracies_ahead(self, tasks: list[Task]) -> list[dict[str, float]]:
+    def train_task(self, task: Task) -> None:
+        """Trains one task, or the rest of one that was paused. It does not score it."""
+        stepper, self._since = self.stepper, time.perf_counter()
+        with needing_memory(f"the start of task {task.index + 1}", _SMALLER_STATE):
+            if self.steps_in_task is None:
+                stepper.begin_task(task)
+                stepper.broadcast_state()
+            else:
+                lifecycle.enter_task(self.strategy, task)
+            samples = self.strategy.training_samples(task)
+        if len(samples):
+            with needing_memory("a training step", _SMALLER_STEP):
+                self._train_epochs(task, samples)
+        else:
+            lifecycle.check_steps_are_not_needed(stepper.objective)
+        with needing_memory(f"the end of task {task.index + 1}", _SMALLER_STATE):
+            stepper.broadcast_state()  # BatchNorm's statistics differ between ranks.
+            stepper.end_task(task)
+            stepper.broadcast_state()
+        self.steps_in_task = None
+        self.record.train_seconds += time.perf_counter() - self._since
+
+    # The steps.
+
+    def _train_epochs(self, task: Task, samples: Samples) -> None:
+        stepper, strategy = self.stepper, self.strategy
+        if not any(param.requires_grad for param in stepper.parameters()):
+            raise InputError("the model has no parameter that requires a gradient")
+        schedule = Schedule(self.config, len(samples), first=task.index == 0)
+        done = self.steps_in_task or 0
+        strategy.model.train(not strategy.network.keeps_eval_mode)
+        with self._stepping(schedule, samples) as (step, rate):
+            while done < schedule.steps:
+                epoch, skip = divmod(done, len(schedule.sizes))
+                last = min(schedule.steps, (epoch + 1) * len(schedule.sizes))
+                strategy.begin_epoch(epoch, schedule.epochs)
+                order = self.order.get_state()
+                batches = samples.batches(schedule.sizes, self.order, skip)
+                for batch in itertools.islice(batches, last - done):
+                    rate.set(schedule.rate(done, stepper.steps))
+                    self._losses.append(step(*batch))
+                    self.steps_in_task = done = done + 1
+                    if self.anytime is not None:
+                        self._score_anytime(self.anytime, batch[1])
+                    # Several ranks agree on whether to stop only when they read the losses.
+                    reads = done == last or len(self._losses) == _STEPS_BETWEEN_UPDATES
+                    if reads:
+                        self._read_losses(task, done, schedule.steps)
+                    if done < last and (reads or self.ranks.count == 1) and self._must_stop():
+                        self._pause(task, done, schedule.steps, order)
+                if self._must_stop() or self._is_due(self.pace.due_after_epoch(epoch + 1)):
+                    self._pause(task, done, schedule.steps, self.order.get_state())
+        self._check_weights(task, done)
+
+    @contextlib.contextmanager
+    def _stepping(
+        self, schedule: Schedule, samples: Samples
+    ) -> Iterator[tuple[Callable[..., Tensor], Rate]]:
+        """Sets a task's steps up. It gives what takes one, and what sets its learning rate."""
+        stepper, config, strategy = self.stepper, self.config, self.strategy
+        captures = config.graph and graphs.Recorder.suits(strategy.device)
+        if captures and (reason := graphs.capture_blocker(stepper, config)):
+            captures = False
+            self._note_eager(reason)
+        step: Callable[..., Tensor] = stepper.step
+        if captures:
+            offered = schedule.epochs * len(samples) if strategy.memory.is_reservoir else 0
+            strategy.memory.buffer.reserve(offered)
+            step = graphs.CapturedSteps(stepper, self._note_eager)
+        if config.compile:
+            step = self._compiled(step)
+        for group in stepper.optimizer.param_groups:
+            group["weight_decay"] = schedule.weight_decay
+        factors = [factor for _, factor in strategy.rate_factors()]
+        rate = Rate(stepper.optimizer, config.lr, strategy.device if captures else None, factors)
+        # A user's own code could write to a frozen weight in a way that leaves no trace.
+        is_ours = not (stepper.objective.has_users_code or is_users_model(config.model))
+        with (
+            stepper.training(),
+            strategy.network.casting_once(is_ours and not config.compile),
+            strategy.network.compiling(config.compile),
+            devices.tf32(strategy.device, config.tf32),
+            process.keeping_freed_memory(self.owns_process and strategy.device.type == "cpu"),
+        ):
+            yield step, rate
+
+    def _compiled(self, step: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """Compiles full steps only. A short batch is not worth a compilation of its own."""
+        network, size = self.strategy.network, self.config.batch_size * self.config.accumulate
+        first = math.ceil(self.strategy.memory.replay_size / size)
+
+        def regular_ones_compiled(*columns: Tensor) -> Tensor:
+            network.uses_compiled = columns[0].shape[0] == size and self.stepper.steps >= first
+            return step(*columns)
+
+        return regular_ones_compiled
+
+    def _note_eager(self, reason: str) -> None:
+        if self.record.eager != reason and self.ranks.writes:
+            notify(f"the steps run eagerly, not as CUDA graphs: {reason}")
+        self.record.eager = reason
+
+    def _read_losses(self, task: Task, done: int, total: int) -> None:
+        if not self._losses:
+            return
+        values, self._losses = self.ranks.average([torch.stack(self._losses)])[0].tolist(), []
+        for step, value in enumerate(values, done - len(values) + 1):
+            if not math.isfinite(value):
+                raise self._diverged(f"the loss became {value}", step, task)
+        loss = sum(values) / len(values)
+        self.bar.advance(done, total, loss)
+        self.loggers.log(self.logged_steps, {"loss": loss})
+
+    def _check_weights(self, task: Task, done: int) -> None:
+        trained = [p for p in self.stepper.parameters() if p.requires_grad]
+        if not torch.stack([param.isfinite().all() for param in trained]).all():
+            raise self._diverged("the weights stopped being finite", done, task)
+
+    def _diverged(self, what: str, step: int, task: Task) -> DivergedError:
+        config = self.config
+        cause = f"a step that is too large: lower --lr (now {config.lr:g}) or the method's weights"
+        if config.refresh != "none":
+            cause += ", lower --refresh.lr or --refresh.temperature, or raise --refresh.damping"
+        if config.precision == "fp16":
+            cause += "; or the narrow range of fp16: give --precision bf16"
+        return DivergedError(
+            f"{what} at step {step} of task {task.index + 1}. The likely cause is {cause}"
+        )
+
+    @contextlib.contextmanager
+    def _off_the_clock(self) -> Iterator[None]:
+        self.record.train_seconds += time.perf_counter() - self._since
+        yield
+        self._since = time.perf_counter()
+
+    # Scoring.
+
+    def _score(self, task: Task) -> None:
+        with self._scoring():
+            calibrates = self.out is not None and task is self.tasks[-1]
+            scored = calibration.Scored(self.strategy, self.tasks) if calibrates else None
+            self.record.score(self.scorer, [*self.learned, task], scored.add if scored else None)
+            if scored is not None:
+                size = self.scorer.batch_size
+                self.calibration = calibration.fit(scored, self.tasks, size, self.calibration)
+        if self.loggers.active:
+            self.loggers.log(self.logged_steps, self.results("unfinished")["summary"])
+        means = {kind: statistics.fmean(rows[-1]) for kind, rows in self.record.accuracy.items()}
+        self.bar.end(means, self.config.scenario)
+
+    def _score_ahead(self, tasks: list[Task]) -> list[dict[str, float]]:
         with self._scoring():
             return [evaluate_ahead(self.strategy, task, self.scorer.batch_size) for task in tasks]
+
+    def _score_anytime(self, anytime: Anytime, labels: Tensor) -> None:
+        if anytime.is_due_after(labels, self.config.eval_every or 1):
+            with self._off_the_clock(), devices.tf32(labels.device, False):
+                anytime.score()
 
     @contextlib.contextmanager
     def _scoring(self) -> Iterator[None]:
@@ -198,17 +356,96 @@ class Experiment:
         ):
             yield
 
+    # Saving. `order` is the state of the generator before the current epoch's shuffle.
+
+    def stop_requested(self) -> bool:
+        """Whether this rank has been asked to save and stop."""
+        return self.signals.received is not None
+
+    def _must_stop(self) -> bool:
+        return any(self.ranks.gathered(self.stop_requested()))
+
+    def _is_due(self, by_own_clock: bool) -> bool:
+        """The first rank decides whether a checkpoint is due."""
+        return self.out is not None and self.ranks.gathered(by_own_clock)[0]
+
+    def _pause(self, task: Task, done: int, total: int, order: Tensor) -> None:
+        self._read_losses(task, done, total)
+        self._check_weights(task, done)
+        with self._off_the_clock():
+            self._save(order)
+
+    def _save(self, order: Tensor) -> None:
+        """Writes a checkpoint, and then stops if that was asked for.
+
+        Between tasks it also writes the results, and leaves out whatever is not due.
+        """
+        if self.out is None:
+            return
+        stops, tasks = self._must_stop(), len(self.learned)
+        within_task = self.steps_in_task is not None
+        due = stops or within_task or self._is_due(self.pace.due_after_task(tasks))
+        if not due and tasks > self.pace.FEW_TASKS:
+            return
+        start, outcome = time.perf_counter(), self.results("unfinished")
+        if due:
+            self._write_checkpoint(order, outcome)
+            stops = self._must_stop()
+        if not within_task:
+            self._publish(outcome)
+        if due and self.ranks.writes:
+            self.pace.wrote(self.out, time.perf_counter() - start)
+        if stops:
+            command = f"clkernels run --resume --out {shlex.quote(str(self.out))}"
+            self.bar.say(f"Stopped, and saved. To go on: {command}")
+            raise Stopped
+
+    def _write_checkpoint(self, order: Tensor, outcome: dict[str, Any]) -> None:
+        if self.out is None:
+            return
+        contents = self.checkpoint(order, outcome)  # Every rank takes part in this call.
+        if self.ranks.writes:
+            checkpoint.note_if_unloadable(contents["learner"]["descent"]["strategy"], "method")
+            checkpoint.write(contents, self.out)
+
+    def _publish(self, outcome: dict[str, Any]) -> dict[str, Any]:
+        if self.out is not None and self.ranks.writes:
+            results.write(outcome, self.out)
+        return outcome
+
+    def checkpoint(self, order: Tensor, outcome: dict[str, Any]) -> Checkpoint:
+        """The contents of the checkpoint."""
+        assert self.origin is not None
+        own = generators.default_generators(self.strategy.device)
+        position = Position(
+            steps_in_task=self.steps_in_task,
+            order=order,
+            generators=self.ranks.gathered(list(map(generators.generator_state, own))),
+            tracker=None if self.analysis is None else self.analysis.tracker.state_dict(),
+        )
+        return Checkpoint(
+            format=checkpoint.FORMAT,
+            **self.origin,
+            model_description=self.settings.described,
+            learner=self.learner.state_dict(),
+            position=position,
+            record=vars(self.record),
+            calibration=self.calibration,
+            results=outcome,
+        )
+
     def results(self, status: str) -> dict[str, Any]:
         """The contents of `results.json`."""
         record, first = self.record, self.tasks[0].index
+        record.note_backends(self.backends)
         contents: dict[str, Any] = {
             "format": results.FORMAT,
             "status": status,
             "config": self.settings.as_dict(),
             "classes": [task.names for task in self.tasks],
             "class_names": record.class_names,
-            "checksums": self.origin["stages"][-1]["checksums"],
-            "scored_on": "validation" if self.settings.config.validation else "test",
+            "checksums": self.origin["stages"][-1]["checksums"] if self.origin else {},
+            "scored_on": "validation" if self.config.validation else "test",
             **record.figures([len(task.test) for task in self.learned]),
             "train_samples": [len(task.stored) for task in self.tasks],
             "steps": self.stepper.steps,
@@ -222,10 +459,31 @@ class Experiment:
                 "eager": record.eager,
             },
         }
-        if revision := (self.settings.described or {}).get("revision"):
+        if self.settings.described and (revision := self.settings.described["revision"]):
             contents["environment"]["model_revision"] = revision
-        if self.settings.config.shots and not first:
-            contents["summary"] |= results.base_and_new(record.accuracy, contents["test_samples"])
+        if self.config.shots and not first:
+            contents["summary"] |= results.base_and_new(contents)
         if record.continues is not None:
             contents |= {"continues": record.continues, "unscored_classes": record.classes[:first]}
         return json.loads(json.dumps(contents))
+
+
+def plan_of(tasks: list[Task], earlier: Plan | None = None) -> Plan:
+    """The plan for these tasks, after those of an earlier plan."""
+    sizes, count = earlier or Plan((), 0)
+    added = (len(task.new_classes) for task in tasks if task.new_classes)
+    return Plan((*sizes, *added), count + len(tasks))
+
+
+def _can_score_ahead(part: Any) -> bool:
+    """Whether a method or a plug-in can score a task that it has not begun."""
+    base = Strategy if isinstance(part, Strategy) else Plugin
+
+    def overrides(hook: str) -> bool:
+        return getattr(type(part), hook, None) is not getattr(base, hook, None)
+
+    # A classifier other than the logits knows no class ahead of its task.
+    if part.has_class_state or not part.relearns_classes or any(map(overrides, CLASSIFYING_HOOKS)):
+        return False
+    # A `forward` of its own may need what `begin_task` makes, unless the class says otherwise.
+    return not overrides("forward") or getattr(part, "scores_ahead", False)

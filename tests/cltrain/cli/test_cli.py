@@ -1,13 +1,14 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import clkernels as ck
 from clkernels.ops import dispatch, squares
-from cltrain.cli import main
+from cltrain.cli import COMMANDS, main
 from cltrain.options.presets import DATASETS, PRESETS
 from cltrain.strategy.resolving import resolve
 from tests.cltrain.experiments import METHODS
@@ -69,17 +70,38 @@ def test_bad_input_gets_one_line_and_leaves_no_folder(
     assert not list(tmp_path.iterdir())
 
 
-def test_help_loads_no_torch():
-    command = [sys.executable, "-X", "importtime", "-m", "cltrain", "--help"]
+def in_new_process(*words):
+    """What the command prints, and the modules that it has imported."""
+    command = [sys.executable, "-X", "importtime", "-m", "cltrain", *map(str, words)]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "train a method" in done.stdout
-    assert "torch" not in done.stderr
+    return done.stdout, {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
 
 
-def test_the_help_of_run_shows_the_options_of_all_methods(capsys):
+@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=str)
+def test_help_loads_no_torch(command):
+    shown, loaded = in_new_process(*command, "--help")
+    assert shown.startswith(" ".join(["usage: clkernels", *command]))
+    assert "cltrain.cli" in loaded
+    assert not loaded & {"torch", "numpy"}
+
+
+def test_a_report_loads_no_torch_and_predicting_no_training(tmp_path):
+    stored = Path(__file__).parents[1] / "format_1"
+    shown, loaded = in_new_process("report", stored / "results.json", "--out", tmp_path)
+    assert "index.html" in shown
+    assert not loaded & {"torch", "scipy"}
+    np.save(tmp_path / "x.npy", np.load(stored / "methods/data.npz")["x_test"][:1])
+    shown, loaded = in_new_process("predict", stored / "methods/er", tmp_path / "x.npy")
+    assert shown
+    assert not loaded & {"cltrain.runner", "torch._dynamo", "torchvision", "timm", "scipy", "rich"}
+
+
+def test_the_help_of_run_has_a_section_for_each_group_and_names_all_methods(capsys):
     with pytest.raises(SystemExit):
         main(["run", "--help"])
-    assert "stored logits. Default: 0.1." in " ".join(capsys.readouterr().out.split())
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "The replay memory: --replay-size X" in shown
+    assert f"--method NAME --help. Methods: {', '.join(METHODS)}" in shown
 
 
 def test_a_methods_help_shows_its_own_options_and_defaults(capsys):

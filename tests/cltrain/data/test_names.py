@@ -15,7 +15,7 @@ from cltrain.data.read import manifest, sources
 from cltrain.errors import Notice
 from cltrain.options import sweep_file
 from cltrain.options.run import Config
-from cltrain.strategy.resolving import resolve
+from cltrain.sweep import study
 
 
 def entries(folder, text, encoding="utf-8"):
@@ -119,7 +119,7 @@ def test_a_config_keeps_names_and_reads_numbers_as_flags_do(tmp_path):
     names = ["007", "01", "1.10", "no", "null", "1_000", "12:30", "2024-01-02"]
     text = f"class_order: [{', '.join(names)}]\nseed: 010\nsteps:\nsweep: {{lr: [0.010, 1.0e-3]}}"
     (file := tmp_path / "a.yaml").write_text(text)
-    runs = sweep_file.plan(sweep_file.read_config(file), {}, resolve)
+    runs = study.plan_runs(sweep_file.read_config(file), {})
     config = runs[0].settings.config
     assert (list(config.class_order), config.seed, config.steps) == (names, 10, None)
     assert [run.name for run in runs] == ["lr=0.01", "lr=0.001"]

@@ -18,7 +18,7 @@ from cltrain.data.dataset import Dataset
 from cltrain.data.tasks import split
 from cltrain.options.presets import PRESETS
 from cltrain.options.run import Config
-from cltrain.report import runs, tables
+from cltrain.report import comparing, tables
 from cltrain.strategy.resolving import resolve
 from cltrain.training.optimizers import Schedule
 from tests.cltrain.experiments import experiment, of_classes, trained
@@ -286,7 +286,9 @@ def test_the_report_has_the_bounds_of_plain_sgd_alone(arrays, tmp_path):
     }
     for method in ("er", "finetune"):
         cltrain.run(method=method, out=tmp_path / method, **options)
-    ((name, intra, cross),) = tables.build(runs.gather([tmp_path], None)[0].groups)["bounds"].rows
+    ((name, intra, cross),) = tables.build(comparing.gather([tmp_path], None)[0].groups)[
+        "bounds"
+    ].rows
     assert (name, intra.mean) == ("finetune", pytest.approx(2 / 120 * (1.01**3 - 1)))
     assert cross.mean == pytest.approx(intra.mean * 1.01**3)
     assert main(["report", str(tmp_path), "--lipschitz", "2"]) == 0

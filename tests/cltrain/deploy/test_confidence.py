@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 import cltrain
 from bench.accuracy.confidence import calibration_error
 from cltrain.cli import main
-from cltrain.deploy import exporting
+from cltrain.deploy import classifier
 from cltrain.store import checkpoint
 from tests.cltrain.experiments import OWN, as_folders, save_image
 
@@ -78,7 +78,7 @@ def test_fecam_on_features_with_negative_values_follows_the_recipe_for_a_vit(tmp
 
 @pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
 def test_an_exported_file_says_how_to_prepare_an_image(arrays, tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(exporting, "_MOST_ONNX_BYTES", 0)
+    monkeypatch.setattr(classifier, "_MOST_ONNX_BYTES", 0)
     as_folders(tmp_path / "images", arrays)
     cltrain.run(dataset=tmp_path / "images", method="slda", steps=2, out=tmp_path)
     trained, file = cltrain.load(tmp_path), tmp_path / f"file{suffix}"

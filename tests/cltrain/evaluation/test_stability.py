@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 import cltrain
 from cltrain.methods.gem import dual_solution
 from cltrain.training.objective import Objective
-from cltrain.training.task_loop import Observer, train_task
 from tests.cltrain.experiments import FROZEN, METHODS, experiment, trained
 from tests.helpers import flat, relative_error
 
@@ -79,7 +78,7 @@ def test_each_sample_trains_its_own_tasks_head(arrays):
 
 def test_ewcs_fisher_is_of_the_tasks_own_head(arrays):
     run = experiment(arrays, method="ewc", heads="per-task")
-    train_task(run.stepper, run.tasks[0], run.settings.config, run.order, Observer())
+    run.train_task(run.tasks[0])
     fisher = run.stepper.strategy.state_dict()["penalty"]["curvature"]["fisher"]["5.bias"]
     assert (fisher > 0).tolist() == [True, True, False, False, False, False]
 
@@ -108,7 +107,7 @@ def in_last_task(arrays, **options):
     """The step's plain gradient, each constraint's, and the one that the method leaves."""
     run = experiment(arrays, buffer_size=30, **options)
     for task in run.tasks[:2]:
-        train_task(run.stepper, task, run.settings.config, run.order, Observer())
+        run.train_task(task)
     strategy, samples = run.stepper.strategy, run.tasks[2].train[::10]
     run.stepper.begin_task(run.tasks[2])
     for _ in range(3):
@@ -160,7 +159,7 @@ def test_gpm_at_full_energy_keeps_a_past_tasks_logits_and_still_learns(arrays, m
     for method, own in (("gpm", {"method.energy": 1}), ("finetune", {"heads": "per-task"})):
         run, logits = experiment(arrays, method=method, **options | own), []
         for task in run.tasks[:2]:
-            train_task(run.stepper, task, run.settings.config, run.order, Observer())
+            run.train_task(task)
             logits.append(
                 [next(run.stepper.strategy.outputs(t.train, 99)).logits for t in run.tasks[:2]]
             )

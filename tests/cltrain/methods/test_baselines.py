@@ -15,7 +15,6 @@ from cltrain.methods.gdumb import greedy_balance
 from cltrain.methods.shared.moments import ClassMoments
 from cltrain.models import build
 from cltrain.models.network import Outputs
-from cltrain.training.task_loop import Observer, train_task
 from tests.cltrain.experiments import experiment, in_second_task, learn
 from tests.helpers import flat, relative_error
 
@@ -67,7 +66,7 @@ def test_mas_averages_each_samples_absolute_gradient_and_then_the_tasks(arrays):
     run = experiment(arrays, model, method="mas", **{"method.samples": 1000})
     expected = []
     for task in run.tasks[:2]:
-        train_task(run.stepper, task, run.settings.config, run.order, Observer())
+        run.train_task(task)
         inputs = task.train.inputs.flatten(1) / 255
         expected.append(2 * model(inputs).abs().T @ inputs / len(inputs))
     assert relative_error(run.strategy.importance[0], sum(expected) / 2) < 1e-5
@@ -195,7 +194,8 @@ def test_inflora_changes_keys_and_values_only_outside_the_old_inputs(arrays):
     layer, basis = run.strategy.layers[1], run.strategy.bases[1]
     before = layer.base.weight.clone()
     assert torch.allclose(layer.down @ layer.down.T, torch.eye(3) / 3, atol=1e-5)
-    train_task(run.stepper, run.tasks[1], run.settings.config, run.order, Observer(), 0)
+    run.steps_in_task = 0
+    run.train_task(run.tasks[1])
     change, width = layer.base.weight - before, layer.base.in_features
     assert not change[:width].any()
     assert len(basis)
@@ -217,7 +217,7 @@ def test_a_new_adapter_changes_no_feature_and_trains_on_the_first_task_alone(
     learn(run, 1)
     adapted = features()
     assert relative_error(adapted, frozen) > 1e-4
-    train_task(run.stepper, run.tasks[1], run.settings.config, run.order, Observer())
+    run.train_task(run.tasks[1])
     assert torch.equal(features(), adapted)
     results = cltrain.run(dataset=arrays, out=tmp_path, **options, **{"method.adapter": adapter})
     answers = np.array(cltrain.load(tmp_path).predict(arrays["x_test"]), dtype=int)

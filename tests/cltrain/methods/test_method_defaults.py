@@ -12,9 +12,9 @@ import cltrain
 from cltrain.methods.shared.means import mean_directions
 from cltrain.options import defaults
 from cltrain.options.presets import PRESETS
+from cltrain.store import upgrade
 from cltrain.strategy.resolving import resolve
 from cltrain.training import resuming
-from cltrain.training.task_loop import Observer, train_task
 from tests.cltrain.experiments import METHODS, experiment, in_second_task, learn, of_classes
 from tests.helpers import flat, relative_error
 
@@ -24,7 +24,7 @@ SWITCHES = [
     (name, field.name)
     for name, kind in METHODS.items()
     for field in dataclasses.fields(kind.Options)
-    if field.metadata == defaults.OFF_IN_OLDER_RUNS
+    if field.default is True and f"method.{field.name}" in upgrade.LATER_OPTIONS
 ]
 
 
@@ -126,7 +126,7 @@ def test_slcas_old_rows_stay_under_momentum_and_weight_decay(arrays):
     learn(run, 1)
     head = run.strategy.network.head
     before = flat(param[:2] for param in head.parameters())
-    train_task(run.stepper, run.tasks[1], run.settings.config, run.order, Observer())
+    run.train_task(run.tasks[1])
     assert torch.equal(flat(param[:2] for param in head.parameters()), before)
 
 
@@ -182,7 +182,8 @@ def test_a_method_for_vits_gets_one(method):
         (DINO, 1e-5, 1e-6),
         (DINO | {"freeze": "false"}, 1e-5, 1e-6),
         (DINO | {"backbone_lr": "1e-4"}, 1e-4, 1e-6),
-        (DINO | {"lr": 2e-5}, 2e-5, 1e-6),
+        (DINO | {"lr": 2e-5}, 1e-5, 1e-6),
+        (DINO | {"lr": 2e-6}, 2e-6, 1e-6),
         (DINO | {"freeze": True}, None, 1e-6),
         (DINO | {"refresh.lr": 0.1, "refresh.temperature": 0}, 0.1, 0),
         (DINO | {"refresh.preset": "official"}, None, None),

@@ -9,7 +9,6 @@ from torch import nn
 import clkernels as ck
 import cltrain
 from cltrain.methods.hide import Centroids
-from cltrain.training.task_loop import Observer, train_task
 from tests.cltrain.experiments import experiment, in_second_task, learn
 from tests.helpers import flat, relative_error
 
@@ -25,7 +24,7 @@ def test_under_its_own_route_an_old_tasks_features_never_change(arrays):
     run = experiment(arrays, method="hide", train_per_class=8)
     strategy, samples, features = run.strategy, run.tasks[0].test, []
     for task in run.tasks:
-        train_task(run.stepper, task, run.settings.config, run.order, Observer())
+        run.train_task(task)
         strategy.pool.route = 0
         features.append(strategy.features(samples[:]))
         strategy.pool.route = None

@@ -10,7 +10,6 @@ import cltrain
 from cltrain.methods.shared.prompts import ClassStatistics
 from cltrain.models.prompted import Prompted
 from cltrain.strategy.resolving import resolve
-from cltrain.training.task_loop import Observer, train_task
 from tests.cltrain.experiments import TINY_VIT, experiment, trained
 from tests.helpers import flat, relative_error
 
@@ -86,7 +85,7 @@ def test_a_task_trains_only_its_own_head_and_never_the_backbone(arrays, method):
     each.train(None, progress=False)
     head = model.head.weight.clone()
     each.tasks = [later]
-    train_task(each.stepper, later, each.settings.config, each.order, Observer())
+    each.train_task(later)
     assert (model.head.weight != head).any(1).tolist() == [False, False, True, True, False, False]
     assert torch.equal(flat(model.backbone.parameters()), backbone)
 

@@ -9,7 +9,6 @@ import cltrain
 from clkernels.objective import NegativeEntropy, Potential, SquaredNorm
 from cltrain.data import tasks
 from cltrain.training.objective import Objective
-from cltrain.training.task_loop import Observer, train_task
 from tests.cltrain.experiments import experiment, trained
 from tests.helpers import flat, relative_error
 
@@ -17,7 +16,7 @@ from tests.helpers import flat, relative_error
 def in_second_task(arrays, **options):
     """The run, its weights after the first task, and a step some way into the second."""
     run = experiment(arrays, **options)
-    train_task(run.stepper, run.tasks[0], run.settings.config, run.order, Observer())
+    run.train_task(run.tasks[0])
     strategy, samples = run.stepper.strategy, run.tasks[1].train[::10]
     first = strategy.network.frozen_copy().model
     run.stepper.begin_task(run.tasks[1])

@@ -15,9 +15,11 @@ from cltrain.data.augment import Transform
 from cltrain.data.read import manifest
 from cltrain.errors import Notice
 from cltrain.options import defaults
+from cltrain.options.presets import PRESETS
 from cltrain.options.run import Config
+from cltrain.options.text import read_text
 from cltrain.store import checkpoint
-from cltrain.strategy.suiting import resolve
+from cltrain.strategy.resolving import resolve_for_data as resolve
 from tests.cltrain.experiments import save_image
 from tests.cltrain.models.test_pretrained import as_transformers_saves_it
 
@@ -205,3 +207,34 @@ def test_no_column_is_taken_for_labels_on_a_guess(tmp_path, text, column, messag
 
 def test_a_stored_run_still_reads_its_manifest_of_two_columns(tmp_path):
     assert labels_in(tmp_path, "path,kind\na.png,x\nb.png,y", revision=2) == ["x", "y"]
+
+
+@pytest.mark.parametrize(
+    ("options", "rate"),
+    [
+        ({"lr": "0.01"}, 1e-5),
+        ({"lr": 1e-3, "optimizer": "adam", "method": "ewc"}, 1e-5),
+        ({"preset": "cifar100-derpp-500"}, 1e-5),  # a recipe for training from scratch
+        ({"lr": 0.01, "backbone_lr": 1e-4}, 1e-4),
+        ({"lr": "0.01", "backbone_lr": 0.01}, None),
+        ({"lr": 5e-6}, None),
+        ({"lr": 0.01, "freeze": True}, None),
+        ({"lr": 0.01, "lora": 4}, None),
+        ({"lr": 0.01, "weights": "random"}, None),
+        ({"lr": 0.01, "method": "slca"}, None),
+    ],
+    ids=str,
+)
+def test_a_learning_rate_does_not_reach_a_pretrained_backbone_unasked(options, rate):
+    assert resolve({"model": DINO} | options).config.backbone_lr == rate
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_preset_keeps_the_rates_of_its_recipe(preset):
+    assert resolve({"preset": preset}).config.backbone_lr is None
+
+
+@given(st.text("aé,ü€–ß猫ж🐈Ã©\n", min_size=1), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
+def test_unicode_is_never_taken_for_another_encoding(tmp_path_factory, text, encoding):
+    (file := tmp_path_factory.getbasetemp() / "text").write_bytes(text.encode(encoding))
+    assert read_text(file) == text

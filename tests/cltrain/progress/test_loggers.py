@@ -8,7 +8,7 @@ import pytest
 
 import cltrain
 from cltrain.progress import loggers
-from cltrain.training.watch import Watch
+from cltrain.training.trainer import Trainer
 
 OPTIONS = {"method": "der", "tasks": 3, "epochs": 1, "lr": 0.05}
 
@@ -16,15 +16,15 @@ OPTIONS = {"method": "der", "tasks": 3, "epochs": 1, "lr": 0.05}
 @pytest.fixture
 def interrupted_once(monkeypatch, arrays, tmp_path):
     """Runs with Ctrl-C after the first task, resumes, and returns the results."""
-    earlier, scored = signal.signal(signal.SIGINT, signal.default_int_handler), Watch.scored
+    earlier, scored = signal.signal(signal.SIGINT, signal.default_int_handler), Trainer._score
 
     def run(**options):
-        def interrupting(watch):
-            scored(watch)
-            monkeypatch.setattr(Watch, "scored", scored)
+        def interrupting(trainer, task):
+            scored(trainer, task)
+            monkeypatch.setattr(Trainer, "_score", scored)
             signal.raise_signal(signal.SIGINT)
 
-        monkeypatch.setattr(Watch, "scored", interrupting)
+        monkeypatch.setattr(Trainer, "_score", interrupting)
         with pytest.raises(KeyboardInterrupt):
             cltrain.run(dataset=arrays, out=tmp_path / "run", **OPTIONS, **options)
         return cltrain.run(dataset=arrays, out=tmp_path / "run", resume=True)

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 import cltrain
 from cltrain.cli import main
 from cltrain.options import sweep_file
-from cltrain.options.sweep_options import Layout
-from cltrain.report import figures, paper, runs, tables
+from cltrain.options.sweep_file import Layout
+from cltrain.report import comparing, figures, paper, tables
 from cltrain.report import paper as pdf
 from cltrain.store.results import Estimate
 from cltrain.sweep import study
@@ -45,7 +45,7 @@ def add(tmp_path, template):
 
 
 def table_of(folder, names=None, **layout):
-    return paper.build(runs.gather([folder], None), Layout(**layout), names or {})
+    return paper.build(comparing.gather([folder], None), Layout(**layout), names or {})
 
 
 def cells(table):
@@ -76,7 +76,7 @@ def test_a_cell_is_the_mean_over_seeds_and_class_orders(tmp_path):
     for run in outcomes:
         for label, name in enumerate(run["class_names"]):
             right[name].append(sum(5 * n for a, b, n in run["confusion"] if a == b == label))
-    rows = tables.build(runs.gather([tmp_path], None)[0].groups)["classes"].rows
+    rows = tables.build(comparing.gather([tmp_path], None)[0].groups)["classes"].rows
     expected = {name: np.mean(values) for name, values in right.items()}
     assert {name: figure.mean for name, figure in rows} == pytest.approx(expected)
 
@@ -94,7 +94,7 @@ def test_differences_are_paired_by_seed_and_order(tmp_path, add):
         add(accuracy, class_seed=order)
         add(accuracy + 2, class_seed=order, method="der")
     add(99, class_seed=3, method="der")
-    er, der = runs.gather([tmp_path], None)[0].groups
+    er, der = comparing.gather([tmp_path], None)[0].groups
     assert tables.paired(der, er, "class_il")[:2] == (2, 0)
     assert "do not all have the same seeds and orders" in table_of(tmp_path).note
 
@@ -151,7 +151,7 @@ def test_a_damaged_note_is_named(tmp_path, add):
     add(1)
     (tmp_path / "000" / "sweep-note.json").write_text('{"choice": 3}')
     with pytest.raises(cltrain.InputError, match=r"sweep-note\.json is damaged"):
-        runs.gather([tmp_path], None)
+        comparing.gather([tmp_path], None)
 
 
 @needs_latex
@@ -182,8 +182,8 @@ def test_a_papers_small_sweep_fills_the_rows_of_its_whole_one(tmp_path, name, co
     assert (
         main(["run", "--config", str(PAPERS / f"{name}-small.yaml"), "--out", str(tmp_path)]) == 0
     )
-    found = runs.gather([tmp_path], None)
-    table = paper.build(found, *runs.table_options(found))
+    found = comparing.gather([tmp_path], None)
+    table = paper.build(found, *comparing.table_options(found))
     rows = (
         whole.names[run.method] + ", with refresh" * (run.settings.config.refresh != "none")
         for run in whole.runs

@@ -11,7 +11,7 @@ import scipy.stats
 import cltrain
 from cltrain.cli import main
 from cltrain.errors import InputError
-from cltrain.report import classes, runs, tables
+from cltrain.report import classes, comparing, tables
 
 NAMES = ["=1+1", "<script>alert(1)</script>", r"\input{x} 50% $a_b$", "a|b & c", "猫", "-"]
 RUN_NAME = r"=<b>$\frac{$_|"
@@ -80,7 +80,9 @@ def test_the_page_holds_all_that_it_shows_and_names_stay_text(folder):
 
 
 def test_the_figures_are_those_of_the_results(folder, outcomes):
-    built = tables.build(runs.gather([folder, folder / "er"], str(folder / "finetune"))[0].groups)
+    built = tables.build(
+        comparing.gather([folder, folder / "er"], str(folder / "finetune"))[0].groups
+    )
     base, er = csv.DictReader(
         built["methods"].files()["methods.csv"].decode("utf-8-sig").splitlines()
     )
@@ -98,7 +100,7 @@ def test_settings_are_named_by_what_sets_them_apart_and_failed_runs_are_listed(f
     edit(folder / "er/seed-0/results.json", lambda own: own["config"].update(lr=0.5))
     edit(folder / "er/seed-1/results.json", lambda own: own.update(status="diverged", error="NaN"))
     shutil.copytree(folder / "finetune", folder / "other model")
-    (found,) = runs.gather([folder], None)
+    (found,) = comparing.gather([folder], None)
     names = [
         "er, lr 0.5",
         "er",
@@ -135,7 +137,7 @@ def test_results_without_the_optional_keys_still_compare(folder):
             del own["config"][key]
 
     edit(folder / "er/seed-0/results.json", strip)
-    groups = runs.gather([folder], None)[0].groups
+    groups = comparing.gather([folder], None)[0].groups
     assert [len(group.by_seed) for group in groups] == [3, 3]
     assert str(tables.build(groups)["metrics-class-il"].rows[0][4]) == "undefined"
 
@@ -177,7 +179,7 @@ def test_no_value_of_any_key_gives_a_traceback(folder, outcomes):
         (changed if holder is whole else changed["config"])[key] = value
         file.write_text(json.dumps(changed))
         try:
-            tables.build(runs.gather([folder / "er"], None)[0].groups)
+            tables.build(comparing.gather([folder / "er"], None)[0].groups)
         except cltrain.InputError:
             refused += 1
     assert 0 < refused < 5 * len(paths)
@@ -207,7 +209,7 @@ def test_each_class_has_its_accuracy_and_its_row_of_the_confusion_matrix(folder)
     assert [row[0].lstrip("'") for row in rows] == NAMES
     assert [row[1] for row in rows[:4]] == ["75.0", "100.0", "0.0", ""]
     assert (folder / "report" / "confusion.png").read_bytes().startswith(b"\x89PNG")
-    group = runs.gather([folder], None)[0].groups[0]
+    group = comparing.gather([folder], None)[0].groups[0]
     names, matrix = classes.confusion(group, most=2)
     assert (names, matrix.tolist()) == ([NAMES[0], NAMES[2]], [[75, 0], [100, 0]])
 
@@ -216,7 +218,7 @@ def test_tasks_of_unequal_size_also_show_the_share_of_right_answers(folder):
     accuracy = {kind: [[80], [80, 50], [80, 50, 20]] for kind in ("class_il", "task_il")}
     for file in folder.glob("*/*/results.json"):
         edit(file, lambda outcome: outcome.update(accuracy=accuracy, test_samples=[80, 10, 10]))
-    table = tables.build(runs.gather([folder], None)[0].groups)["methods"]
+    table = tables.build(comparing.gather([folder], None)[0].groups)["methods"]
     cells = dict(zip(table.head, table.rows[0], strict=True))
     assert cells["Right answers"].mean == pytest.approx(71)
     assert cells["Average incremental"].mean == pytest.approx((80 + 6900 / 90 + 71) / 3)
@@ -254,7 +256,7 @@ def test_loops_on_other_data_get_columns_of_their_own(folder):
     loop_run(folder, "ewc", 0, 1)
     file = loop_run(folder, "replay", 0, 1, tasks=["a", "c"])
     edit(file, lambda stored: stored["scores"][1].__setitem__(0, None))
-    names = [part.name for part in runs.gather([folder], None)]
+    names = [part.name for part in comparing.gather([folder], None)]
     assert names[1:] == ["2 tasks, sequence 1", "2 tasks, sequence 2"]
     assert main(["report", str(file)]) == 0
     assert "undefined" in (file.parent / "report" / "table.md").read_text()
@@ -272,4 +274,4 @@ def test_loops_on_other_data_get_columns_of_their_own(folder):
 def test_damaged_scores_are_named(tmp_path, change, message):
     edit(loop_run(tmp_path, "ewc", 0, 1), lambda stored: stored.update(change))
     with pytest.raises(InputError, match=rf"scores\.json.*{message}"):
-        runs.gather([tmp_path], None)
+        comparing.gather([tmp_path], None)

@@ -15,9 +15,10 @@ from torch import nn
 
 import cltrain
 from cltrain.cli import main
+from cltrain.progress import loggers
 from cltrain.store import checkpoint
-from cltrain.training import watch
 from cltrain.training.stepper import Stepper
+from cltrain.training.trainer import Trainer
 from tests.cltrain.experiments import METHODS, as_folders, patterns, suited
 
 FIXTURE = Path(__file__).parents[1] / "format_1"
@@ -77,13 +78,13 @@ def test_every_method_resumes_to_the_same_bits(arrays, tmp_path, interrupting, m
     options = suited(BASE | case) | {"dataset": arrays}
     cltrain.run(out=tmp_path / "whole", **options)
     interrupting(5)  # within an epoch, and at the end of one
-    save = watch.Watch.save
+    save = Trainer._save
 
-    def also_between_tasks(own, order, publishes=False):
-        own.signals.received = signal.SIGINT if publishes else own.signals.received
-        save(own, order, publishes=publishes)
+    def also_between_tasks(own, order):
+        own.signals.received = signal.SIGINT if own.steps_in_task is None else own.signals.received
+        save(own, order)
 
-    monkeypatch.setattr(watch.Watch, "save", also_between_tasks)
+    monkeypatch.setattr(Trainer, "_save", also_between_tasks)
     assert until_finished(out=tmp_path / "broken", **options) >= 2
     assert ending(tmp_path / "broken") == ending(tmp_path / "whole")
 
@@ -106,8 +107,8 @@ def resuming_command(flags, started, most_bytes=None):
     torch.set_num_threads(1)
     if most_bytes:  # a write past it fails as on a full disk
         resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes))
-    begin = watch.Watch.__init__
-    watch.Watch.__init__ = lambda *arguments: (begin(*arguments), started.send(None))[0]
+    opened = loggers.opened  # By then, signals wait for a checkpoint.
+    loggers.opened = lambda *arguments: (started.send(None), opened(*arguments))[1]
     raise SystemExit(main(["run", "--resume", *flags]))
 
 

@@ -16,7 +16,7 @@ import cltrain
 from cltrain import InputError, LossTerm, Plugin, Strategy
 from cltrain.cli import main
 from cltrain.errors import Notice
-from cltrain.training.trainer import Experiment
+from cltrain.training.trainer import Trainer
 from tests.cltrain import emulated_graphs
 from tests.cltrain.own_methods import Mixed, Near
 from tests.helpers import flat
@@ -89,15 +89,15 @@ def test_it_resumes_to_the_same_bits_with_a_plug_in(folder, monkeypatch):
     words = ["run", "--method=my_file.py:ERACE", "--refresh=diagonal", *FLAGS]
     words += ["--add=tests.cltrain.own_methods:Near", "--near.weight=0.25"]
     assert main([*words, "--out=whole"]) == 0
-    learn = Experiment._learn
+    learn = Trainer._learn
 
-    def stops_before_the_last(self, task, watch):
+    def stops_before_the_last(self, task):
         if task.index == 2:
             raise KeyboardInterrupt
-        learn(self, task, watch)
+        learn(self, task)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Experiment, "_learn", stops_before_the_last)
+        patch.setattr(Trainer, "_learn", stops_before_the_last)
         assert main([*words, "--out=parts"]) == 130
     assert main(["run", "--resume", "--out=parts"]) == 0
     assert results("parts")["config"]["add_options"] == {"near": {"weight": 0.25}}

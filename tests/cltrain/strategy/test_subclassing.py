@@ -7,7 +7,6 @@ from torch import nn
 
 import cltrain
 from cltrain import InputError, LossTerm
-from cltrain.training.task_loop import Observer, train_task
 from tests.cltrain.experiments import FROZEN, METHODS, experiment, trained
 from tests.cltrain.own_methods import Mixed
 from tests.helpers import flat, relative_error
@@ -47,7 +46,7 @@ def test_an_added_term_changes_the_gradient_as_its_formula_says(arrays, method, 
         with pytest.raises(InputError, match="freezes the network, so it cannot honour a term"):
             run.train(None, progress=False)
         return
-    train_task(stepper, first, run.settings.config, run.order, Observer())
+    run.train_task(first)
     stepper.begin_task(second)
     strategy.batch, samples = None, second.train[:8]
     step = stepper.objective.draw(samples.inputs, samples.labels)

@@ -7,7 +7,7 @@ import pytest
 from cltrain import runner
 from cltrain.cli import main
 from cltrain.options import sweep_file
-from cltrain.strategy.resolving import resolve
+from cltrain.sweep import study
 
 CONFIG = """\
 method: der
@@ -74,9 +74,7 @@ def test_the_config_of_a_result_is_a_config_file_and_a_flag_wins(command):
     Path("again.json").write_text(json.dumps(stored()["first"]["config"]))
     assert command("--config", "again.json", "--out", "second") == 0
     assert stored()["second"]["accuracy"] == stored()["first"]["accuracy"]
-    planned = sweep_file.plan(
-        sweep_file.read_config(Path("grid.yaml")), {"lr": "0.5", "seed": "7"}, resolve
-    )
+    planned = study.plan_runs(sweep_file.read_config(Path("grid.yaml")), {"lr": "0.5", "seed": "7"})
     assert [(run.settings.config.lr, run.settings.config.seed) for run in planned] == [(0.5, 7)] * 2
 
 
@@ -94,12 +92,12 @@ def test_a_config_as_people_save_it(tmp_path, saved):
     plans = []
     for contents in (CONFIG.encode(), saved):
         (tmp_path / "grid.yaml").write_bytes(contents)
-        plans.append(sweep_file.plan(sweep_file.read_config(tmp_path / "grid.yaml"), {}, resolve))
+        plans.append(study.plan_runs(sweep_file.read_config(tmp_path / "grid.yaml"), {}))
     assert plans[0] == plans[1]
 
 
 def test_a_value_cannot_lead_out_of_the_folder():
-    planned = sweep_file.plan({"sweep": [{"dataset": ["../a.npz", "..\\A.npz"]}]}, {}, resolve)
+    planned = study.plan_runs({"sweep": [{"dataset": ["../a.npz", "..\\A.npz"]}]}, {})
     assert [run.folder.parts[0] for run in planned] == ["dataset=.._a.npz", "dataset=.._A.npz-2"]
 
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from cltrain.cli import main
 from cltrain.options import sweep_file
-from cltrain.report import choices, figures, runs
-from cltrain.sweep import stages, study
+from cltrain.report import comparing, figures, tables
+from cltrain.sweep import study, sweeper
 from cltrain.sweep.job import Ending
 
 EXAMPLE = Path(__file__).parents[3] / "python" / "examples" / "tuned_table.yaml"
@@ -57,10 +57,10 @@ def test_the_best_on_validation_is_tested_with_fresh_seeds_and_the_report_says_s
     assert {sum(run["train_samples"]) for run in trials} == {216}
     assert {sum(run["train_samples"]) for run in tests} == {240}
 
-    found = runs.gather([Path("out")], None)
+    found = comparing.gather([Path("out")], None)
     assert [len(group.by_seed) for group in found[0].groups] == [4, 4]
-    assert choices.warning(found) is None
-    text = choices.table(found).files()["tuning.csv"].decode("utf-8-sig")
+    assert tables.tuning_caution(found) is None
+    text = tables.tuning(found).files()["tuning.csv"].decode("utf-8-sig")
     rows = [row for row in csv.DictReader(text.splitlines()) if row["Setting"] == "method=er"]
     outcomes = [(row["Candidate"], row["Outcome"]) for row in rows]
     assert outcomes == [("lr=1e-05", ""), ("lr=0.1", "chosen"), ("lr=1e30", "diverged")]
@@ -72,7 +72,7 @@ def test_the_best_on_validation_is_tested_with_fresh_seeds_and_the_report_says_s
     Path("tuned.yaml").write_text(FILE.replace("ER", "Replay"))
     assert main(RUN) == 0
     assert capsys.readouterr().err.count("done already") == 20
-    assert runs.table_options(runs.gather([Path("out")], None))[1] == {"er": "Replay"}
+    assert comparing.table_options(comparing.gather([Path("out")], None))[1] == {"er": "Replay"}
 
     # Once the test set has been seen, another winner does not replace the first unasked.
     Path("tuned.yaml").write_text(FILE.replace("0.1, ", ""))
@@ -102,8 +102,10 @@ def test_a_setting_whose_candidates_all_diverge_is_not_tested(capsys):
 def test_hyperparameters_that_were_compared_on_the_test_set_get_a_warning():
     Path("tuned.yaml").write_text("dataset: data.npz\nepochs: 1\nsweep: {lr: [0.1, 0.2]}")
     assert main(RUN) == main([*RUN, "--validation", "0.2", "--out", "held"]) == 0
-    assert "derpp were scored on the test set" in choices.warning(runs.gather([Path("out")], None))
-    assert choices.warning(runs.gather([Path("held")], None)) is None
+    assert "derpp were scored on the test set" in tables.tuning_caution(
+        comparing.gather([Path("out")], None)
+    )
+    assert tables.tuning_caution(comparing.gather([Path("held")], None)) is None
 
 
 def test_a_grid_is_for_the_methods_that_it_names_and_a_flag_wins():
@@ -129,7 +131,7 @@ def test_the_choice_is_the_first_best_mean_among_whole_candidates():
         ended = (
             Ending("diverged") if s is None else Ending("finished", {"class_il": s}) for s in scores
         )
-        choice = stages.choose(search, dict(zip(folders, ended, strict=True)), plan.tune)
+        choice = sweeper.choose(search, dict(zip(folders, ended, strict=True)), plan.tune)
         sums = [-1 if None in scores[n : n + 2] else sum(scores[n : n + 2]) for n in (0, 2, 4)]
         expected = f"lr={sums.index(max(sums)) + 1}" if max(sums) >= 0 else None
         assert (choice and choice.chosen) == expected

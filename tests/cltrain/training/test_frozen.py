@@ -116,7 +116,7 @@ def test_a_pretrained_model_gets_defaults_that_keep_its_weights():
     assert chosen(method="ncm")[2] is False
     assert chosen(method="er") == ("er", 1e-5, None)
     assert chosen(epochs=3) == ("derpp", 1e-5, None)
-    assert chosen(method="ncm", lr=0.01) == ("ncm", None, True)
+    assert chosen(method="ncm", lr=0.01) == ("ncm", 1e-5, True)
     assert chosen(weights="random") == chosen(model="convnet") == ("derpp", None, None)
 
 

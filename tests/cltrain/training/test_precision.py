@@ -9,7 +9,6 @@ from torch import nn
 import cltrain
 from cltrain.cli import main
 from cltrain.training.optimizers import PlainSGD
-from cltrain.training.task_loop import Observer, train_task
 from tests.cltrain.experiments import METHODS, experiment
 from tests.helpers import flat, relative_error
 
@@ -156,7 +155,7 @@ def test_a_step_takes_no_memory_that_stays(arrays):
     run = experiment(arrays, method="derpp", refresh="diagonal", buffer_size=10)
     sizes = []
     for task in run.tasks:
-        train_task(run.stepper, task, run.settings.config, run.order, Observer())
+        run.train_task(task)
         leaves = torch.utils._pytree.tree_leaves(run.stepper.state_dict())
         sizes.append(sum(own.nbytes for own in leaves if torch.is_tensor(own)))
     assert len(set(sizes)) == 1

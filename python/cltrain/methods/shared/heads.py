@@ -1,6 +1,6 @@
 """The rows of a linear head: using them as directions, and setting them for new classes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,6 @@ import clkernels as ck
 from cltrain.data.tasks import Task
 from cltrain.methods.shared.means import mean_directions
 from cltrain.models.network import Network
-from cltrain.options.defaults import OFF_IN_OLDER_RUNS
 
 OPS = "etf_logits", "etf_logits_backward"
 
@@ -54,5 +53,5 @@ def _write(head: nn.Linear, classes: range, rows: Tensor) -> None:
 class StartOptions:
     """The option of the methods that adapt a pretrained model under a linear head."""
 
-    warm_start: bool = field(default=True, metadata=OFF_IN_OLDER_RUNS)
+    warm_start: bool = True
     """Start a class's row of the head at its mean. A short run barely moves a random row."""

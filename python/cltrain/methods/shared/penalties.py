@@ -1,7 +1,7 @@
 """Methods whose loss has a quadratic penalty that holds the weights near their old values."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from torch import Tensor
 import clkernels as ck
 from clkernels.objective import ImplicitDiagonal, Rates
 from cltrain.data.tasks import Task
-from cltrain.options.defaults import OFF_IN_OLDER_RUNS
 from cltrain.strategy.base import Strategy, StrategyContext
 from cltrain.strategy.step import Step
 
@@ -32,7 +31,7 @@ class Penalised(Strategy):
 
     @dataclass(frozen=True)
     class Options:
-        stable: bool = field(default=True, metadata=OFF_IN_OLDER_RUNS)
+        stable: bool = True
         """Take an implicit step on the penalty where a plain one would overshoot."""
 
     def __init__(self, context: StrategyContext, options: Any) -> None:

@@ -8,15 +8,15 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
 
 from cltrain.errors import InputError
-from cltrain.options.sweep_file import Planned, Search, TuneOptions
+from cltrain.options.sweep_file import TuneOptions
 from cltrain.progress import display
 from cltrain.store import notes, results
 from cltrain.store.folder import FolderLock
-from cltrain.strategy.suiting import resolve
-from cltrain.sweep import launchers, sharing
+from cltrain.strategy.resolving import resolve_for_data
+from cltrain.sweep import launchers
 from cltrain.sweep.job import Ending, Job, carry_out
-from cltrain.sweep.reuse import Reuse, request_of
-from cltrain.sweep.study import Study
+from cltrain.sweep.reuse import Reuse, claimed, request_of
+from cltrain.sweep.study import PlannedRun, Search, Study
 
 Launcher = Callable[[Sequence[Job]], Generator[tuple[Job, Ending], None, None]]
 
@@ -50,7 +50,7 @@ class Sweep:
                     del runs[run.folder]
                 continue
             self.console.print(f"{search.name}: chose {choice.chosen}", soft_wrap=True)
-            for run in search.test_runs(choice.chosen, resolve):
+            for run in search.test_runs(choice.chosen):
                 runs[run.folder] = run
                 noted[run.folder] = dataclasses.replace(noted[run.folder], choice=choice)
         endings = self._stage("run", list(runs.values()), noted)
@@ -60,18 +60,15 @@ class Sweep:
         return int(finished < len(study.runs))
 
     def _stage(
-        self, title: str, runs: Sequence[Planned], noted: Mapping[Path, notes.Note]
+        self, title: str, runs: Sequence[PlannedRun], noted: Mapping[Path, notes.Note]
     ) -> dict[Path, Ending]:
         """Sees every run to its end, whichever process does it."""
-        jobs = [
-            Job(run.options, self.root / run.folder, noted[run.folder], request, self.overwrite)
-            for run in runs
-            for request in [request_of(run.settings, self.start)]
-        ]
+        jobs = [self._job(run, noted[run.folder]) for run in runs]
+        requests = {job.folder: job.request for job in jobs}
         planned = {job.folder: run for job, run in zip(jobs, runs, strict=True)}
         endings: dict[Path, Ending] = {}
         with (
-            sharing.claimed(self.root, jobs, are_trials=title == "tuning"),
+            claimed(self.root, requests, overwrite=self.overwrite, are_trials=title == "tuning"),
             display.progress_bar(shown=not self.is_serial and bool(jobs)) as bar,
         ):
             row = bar.add_task(title, total=len(jobs))
@@ -96,7 +93,7 @@ class Sweep:
                 for job in left:
                     self.reuse.check_data(planned[job.folder].settings.config)
                 with contextlib.closing(self.launcher(left)) as ended:
-                    for job, ending in ended if left else ():
+                    for job, ending in ended:
                         if ending.status == "busy":
                             pending.append(job)
                         else:
@@ -108,7 +105,13 @@ class Sweep:
                         lock.take(waits=True)
         return endings
 
-    def _ended(self, job: Job, run: Planned) -> Ending | None:
+    def _job(self, run: PlannedRun, note: notes.Note) -> Job:
+        # Another run's file of the same name may since have taken the place of this one's module.
+        settings = resolve_for_data(run.options) if run.settings.files else run.settings
+        request = request_of(settings, self.start)
+        return Job(run.options, self.root / run.folder, note, request, self.overwrite)
+
+    def _ended(self, job: Job, run: PlannedRun) -> Ending | None:
         if job.replaces():
             return None
         outcome = self.reuse.ended(run.settings, job.request, job.folder)
@@ -119,7 +122,7 @@ class Sweep:
             self.console.print(f"Starting {job.folder}", soft_wrap=True)
             yield job, carry_out(job, progress=True)
 
-    def _show(self, runs: Sequence[Planned], endings: Mapping[Path, Ending]) -> None:
+    def _show(self, runs: Sequence[PlannedRun], endings: Mapping[Path, Ending]) -> None:
         rows: dict[str, list[tuple[str, dict[str, float] | None]]] = {}
         for run in runs:
             ending = endings[run.folder]
@@ -160,7 +163,7 @@ def _launcher(study: Study, root: Path) -> Launcher:
     if display.is_under_torchrun():
         raise InputError("--jobs and --launcher start their own processes: leave torchrun out")
     if study.launch.launcher == "local":
-        return launchers.Pool(study.launch.jobs or 1)
+        return launchers.Local(study.launch.jobs or 1)
     launchers.check_usable()
     gpus = int(any(run.settings.config.device != "cpu" for run in study.runs))
     return launchers.Slurm(root, study.slurm, study.launch.jobs, gpus)

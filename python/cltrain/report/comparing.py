@@ -9,22 +9,19 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 from cltrain.errors import InputError, check_known
-from cltrain.options.run import INCIDENTAL, ORDER, Config
-from cltrain.options.sweep_options import Layout
+from cltrain.options.run import INCIDENTAL, ORDER
+from cltrain.options.settings import flattened
+from cltrain.options.sweep_file import Layout
 from cltrain.report import loop_scores
-from cltrain.store import notes, results
+from cltrain.store import notes, results, upgrade
 
 MOST_GROUPS = 100
 # These options change what a run learns at most by rounding, so they form no new group.
 _INCIDENTAL = INCIDENTAL | {"seed", "analyze", "compile", "fused", "channels_last", *ORDER}
-# Older results lack these options, which is the same as having them unset.
-_ADDED_TO_PARTS = (
-    *(".rank", ".bf16_products", ".adapter", ".projector", ".distill_old_only"),
-    *(".distill_grows", ".backbone_rate", ".random_memory"),
-)
+_CHOOSING_PARTS = "method", "add", "refresh", "optimizer"
 
 
-class Run(NamedTuple):
+class StoredRun(NamedTuple):
     """One `results.json` or `scores.json`: its path and its contents."""
 
     file: Path
@@ -54,7 +51,9 @@ class Group:
     """Runs that differ in their seed and their class order alone."""
 
     name: str
-    by_seed: dict[Repeat, Run]
+    options: dict[str, Any]
+    """Under dotted keys, and without those in which its runs may differ."""
+    by_seed: dict[Repeat, StoredRun]
 
     @property
     def outcomes(self) -> list[dict[str, Any]]:
@@ -83,7 +82,7 @@ def gather(paths: Sequence[Path], baseline: str | None) -> list[Comparison]:
     noted = {file: notes.read(file.parent) for file in files.values()}
     # Tuning runs are reported on only if they are asked for alone.
     noted = {file: note for file, note in noted.items() if not note.is_trial} or noted
-    runs = [Run(file, _read(file), note) for file, note in noted.items()]
+    runs = [StoredRun(file, _read(file), note) for file, note in noted.items()]
     _mark_unfinished_loops(runs)
     finished = [run for run in runs if run.results["status"] == "finished"]
     left_out = [
@@ -144,7 +143,7 @@ def _read(file: Path) -> dict[str, Any]:
     return (loop_scores.read if file.name == loop_scores.FILE else results.read)(file)
 
 
-def _mark_unfinished_loops(runs: list[Run]) -> None:
+def _mark_unfinished_loops(runs: list[StoredRun]) -> None:
     """A loop does not say how many tasks it has, so one that others went beyond is unfinished."""
     loops = [run.results for run in runs if loop_scores.is_of_a_loop(run.results)]
     for outcome, other in itertools.permutations(loops, 2):
@@ -153,22 +152,26 @@ def _mark_unfinished_loops(runs: list[Run]) -> None:
             outcome |= {"status": "unfinished", "error": f"it has only {len(done)} of the tasks"}
 
 
-def _loops_by_tasks(runs: list[Run]) -> dict[str, list[Run]]:
+def _loops_by_tasks(runs: list[StoredRun]) -> dict[str, list[StoredRun]]:
     """The runs that were scored on the same sets in the same order, under a name for those."""
-    parts: dict[tuple[str | None, ...], list[Run]] = {}
+    parts: dict[tuple[str | None, ...], list[StoredRun]] = {}
     for run in runs:
         if loop_scores.is_of_a_loop(run.results):
             parts.setdefault(tuple(run.results["tasks"]), []).append(run)
     named = {}
     for number, (tasks, part) in enumerate(parts.items(), 1):
-        name = f"{len(tasks)} task{'s' * (len(tasks) > 1)}"
+        name = _so_many_tasks(len(tasks))
         named[f"{name}, sequence {number}" if len(parts) > 1 else name] = part
     return named
 
 
+def _so_many_tasks(count: int) -> str:
+    return "1 task" if count == 1 else f"{count} tasks"
+
+
 def dataset_name(outcome: dict[str, Any]) -> str:
     """The name of a run's data set without its folder, which may differ between machines."""
-    return PureWindowsPath(str(outcome["config"].get("dataset"))).name
+    return PureWindowsPath(str(outcome["config"]["dataset"])).name
 
 
 def _scoring(outcome: dict[str, Any]) -> dict[str, Any]:
@@ -177,44 +180,42 @@ def _scoring(outcome: dict[str, Any]) -> dict[str, Any]:
     return {
         "data set": re.sub(r"[-_]|\.npz$", "", dataset_name(outcome).lower()),
         "classes": sorted({name for task in outcome["classes"] for name in task}),
-        "--validation": config.get("validation"),
-        "--test-per-class": None if config.get("validation") else config.get("test_per_class"),
-        "--train-per-class": config.get("train_per_class") if config.get("validation") else None,
+        "--validation": config["validation"],
+        "--test-per-class": None if config["validation"] else config["test_per_class"],
+        "--train-per-class": config["train_per_class"] if config["validation"] else None,
     }
 
 
-def _checksum(run: Run, part: str) -> str | None:
-    return (run.results.get("checksums") or {}).get(part)
+def _checksum(run: StoredRun, part: str) -> str | None:
+    return run.results["checksums"].get(part)
 
 
-def _scored_part(run: Run) -> str:
+def _scored_part(run: StoredRun) -> str:
     return "test" if run.results["scored_on"] == "test" else "train"
 
 
-def _protocol(run: Run) -> tuple[str, str]:
+def _protocol(run: StoredRun) -> tuple[str, str]:
     """The scenario, and the tasks' sizes. Those of a blurry stream vary with the class order."""
-    scenario = str(run.results["config"].get("scenario", "classes"))
+    scenario = run.results["config"]["scenario"]
     sizes = list(map(len, run.results["classes"]))
-    tasks = f"{len(sizes)} task{'s' * (len(sizes) > 1)}"
+    tasks = _so_many_tasks(len(sizes))
     if scenario != "classes" or len(set(sizes)) == 1:
         return scenario, tasks
-    runs = ((size, len(list(same))) for size, same in itertools.groupby(sizes))
-    return (
-        scenario,
-        f"{tasks} of {'+'.join(f'{n}x{size}' if n > 1 else str(size) for size, n in runs)}",
-    )
+    repeated = ((size, len(list(same))) for size, same in itertools.groupby(sizes))
+    spelled = "+".join(f"{n}x{size}" if n > 1 else str(size) for size, n in repeated)
+    return scenario, f"{tasks} of {spelled}"
 
 
-def _is_other_data(first: Run, other: Run) -> bool:
+def _is_other_data(first: StoredRun, other: StoredRun) -> bool:
     """Only runs that name another data set, and whose checksums bear that out, are of one."""
     sums = {_checksum(run, _scored_part(run)) for run in (first, other)}
-    named = {str(run.results["config"].get("dataset")) for run in (first, other)}
+    named = {str(run.results["config"]["dataset"]) for run in (first, other)}
     return len(named) == len(sums - {None}) == 2
 
 
-def _benchmarks(runs: list[Run]) -> list[list[Run]]:
+def _benchmarks(runs: list[StoredRun]) -> list[list[StoredRun]]:
     """The runs by data set and protocol. Within each, all were scored on the same samples."""
-    parts: list[list[Run]] = []
+    parts: list[list[StoredRun]] = []
     for run in runs:
         fitting = [
             part
@@ -227,7 +228,7 @@ def _benchmarks(runs: list[Run]) -> list[list[Run]]:
         else:
             next(named, fitting[0]).append(run)
     for part in parts:
-        by_order: dict[str, Run] = {}
+        by_order: dict[str, StoredRun] = {}
         for run in part:
             _check_comparable(part[0], run)
             same_order = by_order.setdefault(Repeat.of(run.results).order, run)
@@ -235,7 +236,7 @@ def _benchmarks(runs: list[Run]) -> list[list[Run]]:
     return parts
 
 
-def _benchmark_names(parts: list[list[Run]]) -> list[str]:
+def _benchmark_names(parts: list[list[StoredRun]]) -> list[str]:
     """Each data set's name, with as much of its protocol as tells it from the others."""
     firsts = [part[0] for part in parts]
     names = [dataset_name(run.results) for run in firsts]
@@ -245,19 +246,20 @@ def _benchmark_names(parts: list[list[Run]]) -> list[str]:
         scenario, tasks = _protocol(run)
         words = [name]
         if any(_is_other_data(run, other) for other in namesakes):
-            words = [str(run.results["config"].get("dataset"))]
-        words += [scenario] * (scenario != "classes")
-        words += [tasks] * any(_protocol(other)[1] != tasks for other in namesakes)
+            words = [str(run.results["config"]["dataset"])]
+        if scenario != "classes":
+            words.append(scenario)
+        if any(_protocol(other)[1] != tasks for other in namesakes):
+            words.append(tasks)
         labels.append(", ".join(words))
     return labels
 
 
-def _check_comparable(first: Run, other: Run) -> None:
+def _check_comparable(first: StoredRun, other: StoredRun) -> None:
     part = _scored_part(first)
 
-    def aspects(run: Run) -> dict[str, Any]:
+    def aspects(run: StoredRun) -> dict[str, Any]:
         scoring = _scoring(run.results)
-        # Older results of image files have no checksum of the files' contents.
         if all(_checksum(each, f"{part}_contents") for each in (first, other)):
             scoring["images' contents"] = _checksum(run, f"{part}_contents")
         if all(_checksum(each, part) for each in (first, other)):
@@ -268,7 +270,9 @@ def _check_comparable(first: Run, other: Run) -> None:
     _check_alike(first, other, aspects)
 
 
-def _check_alike(first: Run, other: Run, aspects: Callable[[Run], dict[str, Any]]) -> None:
+def _check_alike(
+    first: StoredRun, other: StoredRun, aspects: Callable[[StoredRun], dict[str, Any]]
+) -> None:
     theirs = aspects(other)
     for aspect, value in aspects(first).items():
         if theirs[aspect] != value:
@@ -284,39 +288,33 @@ def shown(value: Any) -> str:
     return "+".join(map(str, value)) or "none" if isinstance(value, list) else str(value)
 
 
-def flat_options(outcome: dict[str, Any]) -> dict[str, Any]:
-    """A run's options with dotted keys. An option that is newer than the run gets its default."""
-    defaults = {} if loop_scores.is_of_a_loop(outcome) else vars(Config())
-    config = json.loads(json.dumps(defaults)) | outcome["config"]
-    nested = {
-        key.removesuffix("_options"): config.pop(key)
-        for key in list(config)
-        if key.endswith("_options")
-    }
-    nested |= nested.pop("add", {})
-    for part, options in nested.items():
-        config |= {f"{part}.{name}": value for name, value in options.items()}
-    if defaults:
-        config["terms"] = outcome.get("terms", [])
-    return {
-        key: value
-        for key, value in config.items()
-        if key not in _INCIDENTAL and (value or not key.endswith(_ADDED_TO_PARTS))
-    }
+def _options(runs: list[StoredRun]) -> list[dict[str, Any]]:
+    """Each run's options, without the incidental ones. Runs of the same parts get the same keys."""
+    stored = [flattened(run.results["config"]) for run in runs]
+    if not loop_scores.is_of_a_loop(runs[0].results):
+        parts = [repr([own[key] for key in _CHOOSING_PARTS]) for own in stored]
+        keys: dict[str, dict[str, Any]] = {}
+        for chosen, own in zip(parts, stored, strict=True):
+            keys.setdefault(chosen, {}).update(own)
+        stored = [
+            upgrade.options(own, keys[chosen]) | {"terms": run.results["terms"]}
+            for run, chosen, own in zip(runs, parts, stored, strict=True)
+        ]
+    return [{key: own[key] for key in sorted(own.keys() - _INCIDENTAL)} for own in stored]
 
 
-def _grouped(runs: list[Run]) -> list[Group]:
-    alike: dict[str, list[Run]] = {}
+def _grouped(runs: list[StoredRun]) -> list[Group]:
+    alike: dict[str, list[StoredRun]] = {}
     # The same test set may come with other training samples, such as ones with noisy labels.
     several = len({_checksum(run, "train") for run in runs} - {None}) > 1
-    for run in runs:
-        data = {"training data": _checksum(run, "train")} if several else {}
-        alike.setdefault(json.dumps(flat_options(run.results) | data, sort_keys=True), []).append(
-            run
-        )
-    options = list(map(json.loads, alike))
+    for run, own in zip(runs, _options(runs), strict=True):
+        if several:
+            own["training data"] = _checksum(run, "train")
+        alike.setdefault(json.dumps(own), []).append(run)
+    settings = list(map(json.loads, alike))
     groups: list[Group] = []
-    for name, members in zip(_names(options), alike.values(), strict=True):
+    for name, options, members in zip(_names(settings), settings, alike.values(), strict=True):
+        options.pop("training data", None)
         # One seed twice means that something else differs, such as a model given from Python.
         repeats = len({Repeat.of(run.results) for run in members}) < len(members)
         by_folder: dict[str, Group] = {}
@@ -324,10 +322,8 @@ def _grouped(runs: list[Run]) -> list[Group]:
             folder = run.file.parent
             folder = folder.parent if re.fullmatch(r"seed-\d+", folder.name) else folder
             label = f"{name} in {folder}" if repeats else name
-            group, seed = (
-                by_folder.setdefault(label, Group(label, {})),
-                Repeat.of(run.results),
-            )
+            group = by_folder.setdefault(label, Group(label, options, {}))
+            seed = Repeat.of(run.results)
             if seed in group.by_seed:
                 raise InputError(
                     f"{run.file} has the options and the seed of {group.by_seed[seed].file}"
