@@ -11,7 +11,7 @@ import cattrs
 from cltrain.errors import InputError
 
 _MOST_BYTES = 1 << 28
-_CONVERTER = cattrs.Converter(detailed_validation=True)
+_CONVERTER = cattrs.Converter()
 
 
 def _as_it_is(value: Any, kind: type) -> Any:
@@ -35,7 +35,8 @@ def _list(value: Any, hint: Any) -> list[Any]:
     return [_CONVERTER.structure(item, kind) for item in _as_it_is(value, list)]
 
 
-_CONVERTER.register_structure_hook_func(lambda hint: hint in (str, int, float, bool), _as_it_is)
+for _kind in (str, int, float, bool):
+    _CONVERTER.register_structure_hook(_kind, _as_it_is)
 _CONVERTER.register_structure_hook_func(lambda h: typing.get_origin(h) is Annotated, _within_bounds)
 _CONVERTER.register_structure_hook_func(lambda hint: typing.get_origin(hint) is list, _list)
 

@@ -36,18 +36,19 @@ def test_a_stored_run_gets_no_default_that_came_later():
 def test_resuming_sweeps_and_reports_agree_on_a_later_option(tmp_path):
     older = json.loads((STORED / "methods/erace/resumed.json").read_bytes())
     stored = checkpoint.read(STORED / "methods/erace")["options"]
-    for name, switch in (("old", None), ("off", False), ("on", True)):
-        own = {} if switch is None else {"from_start": switch}
-        config = older["config"] | {"seed": len(name) + (switch is None), "method_options": own}
-        (tmp_path / name).mkdir()
-        results.write(older | {"config": config}, tmp_path / name)
+    for seed, switch in enumerate([None, False, True]):
+        own = older["config"]["method_options"] | ({} if switch is None else {"from_start": switch})
+        config = older["config"] | {"seed": seed, "method_options": own}
+        (tmp_path / str(seed)).mkdir()
+        results.write(older | {"config": config}, tmp_path / str(seed))
     groups = comparing.gather([tmp_path], None)[0].groups
     assert {group.name: len(group.by_seed) for group in groups} == {
         "erace, method.from_start False": 2,
         "erace, method.from_start True": 1,
     }
     same, other = (resolve({"method": "erace", "method.from_start": on}) for on in (False, True))
-    request = reuse.request_of(same, "") | {"method_options": {}}
+    request = reuse.request_of(same, "")
+    del request["method_options"]["from_start"]
     assert reuse.difference(request, reuse.request_of(same, "")) is None
     assert "from_start False, not True" in reuse.difference(request, reuse.request_of(other, ""))
     assert not resuming.settings_from(stored, {"method.from_start": "no"}, ()).method.from_start
