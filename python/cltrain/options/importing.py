@@ -70,7 +70,8 @@ def _give_way_to(folder: Path) -> None:
 
     So v2/method.py, and the neighbours that it imports, are not taken for those of v1/.
     """
-    if others := _of_files - {folder}:
+    files = [file.name for file in folder.glob("*.py")]
+    if others := {o for o in _of_files - {folder} if any((o / name).exists() for name in files)}:
         own = {path.stem for path in folder.iterdir()}
         for name, module in list(sys.modules.items()):
             top = name.partition(".")[0]

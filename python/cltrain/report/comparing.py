@@ -300,21 +300,19 @@ def _options(runs: list[StoredRun]) -> list[dict[str, Any]]:
             upgrade.options(own, keys[chosen]) | {"terms": run.results["terms"]}
             for run, chosen, own in zip(runs, parts, stored, strict=True)
         ]
-    return [{key: own[key] for key in sorted(own.keys() - _INCIDENTAL)} for own in stored]
+    return [{key: own[key] for key in own if key not in _INCIDENTAL} for own in stored]
 
 
 def _grouped(runs: list[StoredRun]) -> list[Group]:
-    alike: dict[str, list[StoredRun]] = {}
+    alike: dict[str, tuple[dict[str, Any], list[StoredRun]]] = {}
     # The same test set may come with other training samples, such as ones with noisy labels.
     several = len({_checksum(run, "train") for run in runs} - {None}) > 1
     for run, own in zip(runs, _options(runs), strict=True):
-        if several:
-            own["training data"] = _checksum(run, "train")
-        alike.setdefault(json.dumps(own), []).append(run)
-    settings = list(map(json.loads, alike))
+        data = {"training data": _checksum(run, "train")} if several else {}
+        alike.setdefault(json.dumps(own | data, sort_keys=True), (own, []))[1].append(run)
     groups: list[Group] = []
-    for name, options, members in zip(_names(settings), settings, alike.values(), strict=True):
-        options.pop("training data", None)
+    names = _names(list(map(json.loads, alike)))
+    for name, (options, members) in zip(names, alike.values(), strict=True):
         # One seed twice means that something else differs, such as a model given from Python.
         repeats = len({Repeat.of(run.results) for run in members}) < len(members)
         by_folder: dict[str, Group] = {}
