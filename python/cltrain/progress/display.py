@@ -58,7 +58,6 @@ class TaskProgress:
 
     def __init__(self, *, shown: bool) -> None:
         self.bar = progress_bar(shown=shown)
-        self.title, self.row = "", self.bar.add_task("", visible=False)
 
     def __enter__(self) -> "TaskProgress":
         self.bar.start()

@@ -181,7 +181,6 @@ class Trainer:
         if record.ahead and len(record.ahead["accuracy_before"]) == task.index:
             record.ahead["accuracy_before"] += self._score_ahead([task])
         steps_before = self.stepper.steps - (self.steps_in_task or 0)
-        self.bar.begin(f"task {task.index + 1}/{len(record.classes)}")
         self.train_task(task)
         if self.stepper.steps == steps_before:
             record.idle_tasks += 1
@@ -191,6 +190,7 @@ class Trainer:
 
     def train_task(self, task: Task) -> None:
         """Trains one task, or the rest of one that was paused. It does not score it."""
+        self.bar.begin(f"task {task.index + 1}/{len(self.record.classes)}")
         stepper, self._since = self.stepper, time.perf_counter()
         with needing_memory(f"the start of task {task.index + 1}", _SMALLER_STATE):
             if self.steps_in_task is None:
