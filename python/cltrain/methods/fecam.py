@@ -79,7 +79,7 @@ class FeCAM(FrozenFeatures):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.sums, self.precisions, self.takes_roots, *moments = state["classifier"]
         self.moments.counts, self.moments.means, self.moments.scatter = moments
-        self.knows_vit_recipe = state.get("knows_vit_recipe", False)
+        self.knows_vit_recipe = state["knows_vit_recipe"]
 
 
 def shrunk_correlation(covariance: Tensor, *, as_vit: bool = False) -> Tensor:

@@ -59,4 +59,4 @@ class NearestClassMean(FrozenFeatures, MeanClassifier):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.lengths = state.get("lengths", torch.full_like(self.means[:, :1], torch.nan))
+        self.lengths = state["lengths"]

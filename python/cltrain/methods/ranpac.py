@@ -90,6 +90,4 @@ class RanPAC(FrozenFeatures):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.projection, rows, targets, self.readout = state["regression"]
-        self.ridge.load_state_dict(
-            {"rows": rows, "targets": targets, "moments": state.get("moments")}
-        )
+        self.ridge.load_state_dict({"rows": rows, "targets": targets, "moments": state["moments"]})

@@ -210,10 +210,6 @@ class Stepper:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        state = {
-            "owned": {"built_for": [], "modules": {}, "trains": {}, "teacher": None, "figures": {}},
-            "added_join_backbone": True,
-        } | state  # UPGRADE
         lifecycle.load_state(self.objective, state)
         self.added_join_backbone = state["added_join_backbone"]
         self._follow_modules()
