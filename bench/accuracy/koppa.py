@@ -67,7 +67,7 @@ def train_and_score(options: Options) -> Results:
     """By router: its figures after the last task, as `clkernels run` would give them."""
     settings = resolve({key: value for key, value in options.items() if key != "routers"})
     config, dataset = settings.config, sources.load(settings.config)
-    tasks = split(dataset, config, torch.device("cpu"))
+    tasks = split(dataset, config, torch.device("cpu"), config.seed)
     torch.manual_seed(config.seed)
     experiment = Experiment.start(settings, tasks, None)
     strategy, shift = experiment.stepper.strategy, FeatureShift({})

@@ -20,7 +20,7 @@ def two_steps(options, device):
     """In the second task. Refresh takes every second step."""
     settings = resolve(options | {"dataset": "fashion-sample"})  # of MNIST's shape
     dataset = sources.load(settings.config)
-    tasks = split(dataset, settings.config, device)
+    tasks = split(dataset, settings.config, device, settings.config.seed)
     run = Experiment.start(settings, tasks, None)
     train_task(run.stepper, tasks[0], settings.config, run.order, Observer())
     run.stepper.begin_task(tasks[1])

@@ -14,19 +14,21 @@ from torch import nn
 
 import clkernels as ck
 from cltrain import models
-from cltrain.data.continuing import corrections, extending, stages
+from cltrain.data.continuing import corrections, stages
 from cltrain.data.continuing.corrections import relearned_tasks
-from cltrain.data.convert.sample_format import DARK, Form
+from cltrain.data.continuing.stages import NothingNew, extended
+from cltrain.data.convert.sample_format import DARK, SampleFormat
 from cltrain.data.dataset import Dataset
 from cltrain.data.memory_limits import needing_memory
 from cltrain.data.read import sources
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
+from cltrain.data.workers import keeping_workers
 from cltrain.distributed import Ranks
 from cltrain.errors import InputError, Notice, notify
 from cltrain.methods.shared.frozen import FrozenFeatures
 from cltrain.methods.unified import Term
-from cltrain.models import padding
+from cltrain.models import users
 from cltrain.options import importing
 from cltrain.options.defaults import PHOTO_MODEL
 from cltrain.options.settings import Settings, with_preset
@@ -134,7 +136,8 @@ def execute(
 ) -> dict[str, Any]:
     """Carries out a request. `on_start` is called once its input has been found good."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(padding.putting_back(request.model))
+        stack.enter_context(keeping_workers())
+        stack.enter_context(users.putting_back(request.model))
         if request.model is not None and not ck.nn.is_accelerated(request.model):
             stack.callback(ck.nn.accelerate, request.model, False)
         if request.out is not None and request.lock is None:
@@ -259,7 +262,7 @@ def _new(request: Request, settings: Settings, device: torch.device, ranks: Rank
     config = models.with_own_preprocessing(settings.config, described, asked)
     needs = models.needs(config, request.model, described)
     dataset = sources.load(config, request.data, needs=needs)
-    config = dataset.form.with_defaults(config, needs)
+    config = models.with_defaults_for(config, dataset.format, needs)
     # Mirrored, a user's left arrow is a right one.
     names_flips = "augment_policy" in asked and config.augment_policy == "crop-flip"
     if config.flip is None and not (
@@ -268,7 +271,7 @@ def _new(request: Request, settings: Settings, device: torch.device, ranks: Rank
         config = dataclasses.replace(config, flip=False)
     settings = dataclasses.replace(settings, config=config, described=described)
     loaded, tasks = stages.load(
-        [stages.first(dataset, config, tasks_given=given)], dataset, config, device
+        [stages.first(dataset, config, tasks_given=given)], dataset, config, device, config.seed
     )
     _check_relearning(settings, tasks)
     if config.standardize is None and not needs.is_users and _are_nearly_black(tasks[0].stored):
@@ -309,7 +312,7 @@ def _resumed(
 ) -> Experiment:
     record, dataset = _record_and_data(request, settings, stored)
     wanted = stages.moved(stored["stages"], dataset, settings.config)
-    loaded, tasks = stages.load(wanted, dataset, settings.config, device)
+    loaded, tasks = stages.load(wanted, dataset, settings.config, device, settings.config.seed)
     stages.check_names(tasks, record.classes)
     state = checkpoint.on_device(stored["learner"], device)
     learner = Learner.restore(settings, state, request.model, ranks)
@@ -327,17 +330,17 @@ def _continued(
     review = corrections.review(stored["stages"], record.class_names, dataset, config)
     wanted = _with_what_is_new(review, settings, tasks_given=given)
     if wanted is None:
-        loaded, tasks = relearned_tasks(review, device, tasks_given=given)
+        loaded, tasks = relearned_tasks(review, device, config.seed, tasks_given=given)
         notify(f"{review.changes or 'a class has another name'}, so all classes are learned again")
         added, record, stored = tasks, Record([]), stored | {"calibration": None}
     else:
-        loaded, tasks = stages.load(wanted, dataset, config, device, forgiving=True)
+        loaded, tasks = stages.load(wanted, dataset, config, device, config.seed, forgiving=True)
         added = tasks[-len(loaded[-1]["plan"]) :]
         record.rename(review.names)
-        if len(loaded) < len(wanted):  # Some data is gone.
-            record = Record(record.classes, class_names=record.class_names)
+        scored, at_hand = stages.task_indices(stored["stages"]), {task.index for task in tasks}
+        record.keep_tasks([index in at_hand for index in scored])
     _check_relearning(settings, added)
-    if config.method == "joint" and tasks[0].index:
+    if config.method == "joint" and not tasks[-1].has_whole_past:
         raise InputError("joint trains on the data of all tasks, and some is not at hand")
     record.add_tasks(added)
     record.ahead, record.continues = {}, str(request.continue_from)
@@ -367,7 +370,7 @@ def _with_what_is_new(
     if review.changes:
         return None
     try:
-        return extending.extended(
+        return extended(
             review.stages,
             review.names,
             review.sources[-1].dataset,
@@ -375,7 +378,7 @@ def _with_what_is_new(
             tasks_given=tasks_given,
             refusal=why_no_relearning(settings),
         )
-    except extending.NothingNew:
+    except NothingNew:
         if review.renames and can_forget:
             return None
         raise
@@ -386,7 +389,7 @@ def _record_and_data(
 ) -> tuple[Record, Dataset]:
     record = Record(**stored["record"])
     del record.class_names[sum(stored["learner"]["plans"][-1][0]) :]
-    like = Form.restored(stored["learner"]["example"], stored["stages"][-1])
+    like = SampleFormat.restored(stored["learner"]["example"], stored["stages"][-1])
     return record, sources.load(settings.config, request.data, like)
 
 

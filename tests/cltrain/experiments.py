@@ -75,7 +75,7 @@ def experiment(arrays, module=None, /, ranks=None, **options):
     terms = options.pop("terms", ())
     settings = resolve(small | options, terms)
     dataset = Dataset.from_arrays(arrays)
-    tasks = split(dataset, settings.config, torch.device("cpu"))
+    tasks = split(dataset, settings.config, torch.device("cpu"), settings.config.seed)
     torch.manual_seed(settings.config.seed)
     return Experiment.start(settings, tasks, module, ranks)
 

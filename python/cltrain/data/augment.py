@@ -12,7 +12,7 @@ import clkernels as ck
 from cltrain.data.convert.sample_format import DARK, LARGE
 from cltrain.data.generators import generator_state, restore_generator
 from cltrain.errors import InputError, notify
-from cltrain.options.run import Config
+from cltrain.options.run import InputOptions
 
 OF_TORCHVISION = {
     "autoaugment": "AutoAugment",
@@ -23,90 +23,6 @@ OF_TORCHVISION = {
 """These run on the CPU, an image at a time. The others run on the device, a batch at a time."""
 _LUMA = 0.299, 0.587, 0.114
 _CROP_TRIES = 10
-
-
-class Policy:
-    """Changes a batch of stored images at random. `Transform` calls it in each step."""
-
-    def __init__(
-        self,
-        name: str,
-        least_area: float,
-        some: Tensor,
-        generator: torch.Generator,
-        *,
-        flips: bool = True,
-    ) -> None:
-        self._flips = flips
-        self.name, self.least_area, self.generator = name, least_area, generator
-        self.crops = name in ("resized-crop", "contrastive")
-        """Whether it crops and flips by itself."""
-        if name != "resized-crop" and (some.dtype != torch.uint8 or some.shape[1] not in (1, 3)):
-            raise InputError(f"--augment-policy {name} needs grey or colour images of bytes")
-        self._luma = torch.tensor(_LUMA, device=some.device).view(3, 1, 1)
-        self._change: Callable[[Tensor], Tensor] | None = None
-        if name in OF_TORCHVISION:
-            from torchvision.transforms import v2  # It takes seconds to load.
-
-            is_cifar = name == "autoaugment" and max(some.shape[2:]) <= 64
-            chosen = [v2.AutoAugmentPolicy.CIFAR10] * is_cifar
-            self._change = getattr(v2, OF_TORCHVISION[name])(*chosen)
-
-    def __call__(self, images: Tensor) -> Tensor:
-        if self._change is not None:
-            seed = torch.randint(1 << 62, (), generator=self.generator, device=images.device)
-            with torch.random.fork_rng(devices=[]):  # torchvision draws from the default generator
-                torch.default_generator.manual_seed(int(seed))
-                return torch.stack(list(map(self._change, images.cpu()))).to(images.device)
-        values = images.float()
-        if self.name == "brightness":
-            values = values * self._around_one(values, 63 / 255)
-        else:
-            values = self._resized_crops(values)
-        if self.name == "contrastive":
-            values = self._jittered(values)
-        return values.round_().clamp_(0, 255).byte() if images.dtype == torch.uint8 else values
-
-    def _uniform(self, like: Tensor, *shape: int) -> Tensor:
-        return torch.rand(len(like), *shape, generator=self.generator, device=like.device)
-
-    def _around_one(self, like: Tensor, spread: float) -> Tensor:
-        return 1 + spread * (2 * self._uniform(like, 1, 1, 1) - 1)
-
-    def _resized_crops(self, images: Tensor) -> Tensor:
-        """Each crop is the first of ten draws that fits, with an aspect ratio of 3/4 to 4/3."""
-        area, aspect = self._uniform(images, 2, _CROP_TRIES).unbind(1)
-        area = self.least_area + (1 - self.least_area) * area
-        aspect = (math.log(4 / 3) * (2 * aspect - 1)).exp() * images.shape[2] / images.shape[3]
-        sides = torch.stack([area * aspect, area / aspect], 2).sqrt()
-        first = (sides <= 1).all(2).float().argmax(1)
-        width, height = sides.take_along_dim(first[:, None, None], 1)[:, 0].clamp(max=1).unbind(1)
-        across, down, flip = (2 * self._uniform(images, 3) - 1).unbind(1)
-        rows, columns = (
-            (2 * torch.arange(side, device=images.device) + 1) / side - 1
-            for side in images.shape[2:]
-        )
-        x = (
-            torch.outer(width.copysign(flip) if self._flips else width, columns)
-            + (across * (1 - width))[:, None]
-        )
-        y = torch.outer(height, rows) + (down * (1 - height))[:, None]
-        grid = torch.stack(torch.broadcast_tensors(x[:, None], y[:, :, None]), 3)
-        return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
-
-    def _jittered(self, images: Tensor) -> Tensor:
-        """Four in five get another brightness, contrast and saturation. One in five turns grey."""
-        changed = (images * self._around_one(images, 0.4)).clamp(0, 255)
-        mean = self._grey(changed).mean((1, 2, 3), keepdim=True)
-        changed = mean.lerp(changed, self._around_one(images, 0.4)).clamp(0, 255)
-        changed = self._grey(changed).lerp(changed, self._around_one(images, 0.4)).clamp(0, 255)
-        images = torch.where(self._uniform(images, 1, 1, 1) < 0.8, changed, images)
-        return torch.where(self._uniform(images, 1, 1, 1) < 0.2, self._grey(images), images)
-
-    def _grey(self, images: Tensor) -> Tensor:
-        return images if images.shape[1] == 1 else (images * self._luma).sum(1, keepdim=True)
-
-
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -122,26 +38,34 @@ class Transform:
     """Scales bytes to [0, 1], and may crop, flip, standardize and resize."""
 
     def __init__(
-        self, some: Tensor, config: Config, seed: int, expected: ImageFormat | None = None
+        self,
+        some: Tensor,
+        options: InputOptions,
+        seed: int,
+        expected: ImageFormat | None = None,
+        *,
+        size: int | None = None,
+        dtype: torch.dtype = torch.float32,
+        channels_last: bool = False,
+        keeps_distances: bool = False,
     ) -> None:
         """`some` are samples of the first task only, so that later tasks do not leak in."""
         images = some.dim() == 4
         self._fused = images and some.dtype == torch.uint8
         colour = self._fused and some.shape[1] == 3
-        self.augments = config.augment
-        if self.augments is None:  # a crop or a flip would undo a task's own change
-            wanted = colour or config.augment_policy != "crop-flip"
-            self.augments = wanted and not config.changes_domain and not config.freeze
-        self.standardizes = config.standardize
+        self.augments = options.augment
+        if self.augments is None:
+            self.augments = colour or options.augment_policy != "crop-flip"
+        self.standardizes = options.standardize
         if self.standardizes is None:
             for_model = expected is not None and some.dtype == torch.uint8
-            self.standardizes = colour or for_model or bool(config.mean)
+            self.standardizes = colour or for_model or bool(options.mean)
         needs = {
             "--model": expected,
-            "--image-size": config.image_size,
+            "--image-size": size,
             "--augment": self.augments,
-            "--crop-share": config.crop_share < 1,
-            "--channels-last": config.channels_last,
+            "--crop-share": options.crop_share < 1,
+            "--channels-last": channels_last,
         }
         for flag, used in needs.items():
             if used and not images:
@@ -155,25 +79,23 @@ class Transform:
             some.is_floating_point() or some.is_complex() or some.dtype == torch.uint8
         )
         """Whether integers reach the model as they are, as token ids must, or else as floats."""
-        self._chose_scaling = config.standardize is not None or bool(self.standardizes)
-        self._dtype = PRECISIONS[config.precision]
-        self._format = torch.channels_last if config.channels_last else torch.contiguous_format
+        self._chose_scaling = options.standardize is not None or bool(self.standardizes)
+        self._dtype = dtype
+        self._format = torch.channels_last if channels_last else torch.contiguous_format
         self._margin = min(some.shape[2:]) // 8 if images else 0  # the usual 4 pixels of CIFAR
-        if config.crop_padding is not None:
-            self._margin = config.crop_padding
+        if options.crop_padding is not None:
+            self._margin = options.crop_padding
             if images and self._margin >= min(some.shape[2:]):
                 raise InputError("--crop-padding must be below the images' side")
         self._rng = torch.tensor([seed, 0], device=some.device)
         self.generator = torch.Generator(some.device).manual_seed(seed)
         """Crops images that are not bytes, which the fused op does not take."""
-        self._policy, self._flips = None, config.flip is not False
-        if self.augments and config.augment_policy != "crop-flip":
-            self._policy = Policy(
-                config.augment_policy, config.crop_area, some, self.generator, flips=self._flips
-            )
+        self._policy, self._flips = None, options.flip is not False
+        if self.augments and options.augment_policy != "crop-flip":
+            self._policy = Augmentation(options, some, self.generator)
         self._mean = self._spread = None
-        if self.standardizes and config.mean:
-            given = _statistics(config, self._channels or some.shape[1])
+        if self.standardizes and options.mean:
+            given = _statistics(options, self._channels or some.shape[1])
             self._mean, self._spread = given.to(some.device)
         elif self.standardizes and expected is not None:
             self._mean, self._spread = torch.tensor(expected[1:], device=some.device)
@@ -182,11 +104,11 @@ class Transform:
             spread, self._mean = torch.std_mean(values, (0, *range(2, values.dim())), correction=0)
             self._spread = torch.where(spread > 0, spread, 1)
             if values.dim() == 2:
-                self._spread = _spreads_of_columns(values, spread, config.model == "identity")
-        self.size = config.image_size if expected is None else expected.size
+                self._spread = _spreads_of_columns(values, spread, keeps_distances)
+        self.size = size if expected is None else expected.size
         self._resizes = self.size is not None and some.shape[2:] != (self.size, self.size)
-        self._share, self._mode = config.crop_share, config.interpolation
-        self._squares = self._resizes and config.aspect == "crop"
+        self._share, self._mode = options.crop_share, options.interpolation
+        self._squares = self._resizes and options.aspect == "crop"
         if self._share < 1:
             if self.size is None:
                 raise InputError("--crop-share needs an --image-size to resize the crop to")
@@ -213,7 +135,7 @@ class Transform:
         return self._assembled([self._centre(stored)], [None], False, torch.float32)
 
     def traceable(self, stored: Tensor) -> Tensor:
-        """As `plain`, in ops that any exporter knows."""
+        """The same inputs as `plain` gives, computed by ops that any exporter knows."""
         if self._channels is not None:
             stored = stored.expand(-1, self._channels, -1, -1)
         inputs = self._in_plain_torch([self._centre(stored)], [None], False)
@@ -312,16 +234,88 @@ class Transform:
         return torch.where(flipped, crops.flip(3), crops)
 
 
+class Augmentation:
+    """Changes a batch of stored images at random. `Transform` calls it in each step."""
+
+    def __init__(self, options: InputOptions, some: Tensor, generator: torch.Generator) -> None:
+        self.name = name = options.augment_policy
+        self.least_area, self._flips = options.crop_area, options.flip is not False
+        self.generator = generator
+        self.crops = name in ("resized-crop", "resized-crop-brightness", "contrastive")
+        """Whether it crops and flips by itself."""
+        if name != "resized-crop" and (some.dtype != torch.uint8 or some.shape[1] not in (1, 3)):
+            raise InputError(f"--augment-policy {name} needs grey or colour images of bytes")
+        self._luma = torch.tensor(_LUMA, device=some.device).view(3, 1, 1)
+        self._change: Callable[[Tensor], Tensor] | None = None
+        if name in OF_TORCHVISION:
+            from torchvision.transforms import v2  # It takes seconds to load.
+
+            if name == "autoaugment" and max(some.shape[2:]) <= 64:
+                self._change = v2.AutoAugment(v2.AutoAugmentPolicy.CIFAR10)
+            else:
+                self._change = getattr(v2, OF_TORCHVISION[name])()
+
+    def __call__(self, images: Tensor) -> Tensor:
+        if self._change is not None:
+            seed = torch.randint(1 << 62, (), generator=self.generator, device=images.device)
+            with torch.random.fork_rng(devices=[]):  # torchvision draws from the default generator
+                torch.default_generator.manual_seed(int(seed))
+                return torch.stack(list(map(self._change, images.cpu()))).to(images.device)
+        values = self._resized_crops(images.float()) if self.crops else images.float()
+        if self.name.endswith("brightness"):
+            values = values * self._around_one(values, 63 / 255)
+        if self.name == "contrastive":
+            values = self._jittered(values)
+        return values.round_().clamp_(0, 255).byte() if images.dtype == torch.uint8 else values
+
+    def _uniform(self, like: Tensor, *shape: int) -> Tensor:
+        return torch.rand(len(like), *shape, generator=self.generator, device=like.device)
+
+    def _around_one(self, like: Tensor, spread: float) -> Tensor:
+        return 1 + spread * (2 * self._uniform(like, 1, 1, 1) - 1)
+
+    def _resized_crops(self, images: Tensor) -> Tensor:
+        """Each crop is the first of ten draws that fits, with an aspect ratio of 3/4 to 4/3."""
+        area, aspect = self._uniform(images, 2, _CROP_TRIES).unbind(1)
+        area = self.least_area + (1 - self.least_area) * area
+        aspect = (math.log(4 / 3) * (2 * aspect - 1)).exp() * images.shape[2] / images.shape[3]
+        sides = torch.stack([area * aspect, area / aspect], 2).sqrt()
+        first = (sides <= 1).all(2).float().argmax(1)
+        width, height = sides.take_along_dim(first[:, None, None], 1)[:, 0].clamp(max=1).unbind(1)
+        across, down, flip = (2 * self._uniform(images, 3) - 1).unbind(1)
+        rows, columns = (
+            (2 * torch.arange(side, device=images.device) + 1) / side - 1
+            for side in images.shape[2:]
+        )
+        signed_width = width.copysign(flip) if self._flips else width
+        x = torch.outer(signed_width, columns) + (across * (1 - width))[:, None]
+        y = torch.outer(height, rows) + (down * (1 - height))[:, None]
+        grid = torch.stack(torch.broadcast_tensors(x[:, None], y[:, :, None]), 3)
+        return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+
+    def _jittered(self, images: Tensor) -> Tensor:
+        """Four in five get another brightness, contrast and saturation. One in five turns grey."""
+        changed = (images * self._around_one(images, 0.4)).clamp(0, 255)
+        mean = self._grey(changed).mean((1, 2, 3), keepdim=True)
+        changed = mean.lerp(changed, self._around_one(images, 0.4)).clamp(0, 255)
+        changed = self._grey(changed).lerp(changed, self._around_one(images, 0.4)).clamp(0, 255)
+        images = torch.where(self._uniform(images, 1, 1, 1) < 0.8, changed, images)
+        return torch.where(self._uniform(images, 1, 1, 1) < 0.2, self._grey(images), images)
+
+    def _grey(self, images: Tensor) -> Tensor:
+        return images if images.shape[1] == 1 else (images * self._luma).sum(1, keepdim=True)
+
+
 def _gathered(stores: list[Tensor], rows: list[Tensor | None]) -> Tensor:
     pairs = zip(stores, rows, strict=True)
     return torch.cat([store if r is None else store.index_select(0, r) for store, r in pairs])
 
 
-def _statistics(config: Config, channels: int) -> Tensor:
+def _statistics(options: InputOptions, channels: int) -> Tensor:
     """--mean and --std as [2, channels]. Grey images take the average of a colour preset's."""
-    given = torch.tensor([config.mean, config.std])
-    if len(config.mean) not in (1, channels) and channels > 1:
-        raise InputError(f"--mean has {len(config.mean)} values, for {channels} channels")
+    given = torch.tensor([options.mean, options.std])
+    if len(options.mean) not in (1, channels) and channels > 1:
+        raise InputError(f"--mean has {len(options.mean)} values, for {channels} channels")
     return (given if channels > 1 else given.mean(1, keepdim=True)).expand(2, channels).clone()
 
 

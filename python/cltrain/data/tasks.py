@@ -13,11 +13,14 @@ from torch import Tensor
 from cltrain.data import memory_limits
 from cltrain.data.dataset import Dataset, Key
 from cltrain.data.samples import Change, Samples
-from cltrain.data.split import class_order, selection
+from cltrain.data.split import selection
 from cltrain.data.split.history import History, Ledger, Members, Namer
 from cltrain.data.split.selection import Chooser, scored_part
+from cltrain.data.workers import keeping_workers
 from cltrain.errors import InputError
-from cltrain.options.run import Config
+from cltrain.options.run import DataOptions
+
+_ROTATED_AT_ONCE = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +58,11 @@ class Task:
         """The name of each of `new_classes`."""
         return self.names[len(self.names) - len(self.new_classes) :]
 
+    @property
+    def has_whole_past(self) -> bool:
+        """Whether the data of every earlier task is available."""
+        return len(self.so_far()) > self.index
+
     def so_far(self) -> list["Task"]:
         """The earlier tasks whose data is available, followed by this one."""
         tasks = [self]
@@ -90,24 +98,24 @@ def labels_for(
     ]
 
 
+@keeping_workers()
 def split(
     dataset: Dataset | Chooser,
-    config: Config,
+    options: DataOptions,
     device: torch.device,
+    seed: int,
     plan: list[list[int]] | None = None,
     start: Start | None = None,
     ledger: Ledger | None = None,
 ) -> list[Task]:
     """Cuts a data set into tasks. `plan` has each task's classes, by the data set's numbers."""
     chooser = dataset if isinstance(dataset, Chooser) else Chooser(dataset)
-    plan, start = plan or class_order.plan(chooser.dataset, config), start or Start()
+    plan, start = plan or selection.task_classes(chooser.dataset, options), start or Start()
     ledger = ledger or Ledger(records=False)
-    if not config.changes_domain:
-        return _by_class(chooser, config, plan, device, start, ledger)
-    (whole,) = _by_class(chooser, config, plan[:1], device, Start(before=start.before), ledger)
-    changes = domain_changes(
-        config.scenario, start.task + len(plan), whole.test.example, config.seed
-    )
+    if not options.changes_domain:
+        return _by_class(chooser, options, plan, device, start, ledger)
+    (whole,) = _by_class(chooser, options, plan[:1], device, Start(before=start.before), ledger)
+    changes = domain_changes(options.scenario, start.task + len(plan), whole.test.example, seed)
     tasks, previous, count = [], start.previous, len(whole.classes)
     for index, change in list(enumerate(changes))[start.task :]:
         new, test = range(count if index else 0, count), whole.test.changed(change)
@@ -120,26 +128,26 @@ def split(
 
 def _by_class(
     chooser: Chooser,
-    config: Config,
+    options: DataOptions,
     plan: list[list[int]],
     device: torch.device,
     start: Start,
     ledger: Ledger,
 ) -> list[Task]:
-    dataset = chooser.dataset
+    dataset, scored = chooser.dataset, scored_part(chooser.dataset, options)
     labels = start.labels or labels_for(dataset, plan, start.label)
     if start.members is None:
         numbered = zip(itertools.chain(*labels), itertools.chain(*plan), strict=True)
         known = [number for label, number in numbered if label < start.label]
         rows = selection.thinned(
-            chooser.unseen(config, start.before, known), plan, config, start.task
+            chooser.unseen(options, start.before, known), plan, options, start.task
         )
         chosen = [rows] * len(plan)
-        if config.is_blurry:
-            plan, chosen = selection.blurred(rows, plan, config)
+        if options.is_blurry:
+            plan, chosen = selection.blurred(rows, plan, options)
             labels = labels_for(dataset, plan, start.label)
     else:
-        chosen = [chooser.holding(config, members) for members in start.members]
+        chosen = [chooser.holding(options, members) for members in start.members]
     pairs = [sorted(zip(*task, strict=True)) for task in zip(labels, plan, strict=True)]
     used = 0
     for index, (numbers, rows) in enumerate(zip(plan, chosen, strict=True), start.task + 1):
@@ -151,7 +159,7 @@ def _by_class(
                 )
             used += count
     is_streamed = dataset.can_stream and memory_limits.streams(
-        config.stream, used * dataset.train[:1].nbytes, device
+        options.stream, used * dataset.train[:1].nbytes, device
     )
 
     def samples(source: Samples, rows: list[Tensor], labels: list[int]) -> tuple[Samples, Namer]:
@@ -165,26 +173,21 @@ def _by_class(
 
     tasks, previous, seen = [], start.previous, start.label
     for index, (task, rows) in enumerate(zip(pairs, chosen, strict=True), start.task):
-        (stored, trained_as), (test, scored_as) = (
-            samples(source, [part[number] for _, number in task], [label for label, _ in task])
-            for source, part in zip(
-                (dataset.train, scored_part(dataset, config)), rows, strict=True
-            )
-        )
+        own_labels, numbers = [label for label, _ in task], [number for _, number in task]
+        stored, trained_as = samples(dataset.train, [rows.train[n] for n in numbers], own_labels)
+        test, scored_as = samples(scored, [rows.test[n] for n in numbers], own_labels)
+        if dataset.paths and dataset.unsplit is None and not options.validation:
+            ledger.look_for_near_copies(dataset, stored, test, (trained_as, scored_as))
         # The ledger reads every streamed sample, so a damaged file is named before training.
         test = ledger.screen(index, stored, test, start.before, (trained_as, scored_as))
         names = {label: dataset.class_names[number] for label, number in task}
         new = range(seen, max(seen, task[-1][0] + 1))
         span = range(task[0][0], task[-1][0] + 1)
         classes = span if len(span) == len(names) else tuple(names)
-        tasks.append(
-            previous := Task(index, classes, new, [*names.values()], stored, test, previous)
-        )
+        previous = Task(index, classes, new, [*names.values()], stored, test, previous)
+        tasks.append(previous)
         seen = new.stop
     return tasks
-
-
-_ROTATED_AT_ONCE = 4096
 
 
 def domain_changes(scenario: str, tasks: int, inputs: Tensor, seed: int) -> list[Change]:
@@ -204,9 +207,8 @@ def domain_changes(scenario: str, tasks: int, inputs: Tensor, seed: int) -> list
 
 def _permuted(order: Tensor, inputs: Tensor) -> Tensor:
     """Permutes the pixels, and keeps the channels of each pixel together."""
-    return (
-        inputs.reshape(-1, len(order)).index_select(1, order.to(inputs.device)).view(inputs.shape)
-    )
+    pixels = inputs.reshape(-1, len(order))
+    return pixels.index_select(1, order.to(inputs.device)).view(inputs.shape)
 
 
 def rotated(angle: float, images: Tensor) -> Tensor:
@@ -215,10 +217,10 @@ def rotated(angle: float, images: Tensor) -> Tensor:
     cos, sin = math.cos(angle), math.sin(angle)
     turn = torch.tensor([[[cos, -sin * height / width, 0], [sin * width / height, cos, 0]]])
     grid = F.affine_grid(turn, [1, 1, height, width], align_corners=False).to(images.device)
-    parts = []
-    for part in images.split(_ROTATED_AT_ONCE):
-        turned = F.grid_sample(
-            part.float(), grid.expand(len(part), -1, -1, -1), align_corners=False
+    turned = torch.empty(images.shape, dtype=images.dtype, device=images.device)
+    for block, out in zip(*(x.split(_ROTATED_AT_ONCE) for x in (images, turned)), strict=True):
+        values = F.grid_sample(
+            block.float(), grid.expand(len(block), -1, -1, -1), align_corners=False
         )
-        parts.append((turned if part.is_floating_point() else turned.round_()).to(part.dtype))
-    return torch.cat(parts)
+        out.copy_(values if block.is_floating_point() else values.round_())
+    return turned

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 import clkernels as ck
-from cltrain.data.convert.sample_format import Form
+from cltrain.data.convert.sample_format import SampleFormat
 from cltrain.errors import InputError
 from cltrain.evaluation.calibration import Calibration
 from cltrain.models.network import Outputs
@@ -23,7 +23,11 @@ class Classifier(nn.Module):
     """
 
     def __init__(
-        self, learner: Learner, class_names: list[str], form: Form, calibration: Calibration | None
+        self,
+        learner: Learner,
+        class_names: list[str],
+        form: SampleFormat,
+        calibration: Calibration | None,
     ) -> None:
         super().__init__()
         self.learner, self.class_names, self.form = learner, class_names, form

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from cltrain import runner
-from cltrain.data.convert.sample_format import Form
+from cltrain.data.convert.sample_format import SampleFormat
 from cltrain.data.memory_limits import needing_memory
 from cltrain.data.read import unlabelled
 from cltrain.deploy import exporting
@@ -61,7 +61,7 @@ class Trained:
             raise InputError(f"{self._path} has not finished a task yet: --resume it")
         self.class_names = Record(**stored["record"]).class_names[: strategy.past_classes]
         self.model, self.results = self._learner.model.eval(), stored["results"]
-        self._form = Form.restored(self._learner.example, stored["stages"][-1])
+        self._form = SampleFormat.restored(self._learner.example, stored["stages"][-1])
         calibration = stored.get("calibration") if self.results["status"] == "finished" else None
         self.classifier = Classifier(self._learner, self.class_names, self._form, calibration)
 

@@ -59,7 +59,7 @@ def fit(
 ) -> Calibration:
     """`earlier` is that of the run which this one continues."""
     strategy, parts = scored.strategy, list(scored.parts)
-    if tasks[0].index and earlier and "scored" in earlier:
+    if not tasks[-1].has_whole_past and earlier and "scored" in earlier:
         features, labels = (column.to(strategy.device) for column in earlier["scored"])
         rescored = map(strategy.network.from_features, features.split(batch_size))
         parts.append(
@@ -74,7 +74,7 @@ def fit(
     if features.shape[1] and len(known) > 1:
         centres = _centres(strategy, tasks, batch_size, features.shape[1], earlier)
         found["familiarity"] = state = dict(ck.nn.Familiarity(centres).fit(known).state_dict())
-        if tasks[0].index and earlier and "familiarity" in earlier:
+        if not tasks[-1].has_whole_past and earlier and "familiarity" in earlier:
             unscored = 1 - len(labels.unique()) / strategy.past_classes
             state["usual"] = _mixed(state["usual"], earlier["familiarity"]["usual"], unscored)
     return found
@@ -107,7 +107,7 @@ def _centres(
     for task in tasks:
         counts = task.stored.labels.unique(return_counts=True)[1]
         centres += sums_of(task.train, max(1, int(counts.min()) // _OF_A_CLASS))
-    if tasks[0].index and len(strategy.memory):
+    if not tasks[-1].has_whole_past and len(strategy.memory):
         centres = _filled(centres, sums_of(strategy.memory.samples(), 1))
     if earlier and "familiarity" in earlier:
         before = earlier["familiarity"]["centres"]

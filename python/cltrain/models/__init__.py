@@ -2,23 +2,20 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from cltrain.data.augment import PRECISIONS, ImageFormat, Transform
-from cltrain.data.convert.sample_format import Needs
+from cltrain.data.convert.sample_format import LARGE, ModelNeeds, SampleFormat
 from cltrain.data.memory_limits import raise_if_exhausted
 from cltrain.errors import InputError
-from cltrain.models import adapters, factory, padding
+from cltrain.models import adapters, pretrained, users
+from cltrain.models.built_in import alexnet, convnet, identity, mlp, resnet18, resnet32
 from cltrain.models.network import Network, logits_in
-from cltrain.models.resnets import resnet18, resnet32
-from cltrain.models.small import alexnet, convnet, identity, mlp
-from cltrain.options.run import BUILT_IN_MODELS, Config
-
-if TYPE_CHECKING:
-    from cltrain.models.pretrained import Description
+from cltrain.models.pretrained import Description
+from cltrain.options.run import BUILT_IN_MODELS, Config, ModelOptions
 
 CONVOLUTIONAL: dict[str, Callable[[Sequence[int], int], nn.Module]] = {
     "convnet": convnet,
@@ -32,27 +29,23 @@ BUILT_IN = list(BUILT_IN_MODELS)
 
 def check_name(name: str) -> None:
     """Refuses an unknown --model before any data is read."""
-    if factory.is_named(name):
-        factory.find(name)
+    if users.is_named(name):
+        users.find(name)
     elif name not in BUILT_IN:
-        from cltrain.models import pretrained
-
         pretrained.check_name(name, BUILT_IN)
 
 
 def describe(
-    config: Config, given: nn.Module | None, *, may_guess: bool = False
-) -> "Description | None":
+    config: ModelOptions, given: nn.Module | None, *, may_guess: bool = False
+) -> Description | None:
     """What a model from timm, the hub or a folder says of itself. Any other model gives None."""
-    if given is not None or factory.is_named(config.model) or config.model in BUILT_IN:
+    if given is not None or users.is_named(config.model) or config.model in BUILT_IN:
         return None
-    from cltrain.models import pretrained
-
     return pretrained.describe(config.model, may_guess=may_guess)
 
 
 def with_own_preprocessing(
-    config: Config, described: "Description | None", given: Collection[str]
+    config: Config, described: Description | None, given: Collection[str]
 ) -> Config:
     """The options that pretrained weights come with, unless they were given or a preset rules."""
     if described is None or config.weights == "random" or config.preset:
@@ -61,14 +54,36 @@ def with_own_preprocessing(
     return dataclasses.replace(config, **own)
 
 
-def needs(config: Config, given: nn.Module | None, described: "Description | None" = None) -> Needs:
+def needs(
+    config: Config, given: nn.Module | None, described: Description | None = None
+) -> ModelNeeds:
     """What the data's readers must know about the model, found without building it."""
     resizing = config.interpolation, config.aspect == "stretch"
     if (described := described or describe(config, given)) is None:
-        return Needs(given is not None or config.model not in BUILT_IN, None, *resizing)
+        is_users = given is not None or config.model not in BUILT_IN
+        return ModelNeeds(is_users, None, *resizing, config.image_size)
     size = config.image_size or ImageFormat(*described["images"]).size
     # With --aspect, images are stored so large that their central crop has the model's size.
-    return Needs(False, round(size / config.crop_share) if config.aspect else size, *resizing)
+    return ModelNeeds(False, round(size / config.crop_share) if config.aspect else size, *resizing)
+
+
+def with_defaults_for(config: Config, format: SampleFormat, needs: ModelNeeds) -> Config:
+    """The options of a new run, with the defaults that follow from its samples and its model."""
+    example, defaults = format.example, dict[str, Any]()
+    if format.scaled:  # These are the defaults of images that are stored as bytes.
+        colour = example.shape[1] == 3
+        defaults["standardize"] = colour or needs.side is not None
+        defaults["augment"] = colour and not config.changes_domain and not config.freeze
+    elif needs.is_users:
+        if example.dtype in (torch.int32, torch.int64):
+            defaults["mask_padding"] = True
+    elif format.largest and example.is_floating_point() and needs.side is None:
+        # A permutation would give each column another one's statistics.
+        are_vectors = example.dim() == 2 and not config.changes_domain
+        if are_vectors or not 1 / LARGE <= format.largest <= LARGE:
+            defaults["standardize"] = True
+    unset = {name: value for name, value in defaults.items() if getattr(config, name) is None}
+    return dataclasses.replace(config, **unset)
 
 
 def prepare(
@@ -80,32 +95,44 @@ def prepare(
     loads_weights: bool = True,
     *,
     own_head: bool = False,
-    described: "Description | None" = None,
+    described: Description | None = None,
 ) -> tuple[Network, Transform]:
     """The model on the device of `some` samples, and what turns such samples into its inputs."""
     model, expected = given, None
     if described := described or describe(config, given):
-        from cltrain.models import pretrained
-
         chosen = config if loads_weights else dataclasses.replace(config, weights="random")
         model, expected = pretrained.build(chosen, classes, described)
-    elif config.weights != Config.weights:
+    elif config.weights != ModelOptions.weights:
         raise InputError("--weights needs a --model from timm, the hub or a folder")
-    transform = Transform(some, config, seed, expected)
+    # A crop or a flip would undo a task's own change, and frozen features are computed only once.
+    if config.augment is None and (config.changes_domain or config.freeze):
+        config = dataclasses.replace(config, augment=False)
+    transform = Transform(
+        some,
+        config,
+        seed,
+        expected,
+        size=config.image_size,
+        dtype=PRECISIONS[config.precision],
+        channels_last=bool(config.channels_last),
+        keeps_distances=config.model == "identity",
+    )
     example = transform.plain(some[:2])
     if model is None and config.model in BUILT_IN:
         model = build(config.model, example.shape[1:], classes)
-    model = factory.build(config.model, classes) if model is None else model
+    model = users.made_by(config.model, classes) if model is None else model
     _check_whole(model)
     if config.mask_padding:
-        padding.mask(model)
+        users.mask(model)
     if config.channels_last or (config.channels_last is False and config.model in CONVOLUTIONAL):
         layout = torch.channels_last if config.channels_last else torch.contiguous_format
         model.to(memory_format=layout)
     if transform.passes_integers and not _takes(model.to(example.device), example):
         transform.passes_integers = False
         example = transform.plain(some[:2])
-    _check_fit(model.to(example.device), example, 0 if own_head else classes)
+    model.to(example.device)
+    if loads_weights or not described:  # A stored description has passed the check already.
+        _check_fit(model, example, 0 if own_head else classes)
     if loads_weights:  # A restored run has only blank samples here.
         transform.note_unusual_range(some)
     network = Network(model, example, PRECISIONS[config.precision])
@@ -127,8 +154,8 @@ def build(name: str, sample_shape: Sequence[int], classes: int) -> nn.Module:
 
 
 def _check_whole(model: nn.Module) -> None:
-    parts = [*model.modules(), *model.parameters()]
-    kinds = {kind.__name__ for part in parts for kind in type(part).__mro__}
+    pieces = [*model.modules(), *model.parameters()]
+    kinds = {kind.__name__ for piece in pieces for kind in type(piece).__mro__}
     if kinds & {"FullyShardedDataParallel", "FSDPModule", "DTensor"}:
         raise InputError(
             "the model's parameters are sharded (FSDP or DTensor), and a run needs whole ones: "

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from cltrain.errors import InputError
 from cltrain.models.network import Network
-from cltrain.options.run import Config
+from cltrain.options.run import ModelOptions
 
 
-def restrict_training(network: Network, config: Config) -> None:
+def restrict_training(network: Network, config: ModelOptions) -> None:
     """Freezes all but the head if the options ask for that, and adds the adapters."""
     if not (config.freeze or config.lora):
         return
@@ -89,11 +89,8 @@ def adapt(vit: Any, kind: str) -> None:
     if kind == "adaptformer":
         for block in blocks:
             main = nn.Sequential(block.norm2, block.mlp, block.ls2)
-            block.norm2, block.mlp, block.ls2 = (
-                nn.Identity(),
-                _Beside(main, vit.embed_dim),
-                nn.Identity(),
-            )
+            block.mlp = _Beside(main, vit.embed_dim)
+            block.norm2, block.ls2 = nn.Identity(), nn.Identity()
     else:
         for name, layer in list(vit.named_modules()):
             is_wrapped = isinstance(layer, nn.Linear | nn.LayerNorm) or name == "patch_embed.norm"

@@ -1,10 +1,15 @@
-"""Models from timm, the hub or a folder: their weights, and the description that a run stores."""
+"""Models from timm, the hub or a folder: their weights, and the description that a run stores.
+
+Loading timm takes longer than loading torch, so each function that needs it imports it.
+"""
 
 import contextlib
 import difflib
+import functools
 import json
 import math
 import pickle
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,17 +17,39 @@ from typing import Any, TypedDict
 
 import huggingface_hub
 import safetensors
-import timm
 import torch
-from timm.models import vision_transformer
 from torch import Tensor, nn
 
 from cltrain.data.augment import ImageFormat
 from cltrain.errors import InputError
-from cltrain.models import transformers_layout
-from cltrain.options.run import Config
+from cltrain.options.run import ModelOptions
 
-_PIL_BILINEAR = 2
+_PIL_BILINEAR, _PIL_BICUBIC = 2, 3
+_PREPROCESSOR = "preprocessor_config.json"
+_UNREADABLE = (
+    OSError,
+    ValueError,
+    RuntimeError,
+    EOFError,
+    pickle.UnpicklingError,
+    safetensors.SafetensorError,
+)
+# timm's keys for those of a ViT or DINOv2 in the transformers layout.
+_NAMES = {
+    r"^(vit|dinov2)\.": "",
+    r"^embeddings\.cls_token": "cls_token",
+    r"^embeddings\.position_embeddings": "pos_embed",
+    r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
+    r"^layernorm\.": "norm.",
+    r"^encoder\.layer\.": "blocks.",
+    r"layernorm_before": "norm1",
+    r"layernorm_after": "norm2",
+    r"attention\.output\.dense": "attn.proj",
+    r"intermediate\.dense": "mlp.fc1",
+    r"output\.dense": "mlp.fc2",
+    r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
+}
+_UNUSED = ("classifier.", "pooler.", "embeddings.mask_token")
 
 
 class Description(TypedDict):
@@ -38,8 +65,47 @@ class Description(TypedDict):
     """The values of --crop-share, --interpolation and --aspect that it was published with."""
 
 
-def of_timm(settings: dict[str, Any], config: dict[str, Any] | None) -> Description:
+def check_name(name: str, built_in: list[str]) -> None:
+    """Refuses a name that is no timm model, hub name or folder, and suggests the nearest."""
+    import timm
+
+    if timm.is_model(name) or "/" in name or Path(name).exists():
+        return
+    close = difflib.get_close_matches(name.lower(), [*built_in, *timm.list_models()], n=1)
+    raise InputError(
+        f"unknown model {name!r}.{f' Did you mean {close[0]!r}?' if close else ''} The choices are "
+        f"{', '.join(built_in)}, a timm name, a hub name such as facebook/dinov2-small, "
+        "or a folder."
+    )
+
+
+def describe(name: str, *, may_guess: bool = False) -> Description:
+    """Reads the model's settings. `may_guess` does without a file that the hub cannot supply."""
+    import timm
+
+    with _reading(name):
+        # timm would take "someone/resnet50" for its own resnet50.
+        if timm.is_model(name) and "/" not in name:
+            known = timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+            return _of_timm(known.to_dict(), None)
+        config = _json(file := _file(name, "config.json"))
+        revision = None if Path(name).expanduser().is_dir() else file.parent.name
+        if "architecture" in config:
+            found = _of_timm(config.get("pretrained_cfg", config), config)
+        else:
+            preprocessor = _find(name, _PREPROCESSOR, revision)
+            if not (preprocessor or may_guess or _is_known_to_lack(name, revision)):
+                raise FileNotFoundError(
+                    f"its {_PREPROCESSOR} is not in the cache, and the hub cannot be reached"
+                )
+            found = _of_transformers(config, _json(preprocessor) if preprocessor else {})
+    return found | {"revision": revision}
+
+
+def _of_timm(settings: dict[str, Any], config: dict[str, Any] | None) -> Description:
     """From timm's `pretrained_cfg`."""
+    import timm
+
     data = timm.data.resolve_data_config(pretrained_cfg=settings)
     size = int(data["input_size"][-1])
     return Description(
@@ -54,11 +120,13 @@ def of_timm(settings: dict[str, Any], config: dict[str, Any] | None) -> Descript
     )
 
 
-def of_transformers(config: dict[str, Any], preprocessor: dict[str, Any]) -> Description:
+def _of_transformers(config: dict[str, Any], preprocessor: dict[str, Any]) -> Description:
     """From config.json and preprocessor_config.json, which is empty if the model has none."""
-    size, mean, spread = transformers_layout.image_format(
-        {"model_type": None} | config, preprocessor
-    )
+    is_dino, channels = config.get("model_type") == "dinov2", config.get("num_channels", 3)
+    size = preprocessor.get("crop_size") or config.get("image_size", 224)
+    size = size["height"] if isinstance(size, dict) else size
+    mean = preprocessor.get("image_mean", (0.485, 0.456, 0.406) if is_dino else (0.5,) * channels)
+    spread = preprocessor.get("image_std", (0.229, 0.224, 0.225) if is_dino else (0.5,) * channels)
     resized = preprocessor.get("size") or size
     crops = preprocessor.get("do_center_crop", "crop_size" in preprocessor)
     keeps_aspect = "shortest_edge" in resized if isinstance(resized, dict) else crops
@@ -71,7 +139,7 @@ def of_transformers(config: dict[str, Any], preprocessor: dict[str, Any]) -> Des
     rescales = preprocessor.get("do_rescale", True)
     white = 255 * (preprocessor.get("rescale_factor", 1 / 255) if rescales else 1)
     mean, spread = (tuple(value / white for value in part) for part in (mean, spread))
-    usual = 3 if config.get("model_type") == "dinov2" else _PIL_BILINEAR
+    usual = _PIL_BICUBIC if is_dino else _PIL_BILINEAR
     is_bilinear = preprocessor.get("resample", usual) == _PIL_BILINEAR
     own = {
         "crop_share": min(1.0, size / resized),
@@ -84,50 +152,6 @@ def of_transformers(config: dict[str, Any], preprocessor: dict[str, Any]) -> Des
     )
 
 
-_PREPROCESSOR = "preprocessor_config.json"
-_UNREADABLE = (
-    OSError,
-    ValueError,
-    RuntimeError,
-    EOFError,
-    pickle.UnpicklingError,
-    safetensors.SafetensorError,
-)
-
-
-def check_name(name: str, built_in: list[str]) -> None:
-    """Refuses a name that is no timm model, hub name or folder, and suggests the nearest."""
-    if timm.is_model(name) or "/" in name or Path(name).exists():
-        return
-    close = difflib.get_close_matches(name.lower(), [*built_in, *timm.list_models()], n=1)
-    raise InputError(
-        f"unknown model {name!r}.{f' Did you mean {close[0]!r}?' if close else ''} The choices are "
-        f"{', '.join(built_in)}, a timm name, a hub name such as facebook/dinov2-small, "
-        "or a folder."
-    )
-
-
-def describe(name: str, *, may_guess: bool = False) -> Description:
-    """Reads the model's settings. `may_guess` does without a file that the hub cannot supply."""
-    with _reading(name):
-        # timm would take "someone/resnet50" for its own resnet50.
-        if timm.is_model(name) and "/" not in name:
-            known = timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
-            return of_timm(known.to_dict(), None)
-        config = _json(file := _file(name, "config.json"))
-        revision = None if Path(name).expanduser().is_dir() else file.parent.name
-        if "architecture" in config:
-            found = of_timm(config.get("pretrained_cfg", config), config)
-        else:
-            preprocessor = _find(name, _PREPROCESSOR, revision)
-            if not (preprocessor or may_guess or _is_known_to_lack(name, revision)):
-                raise FileNotFoundError(
-                    f"its {_PREPROCESSOR} is not in the cache, and the hub cannot be reached"
-                )
-            found = of_transformers(config, _json(preprocessor) if preprocessor else {})
-    return found | {"revision": revision}
-
-
 def _is_known_to_lack(name: str, revision: str | None) -> bool:
     """The cache notes a file that the hub has said it lacks."""
     return revision is None or (
@@ -135,8 +159,12 @@ def _is_known_to_lack(name: str, revision: str | None) -> bool:
     )
 
 
-def build(config: Config, classes: int, described: Description) -> tuple[nn.Module, ImageFormat]:
+def build(
+    config: ModelOptions, classes: int, described: Description
+) -> tuple[nn.Module, ImageFormat]:
     """The model with a new head, set up for --image-size, and the images that it expects."""
+    import timm
+
     model: Any
     name, published = config.model, config.weights == "pretrained"
     settings, revision = described["config"], described["revision"]
@@ -148,7 +176,7 @@ def build(config: Config, classes: int, described: Description) -> tuple[nn.Modu
             if published and model.pretrained_cfg.get("num_classes") == classes:
                 model.reset_classifier(classes)  # timm has kept the head, since it fits.
         else:
-            model = transformers_layout.build(settings, classes)
+            model = _vit_of(settings, classes)
             files = _weight_files(name, revision) if published else files
     images = ImageFormat(*described["images"])
     size = config.image_size or images.size
@@ -163,6 +191,37 @@ def build(config: Config, classes: int, described: Description) -> tuple[nn.Modu
         as_published = published and size == images.size
         _load_weights(model, files, as_transformers=as_published)
     return model, images._replace(size=size)
+
+
+def _vit_of(config: dict[str, Any], classes: int) -> nn.Module:
+    """The timm model that has the architecture of a `config.json`, with random weights."""
+    import timm
+
+    kind = config.get("model_type")
+    if kind not in ("vit", "dinov2"):
+        raise InputError(
+            f"the checkpoint's model_type is {kind!r}, which is no ViT that can be read: only vit "
+            "and dinov2 are. For other models, give a timm name"
+        )
+    if config.get("hidden_act", "gelu") != "gelu" or config.get("use_swiglu_ffn"):
+        raise InputError("the checkpoint's MLP is not the plain GELU one: give its timm name")
+    # What a config.json leaves out has transformers' default.
+    width, dino = config.get("hidden_size", 768), kind == "dinov2"
+    ratio = (config.get("intermediate_size", 3072) + 0.5) / width  # timm rounds the product down.
+    eps = config.get("layer_norm_eps", 1e-6 if dino else 1e-12)
+    return timm.models.VisionTransformer(
+        img_size=config.get("image_size", 224),
+        patch_size=config.get("patch_size", 14 if dino else 16),
+        in_chans=config.get("num_channels", 3),
+        num_classes=classes,
+        embed_dim=width,
+        depth=config.get("num_hidden_layers", 12),
+        num_heads=config.get("num_attention_heads", 12),
+        mlp_ratio=config.get("mlp_ratio", 4) if dino else ratio,
+        qkv_bias=config.get("qkv_bias", True),
+        init_values=1.0 if dino else None,
+        norm_layer=functools.partial(nn.LayerNorm, eps=eps),
+    )
 
 
 @contextlib.contextmanager
@@ -234,6 +293,8 @@ def _json(file: Path) -> dict[str, Any]:
 
 
 def _state_in(file: Path) -> dict[str, Tensor]:
+    import timm
+
     if not file.is_file():
         raise InputError(f"--weights must be pretrained, random or a file, and {file} is no file")
     with _reading(file):
@@ -245,7 +306,9 @@ def _state_in(file: Path) -> dict[str, Tensor]:
 
 
 def _load_weights(model: Any, files: list[Path], *, as_transformers: bool) -> None:
-    state = transformers_layout.renamed(
+    import timm
+
+    state = _with_timm_keys(
         {key: value for file in files for key, value in _state_in(file).items()}
     )
     if as_transformers and "pos_embed" in state:
@@ -254,14 +317,14 @@ def _load_weights(model: Any, files: list[Path], *, as_transformers: bool) -> No
         state["pos_embed"] = timm.layers.resample_abs_pos_embed(
             state["pos_embed"], grid, antialias=False
         )
-    if isinstance(model, vision_transformer.VisionTransformer):
+    if isinstance(model, timm.models.VisionTransformer):
         # Brings other layouts and sizes to the model's. What it cannot convert is named below.
         with contextlib.suppress(RuntimeError, ValueError, KeyError, AssertionError):
             # Patches of another size make another network, though timm would resample them.
             patches = {
                 k: v for k, v in state.items() if k == "patch_embed.proj.weight" and v.dim() == 4
             }
-            state = vision_transformer.checkpoint_filter_fn(state, model) | patches
+            state = timm.models.vision_transformer.checkpoint_filter_fn(state, model) | patches
     heads = getattr(model, "pretrained_cfg", {}).get("classifier") or "head"
     prefixes = tuple(f"{head}." for head in ([heads] if isinstance(heads, str) else heads))
     given, wanted = (
@@ -289,3 +352,21 @@ def _check_fit(file: Path, given: dict[str, Tensor], wanted: dict[str, Tensor]) 
     ]
     if listed:
         raise InputError(f"the weights in {file} do not fit the model: {', '.join(listed)}")
+
+
+def _with_timm_keys(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """With timm's keys, and query, key and value joined. Any other layout is returned as it is."""
+    if not any(key.endswith("embeddings.cls_token") for key in state):
+        return state
+    converted = {}
+    for key, value in state.items():
+        for pattern, name in _NAMES.items():
+            key = re.sub(pattern, name, key)
+        if not key.startswith(_UNUSED):
+            converted[key] = value
+    for key in [key for key in converted if ".attention.attention.query." in key]:
+        parts = [key.replace(".query.", f".{part}.") for part in ("query", "key", "value")]
+        if all(part in converted for part in parts):
+            joined = torch.cat([converted.pop(part) for part in parts])
+            converted[key.replace("attention.attention.query", "attn.qkv")] = joined
+    return converted

@@ -17,6 +17,7 @@ Policy = Literal[
     "crop-flip",
     "brightness",
     "resized-crop",
+    "resized-crop-brightness",
     "contrastive",
     "autoaugment",
     "randaugment",
@@ -111,6 +112,11 @@ class TaskOptions:
 
 
 @dataclass(frozen=True)
+class DataOptions(TaskOptions, SourceOptions):
+    """All that decides the samples of a run's tasks."""
+
+
+@dataclass(frozen=True)
 class InputOptions:
     """How a stored sample becomes the model's input."""
 
@@ -120,8 +126,9 @@ class InputOptions:
     """Whether augmentation also mirrors images. If not given: only for a named data set, a preset
     or --augment-policy crop-flip."""
     augment_policy: Policy = "crop-flip"
-    """crop-flip; brightness, which adds a change of brightness; resized-crop; contrastive, which
-    adds colour jitter to that; or one of torchvision's four policies."""
+    """crop-flip; brightness, which adds a change of brightness; resized-crop;
+    resized-crop-brightness, which has both; contrastive, which adds colour jitter to a resized
+    crop; or one of torchvision's four policies."""
     crop_padding: Size | None = None
     """Pixels added on each side before a random crop. If not given: an eighth of the side."""
     crop_area: Share = 0.08
@@ -288,8 +295,7 @@ class Config(
     TrainingOptions,
     ModelOptions,
     InputOptions,
-    TaskOptions,
-    SourceOptions,
+    DataOptions,
     MethodChoice,
 ):
     """All options of a run itself. Only what puts a run together is given them all."""

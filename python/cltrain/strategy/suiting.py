@@ -12,8 +12,8 @@ def resolve(given: Mapping[str, Any], terms: Sequence[Any] = (), data: Any = Non
     """As `resolving.resolve`, with a model that suits the data. `data` may come from Python."""
     if with_preset(given).keys() & {"model", "weights"}:
         return resolving.resolve(given, terms)
-    from cltrain.data.read import glance
+    from cltrain.data.read import sources
 
     plain = resolving.resolve(given, terms)
-    chosen = defaults.for_data(glance.kind_of(plain.config, data), given, plain.strategy)
+    chosen = defaults.for_data(sources.kind_of(plain.config, data), given, plain.strategy)
     return resolving.resolve(chosen | dict(given), terms) if chosen else plain

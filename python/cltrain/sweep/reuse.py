@@ -15,10 +15,10 @@ from types import ModuleType
 from typing import Any
 
 from cltrain import models
-from cltrain.data.convert.sample_format import Form
+from cltrain.data.convert.sample_format import SampleFormat
 from cltrain.data.read import sources
 from cltrain.errors import InputError, Notice
-from cltrain.models import factory
+from cltrain.models import users
 from cltrain.options.run import BUILT_IN_MODELS, INCIDENTAL, Config
 from cltrain.options.settings import Settings
 from cltrain.store import checkpoint, results
@@ -87,7 +87,7 @@ class Reuse:
         self._summary(config, None)
 
     def _is_of_this_data(self, outcome: dict[str, Any], config: Config, folder: Path) -> bool:
-        def matches(like: Form | None) -> bool:
+        def matches(like: SampleFormat | None) -> bool:
             sums, names = self._summary(config, like)
             had = {name for task in outcome["classes"] for name in task}
             return (outcome.get("checksums") or {}).items() <= sums.items() and had <= names
@@ -99,11 +99,15 @@ class Reuse:
         # An earlier release may have read the same file into another form.
         stored = checkpoint.read(folder)
         try:
-            return matches(Form.restored(stored["learner"]["example"], stored["stages"][-1]))
+            return matches(
+                SampleFormat.restored(stored["learner"]["example"], stored["stages"][-1])
+            )
         except InputError:
             return False
 
-    def _summary(self, config: Config, like: Form | None) -> tuple[dict[str, str], set[str]]:
+    def _summary(
+        self, config: Config, like: SampleFormat | None
+    ) -> tuple[dict[str, str], set[str]]:
         """The checksums and the class names of the data as it is now."""
         form = like and (like.example.shape, like.example.dtype, repr(like.stored()))
         key = (
@@ -182,8 +186,8 @@ def digests(settings: Settings, start: str) -> dict[str, str]:
     A process reads each file once for each `start` of a sweep, since it also imports it only once.
     """
     parts = [settings.strategy, *settings.plugins.values()]
-    if factory.is_named(settings.config.model):
-        parts.append(factory.find(settings.config.model))
+    if users.is_named(settings.config.model):
+        parts.append(users.find(settings.config.model))
     waiting = [getattr(part, "__module__", "") for part in parts]
     found: dict[str, str] = {}
     while waiting:

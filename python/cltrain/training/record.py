@@ -1,5 +1,6 @@
 """What a run has measured so far."""
 
+import itertools
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -53,6 +54,12 @@ class Record:
         for task in tasks:
             self.classes.append(task.names)
             self.class_names += task.new_names
+
+    def keep_tasks(self, kept: list[bool]) -> None:
+        """Drops the figures of the tasks whose data is gone. `kept` masks the scored tasks."""
+        for rows in (self.accuracy | self.measures).values():
+            rows[:] = [[*itertools.compress(row, kept)] for row in itertools.compress(rows, kept)]
+        self.collapse = list(itertools.compress(self.collapse, kept))
 
     def rename(self, names: list[str]) -> None:
         """Gives the classes these names."""

@@ -200,7 +200,8 @@ class Experiment:
 
     def results(self, status: str) -> dict[str, Any]:
         """The contents of `results.json`."""
-        record, first = self.record, self.tasks[0].index
+        record, scored = self.record, {task.index for task in self.tasks}
+        unscored = [names for index, names in enumerate(record.classes) if index not in scored]
         contents: dict[str, Any] = {
             "format": results.FORMAT,
             "status": status,
@@ -224,8 +225,8 @@ class Experiment:
         }
         if revision := (self.settings.described or {}).get("revision"):
             contents["environment"]["model_revision"] = revision
-        if self.settings.config.shots and not first:
+        if self.settings.config.shots and not unscored:
             contents["summary"] |= results.base_and_new(record.accuracy, contents["test_samples"])
         if record.continues is not None:
-            contents |= {"continues": record.continues, "unscored_classes": record.classes[:first]}
+            contents |= {"continues": record.continues, "unscored_classes": unscored}
         return json.loads(json.dumps(contents))

@@ -142,7 +142,7 @@ def test_a_failed_download_says_what_to_do(tmp_path, monkeypatch):
 
 def test_validation_samples_are_neither_trained_on_nor_from_the_test_set(tmp_path, arrays):
     config = Config(tasks=(1,), validation=0.25)
-    (task,) = split(from_npz(tmp_path, arrays), config, torch.device("cpu"))
+    (task,) = split(from_npz(tmp_path, arrays), config, torch.device("cpu"), config.seed)
     train, scored = ({x.numpy().tobytes() for x in part.inputs} for part in (task.train, task.test))
     assert (len(train), len(scored)) == (180, 60)
     assert train | scored == {image.tobytes() for image in arrays["x_train"]}
@@ -161,3 +161,11 @@ def test_augmentation_gives_every_padded_crop_and_its_mirror():
 
 def test_the_packaged_sample_is_small():
     assert sources.SAMPLE.stat().st_size <= 2_000_000
+
+
+@pytest.mark.parametrize(
+    ("shape", "kind"),
+    [((32, 32, 3), None), ((48, 48, 3), "photos"), ((3, 32, 96), "photos"), ((48, 48), None)],
+)
+def test_colour_arrays_on_which_the_mlp_may_diverge_are_photos(shape, kind):
+    assert sources.kind_of(Config(), (np.zeros((2, *shape), np.uint8), [0, 1])) == kind

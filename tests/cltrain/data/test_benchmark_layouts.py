@@ -111,12 +111,8 @@ def test_its_presets_run(tmp_path, preset, layout, options):
     assert outcome["status"] == "finished"
 
 
-def test_a_missing_one_says_where_to_put_it_and_an_npz_of_its_name_serves(
-    tmp_path, monkeypatch, arrays
-):
+def test_a_missing_one_says_where_to_put_it(tmp_path, monkeypatch, arrays):
     monkeypatch.chdir(tmp_path)
-    config = Config(dataset="tiny-imagenet", data_dir="data")
-    with pytest.raises(cltrain.InputError, match="unpack it to data/tiny-imagenet-200"):
-        sources.load(config)
     np.savez("tiny-imagenet.npz", **arrays)
-    assert len(sources.load(config).train) == 240
+    with pytest.raises(cltrain.InputError, match="unpack it to data/tiny-imagenet-200"):
+        sources.load(Config(dataset="tiny-imagenet", data_dir="data"))

@@ -1,5 +1,8 @@
 """Our own splits keep the copies of a picture on one side."""
 
+import dataclasses
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -8,11 +11,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import cltrain
-from cltrain.data import fingerprints
-from cltrain.data.continuing import extending, stages
+from cltrain.data.continuing import stages
 from cltrain.data.dataset import Dataset
 from cltrain.data.read import sources
 from cltrain.data.samples import Samples
+from cltrain.data.split.history import originals_of
 from cltrain.errors import Notice
 from cltrain.options.run import Config
 from tests.cltrain.data.test_splits import numbers
@@ -23,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::cltrain.errors.Notice")
 
 
 def first_stage(dataset, config):
-    return stages.load([stages.first(dataset, config, tasks_given=True)], dataset, config, CPU)
+    return stages.load([stages.first(dataset, config, tasks_given=True)], dataset, config, CPU, 0)
 
 
 @given(st.integers(0, 99), st.sampled_from([0.0, 0.25]), st.integers(2, 4))
@@ -37,10 +40,10 @@ def test_copies_stay_on_one_side_also_as_the_data_grows(seed, validation, times)
     stored, tasks = first_stage(dataset_of(values), config)
     trained, scored = numbers(tasks, "train"), numbers(tasks, "test")
     assert (len(scored), trained & scored) == (8, set())
-    assert numbers(stages.load(stored, dataset_of(values), config, CPU)[1], "test") == scored
+    assert numbers(stages.load(stored, dataset_of(values), config, CPU, 0)[1], "test") == scored
     grown = dataset_of(random.permutation(np.arange(80).repeat(times)))
-    stored = extending.extended(stored, ["0", "1"], grown, config, tasks_given=True, refusal=None)
-    tasks = stages.load(stored, grown, config, CPU)[1]
+    stored = stages.extended(stored, ["0", "1"], grown, config, tasks_given=True, refusal=None)
+    tasks = stages.load(stored, grown, config, CPU, 0)[1]
     assert scored < numbers(tasks, "test")
     assert not numbers(tasks, "train") & numbers(tasks, "test")
 
@@ -63,13 +66,38 @@ def test_so_do_resized_and_compressed_copies(tmp_path, validation):
     assert distances.min() > 0.5 * distances.median()
 
 
+@pytest.mark.parametrize("validation", [0.0, 0.25])
+def test_so_do_mirrored_copies(validation):
+    images = np.stack(pictures(40))
+    dataset = Dataset.from_arrays((np.concatenate([images, images[:, :, ::-1]]), np.arange(80) % 2))
+    (task,) = first_stage(dataset, Config(tasks=(1,), validation=validation))[1]
+    mirrored = Samples(task.test.inputs.flip(3), task.test.labels).fingerprints()
+    assert set(mirrored.tolist()) == set(task.test.fingerprints().tolist())
+    dataset.format = dataclasses.replace(dataset.format, revision=3)  # as in a stored run
+    assert originals_of(dataset.unsplit.samples, dataset).tolist() == list(range(80))
+
+
+def test_near_copies_across_a_users_own_split_are_named(tmp_path):
+    for number, picture in enumerate(pictures(40)):
+        name = f"{'ab'[number % 2]}/{number}"
+        save_image(tmp_path / ("train" if number < 30 else "test") / f"{name}.png", picture)
+    config = Config(dataset=str(tmp_path), tasks=(1,))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", Notice)
+        first_stage(sources.load(config), config)
+    save_image(tmp_path / "test/a/mailed.jpg", pictures(40)[4].resize((40, 30)), quality=85)
+    with pytest.warns(Notice, match=r"^1 test images .*mailed\.jpg is like \S+train/a/4\.png$"):
+        first_stage(sources.load(config), config)
+
+
 def test_distinct_pictures_are_no_copies_however_alike():
     torch.manual_seed(0)
     alike = torch.randint(100, (1, 1, 20, 20)) + torch.randint(3, (50, 1, 20, 20))
     shades = torch.arange(50).view(50, 1, 1, 1).expand(50, 1, 20, 20)
     for images in (alike, shades):
         samples = Samples(images.byte(), torch.zeros(50).long())
-        assert fingerprints.originals_of(samples, near=True).tolist() == list(range(50))
+        dataset = Dataset.from_arrays((samples.inputs, samples.labels))
+        assert originals_of(samples, dataset).tolist() == list(range(50))
 
 
 def test_a_stored_run_keeps_its_split():
@@ -77,7 +105,7 @@ def test_a_stored_run_keeps_its_split():
     dataset = Dataset.from_arrays((values[:, None] + 0.5, values % 2))
     (stage,), _ = first_stage(dataset, config)
     del stage["joins_copies"]
-    (task,) = stages.load([stage], dataset, config, CPU)[1]
+    (task,) = stages.load([stage], dataset, config, CPU, 0)[1]
     assert sorted(task.test.inputs.flatten()) == sorted(dataset.test.inputs.flatten())
 
 

@@ -28,7 +28,7 @@ def test_no_second_copy_is_made(tmp_path, stored):
     try:
         dataset = sources.load(config, given)
         stage = stages.first(dataset, config, tasks_given=True)
-        _, tasks = stages.load([stage], dataset, config, torch.device("cpu"))
+        _, tasks = stages.load([stage], dataset, config, torch.device("cpu"), 0)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

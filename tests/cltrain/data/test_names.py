@@ -1,6 +1,7 @@
 """No row, class name or number is dropped, merged or changed on the way in."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -48,26 +49,33 @@ def test_a_list_without_a_header(tmp_path_factory, separator, ending, title, quo
         ("a.png,x\npath,label\nb.png,y", "line 1 names an image, but lies above the header"),
         ("path,label\na.png,1\nb.png,1.0", r"line 2 has the label 1 and line 3 has 1\.0"),
         ("path,label\na.png,big dog\nb.png,big  dog", "spell them alike"),
+        ("path,label\na.png,oak\nb.png,oak.", "drop the period"),
+        ("path,label,is_test\na.png,x,0\nb.png,x,1\na.png,y,?", r"line 4 has \? where 0 or 1"),
+        ("id,Foto,species\n,,(Latin)\n1,a.png,oak", "line 2 has no path"),
         ("path,label\na.png,#N/A", "a spreadsheet wrote"),
         ("path,label\na.png,1.23E+11", "a spreadsheet wrote"),
         ("a.png 1 0\nb.png 2 1", "more than a path and a label"),
         ("a.png 1\nb 2", "line 2 names no image"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_a_list_that_would_lose_something_is_refused(tmp_path, text, message):
     with pytest.raises(cltrain.InputError, match=message):
         entries(tmp_path, text)
 
 
-@pytest.mark.parametrize("odd", ["NaN", "n/a", "#DIV/0!", "about 1"])
+@pytest.mark.parametrize("odd", ["?", "#DIV/0!", "about 1"])
 def test_a_task_that_looks_like_a_slip_is_named(tmp_path, odd):
-    with pytest.warns(Notice, match=f"line 3 of .* has the task {odd}, which becomes a task"):
+    with pytest.warns(
+        Notice, match=f"line 3 of .* has the task {re.escape(odd)}, which becomes a task"
+    ):
         entries(tmp_path, f"path,label,task\na.png,x,1\nb.png,y,{odd}\nc d.png,z,2")
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("tasks", [("1", "2", "3"), ("door", "gate", "yard"), ("1", "", "2")])
+@pytest.mark.parametrize(
+    "tasks", [("1", "2", "3"), ("door", "gate", "yard"), ("1", "", "2"), ("1", "NaN", "2")]
+)
 def test_ordinary_tasks_get_no_notice(tmp_path, tasks):
     text = "path,label,task\na.png,x,{}\nb.png,x,{}\nc d.png,z,{}".format(*tasks)
     assert len(entries(tmp_path, text)) == 3
@@ -87,9 +95,30 @@ def test_the_labels_of_a_manifest(tmp_path, cells, labels):
     assert [label for _, label in entries(tmp_path, text)] == labels
 
 
-def test_a_mark_of_a_missing_label_is_named(tmp_path):
-    with pytest.warns(Notice, match="line 3 of .* has the label n/a"):
-        entries(tmp_path, "path,label\na.png,cat\nb.png,n/a")
+@pytest.mark.parametrize("mark", ["", "nan", "NaN", "<NA>", "n/a"])
+def test_a_missing_label_is_no_class(tmp_path, mark):
+    with pytest.warns(Notice, match="1 rows of .* have no label and are not used, from line 3"):
+        found = entries(tmp_path, f"path,label\na.png,1.0\nb.png,{mark}\nc d.png,2.0")
+    assert found == [("a.png", "1"), ("c d.png", "2")]
+    with pytest.raises(cltrain.InputError, match=r"sample 1 of y_train has '.*' in place of a"):
+        Dataset.from_arrays((np.eye(2), np.array(["cat", mark])))
+
+
+@pytest.mark.filterwarnings("ignore::cltrain.errors.Notice")
+def test_a_stored_run_keeps_its_class_nan_and_its_split(tmp_path):
+    entries(tmp_path, "path,label,is_valid\na.png,cat,0\nb.png,nan,1")
+    found = manifest.read(tmp_path / "list.txt", revision=3).entries
+    assert [(entry.label, entry.part) for entry in found] == [("cat", "train"), ("nan", "train")]
+
+
+def test_a_line_break_in_the_first_row_below_a_users_own_header(tmp_path):
+    text = 'Foto,note,species\na.png,"two\nlines",oak\nb.png,,elm'
+    assert entries(tmp_path, text) == [("a.png", "oak"), ("b.png", "elm")]
+
+
+def test_a_label_that_may_be_missing_is_named(tmp_path):
+    with pytest.warns(Notice, match="line 3 of .* has the label NA"):
+        entries(tmp_path, "path,label\na.png,EU\nb.png,NA")
     with pytest.raises(cltrain.InputError, match="sample 1 of y_train has no label"):
         Dataset.from_arrays((np.eye(2), ["cat", float("nan")]))
 

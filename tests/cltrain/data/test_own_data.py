@@ -15,10 +15,12 @@ from PIL import Image
 from torch.utils import data
 
 import cltrain
+from cltrain import models
 from cltrain.data import memory_limits
 from cltrain.data.read import manifest, sources
-from cltrain.data.samples import Origin, Samples, Streamed
+from cltrain.data.samples import Samples, Streamed
 from cltrain.data.tasks import split
+from cltrain.data.workers import Reader
 from cltrain.errors import Notice
 from cltrain.options import limits
 from cltrain.options.run import Config
@@ -29,7 +31,8 @@ NAMES = ["bird", "café", "cat, tabby", "dog", "train", "Œuf"]
 
 
 def load(path, **options):
-    return sources.load(Config(dataset=str(path), **options))
+    config = Config(dataset=str(path), **options)
+    return sources.load(config, needs=models.needs(config, None))
 
 
 def contents(dataset):
@@ -298,7 +301,7 @@ def test_what_is_too_large_for_memory_streams_unasked(arrays, tmp_path, monkeypa
     as_folders(tmp_path, arrays)
     for memory, kind in ((1 << 20, Samples), (1 << 16, Streamed)):
         monkeypatch.setattr(memory_limits, "memory_of", lambda _, memory=memory: memory)
-        assert type(split(load(tmp_path), Config(), torch.device("cpu"))[0].train) is kind
+        assert type(split(load(tmp_path), Config(), torch.device("cpu"), 0)[0].train) is kind
 
 
 @given(
@@ -309,7 +312,7 @@ def test_what_is_too_large_for_memory_streams_unasked(arrays, tmp_path, monkeypa
 def test_joined_and_shuffled_streams_give_the_batches_of_tensors(sizes, held, skip):
     labels = torch.arange(sum(sizes))
     whole = Samples(10 * labels[:, None], labels)
-    stream = Streamed(Origin(whole.inputs.__getitem__, 0), labels, whole.example, labels)
+    stream = Streamed(Reader(whole.inputs.__getitem__), whole.example, labels)
     orders = (torch.Generator().manual_seed(1) for _ in range(2))
     found = list((whole[:held] + stream[held:]).batches(sizes, next(orders), skip))
     torch.testing.assert_close(found, list(whole.batches(sizes, next(orders)))[skip:])

@@ -13,7 +13,7 @@ from torch import nn
 
 import cltrain
 from cltrain.cli import main
-from cltrain.data.augment import OF_TORCHVISION, Policy, Transform
+from cltrain.data.augment import OF_TORCHVISION, Augmentation, Transform
 from cltrain.data.dataset import Dataset
 from cltrain.data.tasks import split
 from cltrain.options.presets import PRESETS
@@ -38,7 +38,7 @@ def tasks_of(classes, each, **options):
     data = Dataset.from_arrays(
         dict(zip(["x_train", "y_train", "x_test", "y_test"], arrays, strict=True))
     )
-    return split(data, Config(**options), torch.device("cpu"))
+    return split(data, Config(**options), torch.device("cpu"), options.get("seed", 0))
 
 
 @pytest.mark.parametrize(
@@ -227,7 +227,8 @@ def test_resized_crops_have_torchvisions_areas():
     ramps = torch.stack(torch.meshgrid(*[torch.arange(64.0)] * 2, indexing="ij")).expand(
         2000, -1, -1, -1
     )
-    crops = Policy("resized-crop", 0.2, ramps, torch.Generator().manual_seed(0))(ramps)
+    config = Config(augment_policy="resized-crop", crop_area=0.2)
+    crops = Augmentation(config, ramps, torch.Generator().manual_seed(0))(ramps)
     sides = (crops[:, :, 48, 48] - crops[:, :, 16, 16]) / 32
     theirs = [
         RandomResizedCrop.get_params(ramps[0], (0.2, 1), (3 / 4, 4 / 3))[2:] for _ in range(2000)
@@ -238,10 +239,21 @@ def test_resized_crops_have_torchvisions_areas():
     assert (sides[:, 1] < 0).float().mean() == pytest.approx(0.5, abs=0.04)
 
 
+def test_a_resized_crop_may_change_the_brightness_as_torchvisions_jitter_does():
+    grey = torch.full((2000, 3, 8, 8), 100, dtype=torch.uint8)
+    config = Config(augment_policy="resized-crop-brightness", standardize=False)
+    low, high = (
+        (255 * Transform(grey, config, 0).augmented([grey], [None])).flatten(1).aminmax(dim=1)
+    )
+    assert torch.equal(low, high)  # No padded crop follows.
+    assert (round(float(low.min())), round(float(low.max()))) == (75, 125)
+
+
 def test_the_central_crop_and_given_statistics():
     images = torch.randint(256, (2, 3, 16, 16), dtype=torch.uint8)
-    config = Config(crop_share=0.75, image_size=12, mean=(0.5,), std=(0.25,), augment=False)
-    transform, expected = Transform(images, config, 0), (images[..., 2:14, 2:14] / 255 - 0.5) * 4
+    config = Config(crop_share=0.75, mean=(0.5,), std=(0.25,), augment=False)
+    transform = Transform(images, config, 0, size=12)
+    expected = (images[..., 2:14, 2:14] / 255 - 0.5) * 4
     for inputs in (
         transform.plain(images),
         transform.traceable(images),

@@ -14,8 +14,8 @@ from torch.utils import data
 
 import cltrain
 from cltrain import models
-from cltrain.data.convert.arrays import Spool
-from cltrain.data.convert.sample_format import Needs
+from cltrain.data.convert.arrays import mapped_to_file
+from cltrain.data.convert.sample_format import ModelNeeds
 from cltrain.data.dataset import Dataset
 from cltrain.data.read import sources, unlabelled
 from cltrain.errors import Notice
@@ -72,15 +72,13 @@ def test_any_encoding_gives_the_bytes(
         dataset = sources.load(Config(), [data.TensorDataset(torch.tensor(x), torch.tensor(y))] * 2)
     if (encoding, container) != ("halves to 1", "Dataset"):
         assert np.array_equal(dataset.train.inputs, pixels)
-    one = unlabelled.samples(x[0], dataset.form).inputs
+    one = unlabelled.samples(x[0], dataset.format).inputs
     assert torch.equal(one, dataset.train.inputs[:1])
 
 
-@given(st.lists(st.integers(0, 19), max_size=30))
-def test_a_spool_gives_the_rows_of_its_array(rows):
-    array, rows = np.arange(120, dtype=np.int16).reshape(20, 2, 3), np.array(rows, int)
-    (spool := Spool((2, 3), array.dtype)).write(array.tobytes())
-    assert np.array_equal(spool[rows], array[rows])
+@given(st.lists(st.binary(max_size=30), max_size=5))
+def test_a_mapped_file_holds_the_pieces(pieces):
+    assert mapped_to_file(pieces).tobytes() == b"".join(pieces)
 
 
 def test_flat_rows_and_masks_are_images_too():
@@ -123,7 +121,7 @@ def test_deep_files_share_one_range_that_predictions_keep(tmp_path, dtype, white
         dataset = load(tmp_path)
     assert any("range" in str(n.message) for n in notices) == (white not in (255, 65535))
     assert np.array_equal(dataset.train.inputs[0, 0], RAMP)
-    alone = unlabelled.samples(tmp_path / f"test/a/dim.{suffix}", dataset.form)
+    alone = unlabelled.samples(tmp_path / f"test/a/dim.{suffix}", dataset.format)
     assert np.array_equal(alone.inputs[0, 0], RAMP // 8)
 
 
@@ -139,9 +137,9 @@ def test_photos_are_kept_at_the_size_that_the_model_takes(tmp_path):
     for name in ("1.png", "2.png"):
         save_image(tmp_path / "a" / name, np.zeros((400, 400), np.uint8))
     config = Config(dataset=str(tmp_path), model="vit_tiny_patch16_384")
-    assert sources.load(config, needs=models.needs(config, None)).form.example.shape[2] == 384
+    assert sources.load(config, needs=models.needs(config, None)).format.example.shape[2] == 384
     with pytest.warns(Notice, match="400 pixels a side are scaled to 224"):
-        sources.load(config, needs=Needs(is_users=True))
+        sources.load(config, needs=ModelNeeds(is_users=True))
 
 
 def test_one_colour_image_among_many_grey_ones_keeps_its_colour():

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.utils import data
 
 import cltrain
-from cltrain.data.continuing import extending, stages
+from cltrain.data.continuing import stages
 from cltrain.data.dataset import Dataset
 from cltrain.data.read import sources
 from cltrain.errors import Notice
@@ -90,12 +90,42 @@ def test_a_list_is_scored_on_the_list_beside_it(tmp_path):
     assert sizes(load(tmp_path / "real_train.txt")) == (["a", "b"], 6, 4)
 
 
-@pytest.mark.parametrize(("heading", "values"), [("is_valid", "01"), ("use", ["train", "test"])])
+def with_columns(folder, heading, values):
+    rows = [f"{p},{p[0]},{values[n % 4]}" for n, p in enumerate(write(folder, "{}", 4))]
+    (folder / "list.csv").write_text("\n".join([f"path,label,{heading}", *rows]))
+    return folder / "list.csv"
+
+
+@pytest.mark.parametrize(
+    ("heading", "values"),
+    [
+        ("is_valid", "1000"),
+        ("isTest", ["TRUE", "FALSE", "FALSE", "FALSE"]),
+        ("is_training_img", "0111"),
+        ("Usage", ["PublicTest", "Training", "Training", "Training"]),
+    ],
+)
+def test_a_column_that_is_a_split_is_followed(tmp_path, heading, values):
+    file = with_columns(tmp_path, heading, values)
+    with pytest.warns(Notice, match=f"taken from the column {heading}"):
+        dataset = load(file)
+    first_rows = [str(tmp_path / line.split(",")[0]) for line in file.read_text().split()[1::4]]
+    assert [dataset.name_of(dataset.test, row) for row in range(2)] == first_rows
+    assert (sizes(dataset), dataset.unsplit) == ((["a", "b"], 6, 2), None)
+
+
+@pytest.mark.parametrize(("heading", "values"), [("fold", "0123"), ("valid", "1110")])
 def test_a_column_that_may_be_a_split_is_named(tmp_path, heading, values):
-    rows = [f"{p},{p[0]},{values[n % 2]}" for n, p in enumerate(write(tmp_path, "{}", 2))]
-    (tmp_path / "list.csv").write_text("\n".join([f"path,label,{heading}", *rows]))
-    with pytest.warns(Notice, match=f"the column {heading} of"):
-        load(tmp_path / "list.csv")
+    with pytest.warns(Notice, match=f"the column {heading} of .* is not used"):
+        assert load(with_columns(tmp_path, heading, values)).unsplit
+
+
+def test_a_manifest_is_split_by_the_folders_in_its_paths(tmp_path):
+    root = tmp_path / "test"
+    paths = write(root, "train/{}", 3) + write(root, "val/{}", 2)
+    (root / "list.csv").write_text("".join(f"{path},{path.split('/')[1]}\n" for path in paths))
+    with pytest.warns(Notice, match="taken from the folders in its paths"):
+        assert sizes(load(root / "list.csv")) == (["a", "b"], 6, 4)
 
 
 def test_further_arrays_and_data_sets_are_used_or_named(arrays):
@@ -132,18 +162,16 @@ def test_samples_keep_their_side_however_the_data_grows_and_is_shuffled(added, s
         order = random.permutation(len(labels))
         dataset = Dataset.from_arrays((order[:, None] + 0.5, np.array(labels)[order]))
         if stored:
-            stored = extending.extended(
-                stored, known, dataset, config, tasks_given=True, refusal=None
-            )
+            stored = stages.extended(stored, known, dataset, config, tasks_given=True, refusal=None)
         else:
             stored = [stages.first(dataset, config, tasks_given=True)]
-        stored, tasks = stages.load(stored, dataset, config, cpu)
+        stored, tasks = stages.load(stored, dataset, config, cpu, 0)
         assert trained <= numbers(tasks, "train")
         assert scored <= numbers(tasks, "test")
         trained, scored = numbers(tasks, "train"), numbers(tasks, "test")
         assert (len(trained | scored), trained & scored) == (len(labels), set())
         known = list(dict.fromkeys(name for task in tasks for name in task.names))
-        assert numbers(stages.load(stored, dataset, config, cpu)[1], "test") == scored
+        assert numbers(stages.load(stored, dataset, config, cpu, 0)[1], "test") == scored
 
 
 def test_a_given_test_part_loses_what_the_run_has_trained_on(arrays, tmp_path):

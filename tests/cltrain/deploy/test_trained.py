@@ -85,17 +85,24 @@ def test_without_the_old_data_it_still_learns_and_remembers(arrays, tmp_path):
     assert score(cltrain.load(tmp_path / "c", model=network()), arrays) > 90
 
 
-def test_no_task_is_learned_again_when_only_the_oldest_data_is_gone(arrays, tmp_path):
+@pytest.mark.parametrize("gone", [0, 1])
+def test_the_tasks_whose_data_remains_are_scored_and_not_learned_again(arrays, tmp_path, gone):
     files = [np.str_(tmp_path / f"{task}.npz") for task in range(3)]
     for task, file in enumerate(files):
         np.savez(file, **of_classes(arrays, [2 * task, 2 * task + 1]))
     first = cltrain.run(dataset=files[0], method="er", tasks=1, out=tmp_path / "a", **BASE)
     trained = cltrain.load(tmp_path / "a")
-    trained.learn(files[1], out=tmp_path / "b")
-    (tmp_path / "0.npz").unlink()
-    with pytest.warns(Notice, match="0.npz does not exist"):
+    before = trained.learn(files[1], out=tmp_path / "b")["accuracy"]["class_il"]
+    (tmp_path / f"{gone}.npz").unlink()
+    with pytest.warns(Notice, match=f"{gone}.npz does not exist"):
         last = trained.learn(files[2], out=tmp_path / "c")
-    assert (last["classes"], last["steps"]) == ([["4", "5"]], 3 * first["steps"])
+    classes, kept = [["0", "1"], ["2", "3"]], 1 - gone
+    assert (last["classes"], last["steps"]) == ([classes[kept], ["4", "5"]], 3 * first["steps"])
+    assert last["unscored_classes"] == [classes[gone]]
+    earlier, latest = last["accuracy"]["class_il"]
+    assert earlier == [before[kept][kept]]
+    assert latest[0] == pytest.approx(score(trained, of_classes(arrays, [2 * kept, 2 * kept + 1])))
+    assert cltrain.run(out=tmp_path / "c", resume=True)["accuracy"] == last["accuracy"]
 
 
 def test_classes_that_are_renamed_or_come_again_are_told(arrays, tmp_path):

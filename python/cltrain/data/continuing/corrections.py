@@ -9,17 +9,16 @@ from dataclasses import dataclass
 
 import torch
 
-from cltrain.data.continuing import extending, stages
-from cltrain.data.continuing.stages import Stage
+from cltrain.data.continuing import stages
+from cltrain.data.continuing.stages import NothingNew, Stage, extended, found_again, labels_of
 from cltrain.data.dataset import Dataset, keys_of, plain_spelling
-from cltrain.data.fingerprints import fingerprints
 from cltrain.data.read import sources
-from cltrain.data.split import class_order, history
+from cltrain.data.split import history, selection
 from cltrain.data.split.history import Ledger
 from cltrain.data.split.selection import Chooser
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError, Notice, notify
-from cltrain.options.run import Config
+from cltrain.options.run import DataOptions
 
 # A folder with less than this share of its old samples has been filled anew, and not corrected.
 _STILL_THERE = 0.25
@@ -30,10 +29,10 @@ Labels = Mapping[int, set[int]]
 
 
 @dataclass(eq=False)
-class Source:
+class DataAtHand:
     """A data set as it is now, and the earlier stages whose samples it stands for."""
 
-    config: Config
+    options: DataOptions
     dataset: Dataset
     holds: list[int] = dataclasses.field(default_factory=list)
     has_changed: bool = True
@@ -43,7 +42,7 @@ class Source:
         """For each fingerprint, the parts (0 for training) and the rows that have it."""
         found = collections.defaultdict(list)
         for side, part in enumerate((self.dataset.train, self.dataset.test)):
-            for row, sample in enumerate(fingerprints(part).tolist()):
+            for row, sample in enumerate(part.fingerprints().tolist()):
                 found[sample].append((side, row))
         return dict(found)
 
@@ -60,7 +59,7 @@ class Source:
         """What the user calls the sample."""
         side, row = self.places[sample][0]
         name = self.dataset.name_of((self.dataset.train, self.dataset.test)[side], row)
-        return name if self.dataset.paths else f"{name} of {self.config.dataset}"
+        return name if self.dataset.paths else f"{name} of {self.options.dataset}"
 
     def rename(self, names: Mapping[str, str]) -> None:
         """Gives its classes other names than they have now."""
@@ -75,7 +74,7 @@ class Review:
     """The earlier stages, under the new names and with the data's present checksums."""
     names: list[str]
     """The run's classes, under their new names."""
-    sources: list[Source]
+    sources: list[DataAtHand]
     """The data that is at hand. The last is the one that the run has been given."""
     renames: bool = False
     relabelled: dict[int, str] = dataclasses.field(default_factory=dict)
@@ -86,24 +85,27 @@ class Review:
     def changes(self) -> str:
         """In words, what the run would have to unlearn. It is empty if there is nothing."""
         lines = list(self.relabelled.values())
-        shown = "; ".join(lines[:3]) + "; and more" * bool(lines[3:])
+        shown = "; ".join(lines if len(lines) <= 3 else [*lines[:3], "and more"])
         found = [f"{len(lines)} have another label now ({shown})"] if lines else []
         found += [f"{len(self.removed)} have been removed"] if self.removed else []
         return f"of the samples that the run has trained on, {' and '.join(found)}" if found else ""
 
 
-def review(earlier: list[Stage], names: list[str], dataset: Dataset, config: Config) -> Review:
+def review(
+    earlier: list[Stage], names: list[str], dataset: Dataset, options: DataOptions
+) -> Review:
     """Compares the run with `dataset`, and with its earlier data sets where they still lie."""
     if image := dataset.loses_colour():
         raise InputError(
             f"{image} is in colour, but the run has learned from grey images and would lose the "
             "colours: start a new run on all of the images, or make the new ones grey"
         )
-    given, history = Source(config, dataset), earlier[-1].get("after")
+    given, history = DataAtHand(options, dataset), earlier[-1].get("after")
     labels = collections.defaultdict(set)
-    for sample, label in history["labelled"].tolist() if history and "labelled" in history else ():
-        labels[sample].add(label)
-    found = _sources(earlier, given, labels, config)
+    if history and "labelled" in history:
+        for sample, label in history["labelled"].tolist():
+            labels[sample].add(label)
+    found = _sources(earlier, given, labels, options)
     changed = [source for source in found if source.has_changed]
     renames: dict[str, str] = {}
     own_renames = {source: _renames(source, earlier, names, labels) for source in changed}
@@ -124,29 +126,34 @@ def review(earlier: list[Stage], names: list[str], dataset: Dataset, config: Con
         _compare(result, source, labels or _by_order(source, earlier, names))
     for source in changed:
         result.removed -= source.places.keys()
-    for source in changed[:-1] if not result.changes else ():
+    if result.changes:
+        return result
+    for source in changed[:-1]:
         chooser = Chooser(Ledger(records=False).begin(source.dataset, history))
         for index in source.holds:
-            result.stages[index] = extending.found_again(
-                renamed[index], keys_of(names), chooser, source.config, history
+            result.stages[index] = found_again(
+                renamed[index], keys_of(names), chooser, source.options, history
             )
     return result
 
 
 def _trained(stage: Stage) -> list[list[int]]:
+    """The fingerprints of each task's training samples."""
     return [train.tolist() for train, _ in stage.get("members", ())]
 
 
-def _sources(earlier: list[Stage], given: Source, labels: Labels, config: Config) -> list[Source]:
+def _sources(
+    earlier: list[Stage], given: DataAtHand, labels: Labels, options: DataOptions
+) -> list[DataAtHand]:
     """Finds where each stage's samples are now: in the given data, where they were, or nowhere."""
-    here, others = stages.stage_of(given.dataset, config, [], (0, 0))["options"]["dataset"], {}
+    here, others = stages.stored_options(options)["dataset"], {}
     for index, stage in enumerate(earlier):
         place, source = stage["options"]["dataset"], given
         if not _stands_for(given, stage, labels, in_place=place == here != stages.FROM_PYTHON):
             if place in (here, stages.FROM_PYTHON):
                 continue
             if place not in others:
-                others[place] = _read(stage, config, given.dataset)
+                others[place] = _read(stage, options, given.dataset)
             if (other := others[place]) is None:
                 continue
             source = other
@@ -159,17 +166,17 @@ def _sources(earlier: list[Stage], given: Source, labels: Labels, config: Config
     return [source for source in others.values() if source and source.holds] + [given]
 
 
-def _read(stage: Stage, config: Config, like: Dataset) -> Source | None:
-    config = stages.config_of(stage, config)
+def _read(stage: Stage, options: DataOptions, like: Dataset) -> DataAtHand | None:
+    options = stages.options_of(stage, options)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Notice)  # `stages.load` gives them.
-            return Source(config, sources.load(config, None, like.form), has_changed=False)
+            return DataAtHand(options, sources.load(options, None, like.format), has_changed=False)
     except InputError:
         return None
 
 
-def _stands_for(source: Source, stage: Stage, labels: Labels, *, in_place: bool) -> bool:
+def _stands_for(source: DataAtHand, stage: Stage, labels: Labels, *, in_place: bool) -> bool:
     """Whether the source is a later state of the stage's data.
 
     In another place than that, it must have most of each class.
@@ -184,7 +191,7 @@ def _stands_for(source: Source, stage: Stage, labels: Labels, *, in_place: bool)
 
 
 def _renames(
-    source: Source, earlier: list[Stage], names: list[str], labels: Labels
+    source: DataAtHand, earlier: list[Stage], names: list[str], labels: Labels
 ) -> dict[str, str]:
     """The classes whose samples all lie under one other name, which no other class keeps."""
     common: dict[int, set[str]] = {}
@@ -199,12 +206,8 @@ def _renames(
         for label, now in common.items()
         if len(now) == 1 and names[label] not in now and counts[names[label]] == 1
     }
-    elsewhere = {
-        names[label]
-        for index, stage in enumerate(earlier)
-        for task in (extending.labels_of(stage) if index not in source.holds else ())
-        for label in task
-    }
+    others = [stage for index, stage in enumerate(earlier) if index not in source.holds]
+    elsewhere = {names[label] for stage in others for task in labels_of(stage) for label in task}
     while True:
         taken = collections.Counter(found.get(name, name) for name in names)
         # Two classes may swap names only if all of their samples have been swapped.
@@ -235,15 +238,16 @@ def _by_spelling(given: Iterable[str], names: list[str]) -> dict[str, str]:
 
 
 def _composed(first: Mapping[str, str], then: Mapping[str, str]) -> dict[str, str]:
+    """The renaming that has the effect of both, one after the other."""
     both = dict(then) | {old: then.get(new, new) for old, new in first.items()}
     return {old: new for old, new in both.items() if old != new}
 
 
-def _by_order(source: Source, earlier: list[Stage], names: list[str]) -> Labels:
+def _by_order(source: DataAtHand, earlier: list[Stage], names: list[str]) -> Labels:
     """An older checkpoint lists a task's samples class by class, so one out of order has moved."""
     labels = {}
     for stage in (earlier[index] for index in source.holds):
-        for samples, classes in zip(_trained(stage), extending.labels_of(stage), strict=True):
+        for samples, classes in zip(_trained(stage), labels_of(stage), strict=True):
             least = 0
             for sample in filter(source.places.__contains__, samples):
                 now = source.classes_of(sample)
@@ -254,11 +258,11 @@ def _by_order(source: Source, earlier: list[Stage], names: list[str]) -> Labels:
     return labels
 
 
-def _compare(result: Review, source: Source, labels: Labels) -> None:
+def _compare(result: Review, source: DataAtHand, labels: Labels) -> None:
     held = {s for index in source.holds for task in _trained(result.stages[index]) for s in task}
     result.removed |= held - source.places.keys()
     # In a table of few distinct rows, a known row with another label is a new observation.
-    is_discrete = source.dataset.form.example.dim() == 2 and any(
+    is_discrete = source.dataset.format.example.dim() == 2 and any(
         len(source.classes_of(sample)) > 1 for sample in source.places
     )
     for sample in filter(labels.__contains__, source.places):
@@ -271,7 +275,7 @@ def _compare(result: Review, source: Source, labels: Labels) -> None:
 
 
 def relearned_tasks(
-    review: Review, device: torch.device, *, tasks_given: bool
+    review: Review, device: torch.device, seed: int, *, tasks_given: bool
 ) -> tuple[list[Stage], list[Task]]:
     """The stages and tasks of all data as it is now. A held-out sample stays held out."""
     _check_at_hand(review)
@@ -281,35 +285,35 @@ def relearned_tasks(
     loaded: list[Stage] = []
     tasks: list[Task] = []
     for source in review.sources:
-        config, dataset = source.config, source.dataset
+        options, dataset = source.options, source.dataset
         if source in others:  # These options are for what is new.
-            config = dataclasses.replace(
-                config, tasks=(1,), class_order=(), class_seed=None, increment=None
+            options = dataclasses.replace(
+                options, tasks=(1,), class_order=(), class_seed=None, increment=None
             )
         splits = tasks_given and source is given
         if not loaded:
-            plan = _as_before(review, dataclasses.replace(source, config=config), splits)
-            wanted = [stages.stage_of(dataset, config, plan, (0, 0)) | {"before": before}]
+            plan = _as_before(review, dataclasses.replace(source, options=options), splits)
+            wanted = [stages.stage_of(dataset, options, plan, (0, 0)) | {"before": before}]
         else:
             names = [name for task in tasks for name in task.new_names]
             try:
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore", Notice)
-                    wanted = extending.extended(
-                        loaded, names, dataset, config, tasks_given=splits, refusal=None
+                    wanted = extended(
+                        loaded, names, dataset, options, tasks_given=splits, refusal=None
                     )
-            except extending.NothingNew:
+            except NothingNew:
                 continue
-        loaded, tasks = stages.load(wanted, dataset, config, device)
+        loaded, tasks = stages.load(wanted, dataset, options, device, seed)
     return loaded, tasks
 
 
-def _as_before(review: Review, source: Source, tasks_given: bool) -> list[list[int]]:
+def _as_before(review: Review, source: DataAtHand, tasks_given: bool) -> list[list[int]]:
     """Each known class goes to the task that first had it, and the new ones come last."""
     dataset, homes = source.dataset, dict[str, int]()
     if dataset.tasks:
-        return class_order.plan(dataset, source.config, tasks_given=False)
-    earlier = [task for stage in review.stages for task in extending.labels_of(stage)]
+        return selection.task_classes(dataset, source.options, tasks_given=False)
+    earlier = [task for stage in review.stages for task in labels_of(stage)]
     for index, labels in enumerate(earlier):
         for label in labels:
             homes.setdefault(review.names[label], index)
@@ -317,7 +321,9 @@ def _as_before(review: Review, source: Source, tasks_given: bool) -> list[list[i
     new: list[int] = []
     for number, name in enumerate(dataset.class_names):
         (plan[homes[name]] if name in homes else new).append(number)
-    later = class_order.plan(dataset, source.config, new, tasks_given=tasks_given) if new else []
+    later = (
+        selection.task_classes(dataset, source.options, new, tasks_given=tasks_given) if new else []
+    )
     return [task for task in plan if task] + later
 
 

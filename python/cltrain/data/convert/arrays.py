@@ -3,8 +3,7 @@
 import functools
 import math
 import tempfile
-import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -12,51 +11,36 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cltrain.data.convert.sample_format import DARK, Form, Levels, Needs, choose, kind_of, usual
-from cltrain.data.samples import Origin, Samples, Streamed
+from cltrain.data.convert.sample_format import (
+    DARK,
+    ModelNeeds,
+    PixelRange,
+    SampleFormat,
+    choose,
+    kind_of,
+    usual,
+)
 from cltrain.errors import InputError, StorageError, notify
 from cltrain.options import limits
-
-_KEPT_IN_MEMORY = 1 << 20
-
-
-class Spool:
-    """An array that is written from start to end, and then read by row numbers."""
-
-    def __init__(self, sample_shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self.dtype, self._sample_shape, self._size = dtype, sample_shape, 0
-        self._row_bytes = math.prod(sample_shape) * dtype.itemsize
-        self._file = tempfile.SpooledTemporaryFile(_KEPT_IN_MEMORY)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The number of whole rows written, and the shape of one."""
-        return self._size // max(1, self._row_bytes), *self._sample_shape
-
-    def write(self, data: bytes) -> None:
-        """Appends the bytes of rows in C order."""
-        try:
-            self._size += self._file.write(data)
-            self._file.flush()
-        except OSError as error:
-            raise StorageError(
-                f"the data is unpacked to {tempfile.gettempdir()} while it is read, and that "
-                f"failed ({error.strerror}): set TMPDIR to a folder with more room"
-            ) from error
-
-    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        batch = np.empty((len(rows), self._row_bytes), np.uint8)
-        starts = np.flatnonzero(np.diff(rows, prepend=-2) != 1).tolist()
-        for start, stop in zip(starts, [*starts[1:], len(rows)], strict=False):
-            self._file.seek(int(rows[start]) * self._row_bytes)
-            self._file.readinto(batch[start:stop].data)
-        return batch.view(self.dtype).reshape(len(rows), *self._sample_shape)
-
 
 _NUMBERS_AT_ONCE = 1 << 17
 # Inputs so many times larger or smaller than those of training are probably in other units.
 _OTHER_UNITS = 50
+
+
+def mapped_to_file(pieces: Iterable[bytes]) -> np.ndarray:
+    """The bytes in a temporary file, which takes no memory but what is being read."""
+    with tempfile.TemporaryFile(buffering=0) as file:
+        for piece in pieces:
+            try:
+                while piece:  # A disk that is nearly full takes only a part.
+                    piece = piece[file.write(piece) :]
+            except OSError as error:
+                raise StorageError(
+                    f"the data is unpacked to {tempfile.gettempdir()} while it is read, and that "
+                    f"failed ({error.strerror}): set TMPDIR to a folder with more room"
+                ) from error
+        return np.memmap(file, mode="r") if file.tell() else np.empty(0, np.uint8)
 
 
 class Source(Protocol):
@@ -98,12 +82,8 @@ def as_numpy(tensor: Tensor) -> np.ndarray:
 
 def source_of(key: str, given: Any) -> Source:
     """Checks an array, a tensor or a nested list of samples. An array is not copied."""
-    source: Source
     try:
-        if isinstance(given, Tensor):
-            source = _TensorSource(given)
-        else:
-            source = given if isinstance(given, Spool) else np.asarray(given)
+        source: Source = _TensorSource(given) if isinstance(given, Tensor) else np.asarray(given)
         if source.dtype.kind not in "biufc":
             raise TypeError(f"it holds {source.dtype}")
     except (TypeError, ValueError) as error:
@@ -128,9 +108,9 @@ def chunks(source: Source) -> Iterator[tuple[int, np.ndarray]]:
 
 
 class Values(NamedTuple):
-    """The range of an array's numbers, and the whites at which bytes would hold them exactly."""
+    """An array's range, and the maximum pixel values for which uint8 loses nothing."""
 
-    span: Levels
+    span: PixelRange
     exact_at: frozenset[float] = frozenset({1, 255, 65535})
 
     def joined(self, other: "Values") -> "Values":
@@ -141,7 +121,7 @@ class Values(NamedTuple):
 def scanned(key: str, chunk: np.ndarray, start: int, so_far: Values | None) -> Values:
     """Adds the rows from `start` on to the values found so far. It refuses NaN and infinity."""
     chunk = np.abs(chunk) if chunk.dtype.kind == "c" else chunk
-    found = Values(Levels(float(chunk.min()), float(chunk.max())))
+    found = Values(PixelRange(float(chunk.min()), float(chunk.max())))
     most = float(np.finfo(np.float32).max)
     if not -most <= found.span.black <= found.span.white <= most:
         finite = np.abs(chunk.astype(np.float64)).reshape(len(chunk), -1) <= most
@@ -183,19 +163,21 @@ def channels_first(key: str, batch: np.ndarray) -> np.ndarray:
     return batch.transpose(0, 3, 1, 2) if batch.shape[3] < batch.shape[1] else batch
 
 
-def _are_images(key: str, source: Source, values: Values, needs: Needs, from_file: bool) -> bool:
+def _are_images(
+    key: str, source: Source, values: Values, needs: ModelNeeds, from_file: bool
+) -> bool:
     """Whether numbers that are not bytes are pixels, as far as their shape and range can tell."""
     shape, kind, (low, high) = source.shape[1:], source.dtype.kind, values.span
-    levels_ = usual(values.span)
-    exact = levels_.black == 0 and levels_.white in values.exact_at
+    pixels = usual(values.span)
+    exact = pixels.black == 0 and pixels.white in values.exact_at
     if kind == "c" or len(shape) > 3 or (needs.is_users and not from_file):
         return False
     if len(shape) == 1:
         square = any(math.isqrt(shape[0] // n) ** 2 * n == shape[0] for n in (1, 3))
         may_be_ids = needs.is_users and kind != "f"
-        bright = high > max(1, 0.75 * levels_.white)
+        bright = high > max(1, 0.75 * pixels.white)
         if flattened := square and shape[0] >= 64 and exact and bright and not may_be_ids:
-            notify(f"the rows of {key} are taken as flattened images, with the range {levels_}")
+            notify(f"the rows of {key} are taken as flattened images, with the range {pixels}")
         return flattened
     if kind != "f":
         return True
@@ -207,14 +189,18 @@ def _are_images(key: str, source: Source, values: Values, needs: Needs, from_fil
     return low >= 0 and high >= DARK
 
 
-def _first_form(key: str, source: Source, values: Values, needs: Needs, from_file: bool) -> Form:
+def _first_format(
+    key: str, source: Source, values: Values, needs: ModelNeeds, from_file: bool
+) -> SampleFormat:
     """Images become bytes if that loses nothing, and floats in [0, 1] otherwise."""
     empty, kind = np.empty((0, *source.shape[1:]), source.dtype), source.dtype.kind
     if source.dtype == np.uint8 or _are_images(key, source, values, needs, from_file):
         black, white = usual(values.span)
         exact = source.dtype == np.uint8 or (black == 0 and white in values.exact_at)
         shape, dtype = channels_first(key, empty).shape, torch.uint8 if exact else torch.float32
-        return Form(torch.empty(shape, dtype=dtype), scaled=None if exact else (black, white))
+        return SampleFormat(
+            torch.empty(shape, dtype=dtype), scaled=None if exact else (black, white)
+        )
     channels_last = empty.ndim == 4 and empty.shape[3] in (1, 3) and empty.shape[1] > 4
     if from_file or (channels_last and not needs.is_users):
         empty = channels_first(key, empty)
@@ -225,14 +211,16 @@ def _first_form(key: str, source: Source, values: Values, needs: Needs, from_fil
     else:  # an embedding takes only these two integer types
         dtype = torch.bool if kind == "b" else torch.int32 if source.dtype == "i4" else torch.int64
     largest = max(-values.span.black, values.span.white)
-    return Form(torch.empty(empty.shape, dtype=dtype), largest=largest)
+    return SampleFormat(torch.empty(empty.shape, dtype=dtype), largest=largest)
 
 
 @dataclass(frozen=True)
-class _Reader:
+class Converter:
+    """Reads rows of a source as stored samples."""
+
     source: Source
     example: Tensor
-    levels: Levels | None
+    ranges: PixelRange | None
     """None leaves the numbers as they are."""
 
     def __call__(self, rows: Tensor) -> Tensor:
@@ -242,30 +230,30 @@ class _Reader:
             batch = self.source[rows.numpy()[start : start + step]]
             if batch.shape[1:] != stored.shape[1:]:
                 batch = channels_first("the input", batch)
-            if (scale := self.levels) is not None:
+            if (scale := self.ranges) is not None:
                 batch = scale.to_bytes(batch) if stored.dtype == np.uint8 else scale.to_unit(batch)
             stored[start : start + step] = batch
         return torch.from_numpy(stored)
 
 
-def has_shape(source: Source, form: Form) -> bool:
+def has_shape(source: Source, format: SampleFormat) -> bool:
     """Whether the samples have the stored shape, as they are or with their channels first."""
-    empty, wanted = np.empty((0, *source.shape[1:])), form.example.shape[1:]
+    empty, wanted = np.empty((0, *source.shape[1:])), format.example.shape[1:]
     try:
         return empty.shape[1:] == wanted or channels_first("", empty).shape[1:] == wanted
     except InputError:
         return False
 
 
-def _levels(key: str, source: Source, values: Values, form: Form) -> Levels | None:
-    """The levels by which a source is scaled to the form, or None if its numbers stay."""
-    span, stored = values.span, form.example.dtype
-    if stored == torch.uint8 or form.scaled:
+def _range_for(key: str, source: Source, values: Values, format: SampleFormat) -> PixelRange | None:
+    """The range by which a source is scaled to the format, or None if its numbers stay."""
+    span, stored = values.span, format.example.dtype
+    if stored == torch.uint8 or format.scaled:
         if source.dtype == np.uint8:
-            return Levels(0, 255) if form.scaled else None
-        if form.revision == 1 and source.dtype.kind != "f" and 255 in values.exact_at:
+            return PixelRange(0, 255) if format.scaled else None
+        if format.revision == 1 and source.dtype.kind != "f" and 255 in values.exact_at:
             return None
-        known = form.levels.get(kind_of(source.dtype))
+        known = format.ranges.get(kind_of(source.dtype))
         if known is None and source.dtype.kind in "fc" and usual(span).black < 0:
             raise InputError(
                 f"the values of {key} range from {span}, but the model learned from images: give "
@@ -274,34 +262,34 @@ def _levels(key: str, source: Source, values: Values, form: Form) -> Levels | No
         return choose(key, span, known)
     if source.dtype.kind in "fc" and not (stored.is_floating_point or stored.is_complex):
         if any((chunk != chunk.round()).any() for _, chunk in chunks(source)):
-            raise InputError(f"{key} holds fractions, but the model learned from {form}")
+            raise InputError(f"{key} holds fractions, but the model learned from {format}")
     elif source.dtype.kind == "c" and not stored.is_complex:
-        raise InputError(f"{key} holds complex numbers, but the model learned from {form}")
+        raise InputError(f"{key} holds complex numbers, but the model learned from {format}")
     if not (stored.is_floating_point or stored.is_complex or stored == torch.bool):
         if span.black < torch.iinfo(stored).min or span.white > torch.iinfo(stored).max:
             raise InputError(f"the values of {key} range from {span}, which {stored} cannot hold")
-    elif form.largest:
-        ratio = max(-span.black, span.white) / form.largest
+    elif format.largest:
+        ratio = max(-span.black, span.white) / format.largest
         if ratio and not 1 / _OTHER_UNITS < ratio < _OTHER_UNITS:
             notify(
                 f"the values of {key} range from {span}, but the model learned from values of up "
-                f"to {form.largest:.6g}: they are not scaled, so check that the units are the same"
+                f"to {format.largest:.6g}: they are not scaled, so check that the units agree"
             )
     return None
 
 
 def convert(
     sources: Mapping[str, Source],
-    like: Form | None,
-    needs: Needs,
+    like: SampleFormat | None,
+    needs: ModelNeeds,
     *,
     from_file: bool = False,
     values: Mapping[str, Values] | None = None,
-) -> tuple[list[Samples], Form]:
-    """Each source as samples that are converted when they are read, and the form that they have.
+) -> tuple[list[Converter], SampleFormat]:
+    """A converter for each source, and the format of the samples that they give.
 
-    The form is `like`, or else the first source decides it. The samples' labels are row numbers.
-    `values` spares the scan of sources that have been scanned before.
+    The format is `like`, or else the first source decides it. `values` spares the scan of sources
+    that have been scanned before.
     """
     found = values or {key: scan(key, source) for key, source in sources.items()}
     kinds = {key: kind_of(s.dtype) + str(s.dtype == np.uint8) for key, s in sources.items()}
@@ -311,23 +299,19 @@ def convert(
         for key in sources
     }
     first_key, first = next(iter(sources.items()))
-    form = like or _first_form(first_key, first, shared[first_key], needs, from_file)
-    parts: list[Samples] = []
+    format = like or _first_format(first_key, first, shared[first_key], needs, from_file)
+    converters = []
     for key, source in sources.items():
-        if not has_shape(source, form):
+        if not has_shape(source, format):
             if like is None:
                 raise InputError(
                     f"samples of {first_key} are {first.dtype} {first.shape[1:]}, but those of "
                     f"{key} are {source.dtype} {source.shape[1:]}"
                 )
             raise InputError(
-                f"{key} is {source.dtype} {source.shape}, but the model learned from {form}"
+                f"{key} is {source.dtype} {source.shape}, but the model learned from {format}"
             )
-        if (scale := _levels(key, source, shared[key], form)) is not None:
-            form = form.remembering({kind_of(source.dtype): scale})
-        rows, origin = (
-            torch.arange(source.shape[0]),
-            Origin(_Reader(source, form.example, scale), 0),
-        )
-        parts.append(Streamed(origin, rows, form.example, rows))
-    return parts, form
+        if (scale := _range_for(key, source, shared[key], format)) is not None:
+            format = format.remembering({kind_of(source.dtype): scale})
+        converters.append(Converter(source, format.example, scale))
+    return converters, format

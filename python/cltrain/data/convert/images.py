@@ -16,7 +16,7 @@ import torch
 from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
-from cltrain.data.convert.sample_format import Form, Levels, Needs, choose, kind_of
+from cltrain.data.convert.sample_format import ModelNeeds, PixelRange, SampleFormat, choose, kind_of
 from cltrain.errors import InputError, notify
 from cltrain.options import limits
 
@@ -66,14 +66,14 @@ def _under_our_limit() -> Iterator[None]:
 
 
 class Header(NamedTuple):
-    """What must be known of every image before their common form can be chosen."""
+    """What must be known of every image before their common format can be chosen."""
 
     colour: bool
     height: int
     width: int
     kind: str | None = None
     """The kind of number, if the image is deeper than 8 bits."""
-    span: Levels | None = None
+    span: PixelRange | None = None
     """The lowest and highest value of such an image."""
 
 
@@ -91,7 +91,7 @@ def header_of(image: Image.Image) -> Header:
     if not _is_deep(image):
         return Header(colour, height, width)
     values = np.asarray(image)
-    span = Levels(float(values.min()), float(values.max()))
+    span = PixelRange(float(values.min()), float(values.max()))
     if not all(map(math.isfinite, span)):
         raise InputError("the pixels of an image hold NaN or infinity")
     return Header(colour, height, width, kind_of(values.dtype), span)
@@ -107,7 +107,7 @@ def has_colour(image: Image.Image) -> bool:
 
 
 def file_has_colour(path: str) -> bool:
-    """`has_colour`, of a file."""
+    """Whether any pixel of the file has a colour."""
     with _under_our_limit(), _opened(path) as image:
         return has_colour(image)
 
@@ -128,7 +128,7 @@ class Decoder:
     """Turns a PIL image into a stored sample."""
 
     shape: Shape
-    levels: Mapping[str, Levels]
+    ranges: Mapping[str, PixelRange]
     """For deep images. One of a kind that is not listed is scaled by its own values."""
     as_floats: bool = False
     interpolation: str = "bicubic"
@@ -141,7 +141,7 @@ class Decoder:
         image = ImageOps.exif_transpose(image) or image
         if _is_deep(image):
             values = np.asarray(image)
-            scale = self.levels.get(kind_of(values.dtype)) or _levels_of(image, values)
+            scale = self.ranges.get(kind_of(values.dtype)) or _own_range(image, values)
             image = Image.fromarray(scale.to_bytes(values))
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
@@ -154,54 +154,51 @@ class Decoder:
         return pixels / np.float32(255) if self.as_floats else pixels
 
 
-def _levels_of(image: Image.Image, values: np.ndarray) -> Levels:
-    """The rule of `Form.revision` 1, which looks at one image at a time."""
+def _own_range(image: Image.Image, values: np.ndarray) -> PixelRange:
+    """The rule of `SampleFormat.revision` 1, which looks at one image at a time."""
     if image.mode.startswith("I;16") or values.max() > 255:
-        return Levels(0, 65535)
-    return Levels(0, 1 if image.mode == "F" and values.max() <= 1 else 255)
+        return PixelRange(0, 65535)
+    return PixelRange(0, 1 if image.mode == "F" and values.max() <= 1 else 255)
 
 
 def decoder_for(
-    found: Sequence[Header],
-    like: Form | None,
-    image_size: int | None = None,
-    needs: Needs | None = None,
-) -> tuple[Decoder, Form]:
-    """The decoder for images with these headers, and the form that it gives them."""
-    needs = needs or Needs()
-    form = like or Form(
-        torch.empty(0, *_common_shape(found, image_size, needs), dtype=torch.uint8),
+    found: Sequence[Header], like: SampleFormat | None, needs: ModelNeeds | None = None
+) -> tuple[Decoder, SampleFormat]:
+    """The decoder for images with these headers, and the format that it gives them."""
+    needs = needs or ModelNeeds()
+    format = like or SampleFormat(
+        torch.empty(0, *_common_shape(found, needs), dtype=torch.uint8),
         interpolation=needs.interpolation,
         stretches=needs.stretches,
     )
-    example = form.example
-    is_image = example.dtype == torch.uint8 or form.scaled
+    example = format.example
+    is_image = example.dtype == torch.uint8 or format.scaled
     if not is_image or example.dim() != 4 or example.shape[1] not in (1, 3):
         raise InputError(
-            f"the model learned from {form}, so it takes arrays like those, and no image files"
+            f"the model learned from {format}, so it takes arrays like those, and no image files"
         )
-    spans: dict[str, Levels] = {}
-    for *_, kind, span in found if form.revision > 1 else ():
-        if kind and span:
+    spans: dict[str, PixelRange] = {}
+    for *_, kind, span in found:
+        if kind and span and format.revision > 1:
             spans[kind] = span.joined(spans.get(kind, span))
     scales = {
-        kind: choose(f"the {kind} images", span, form.levels.get(kind))
+        kind: choose(f"the {kind} images", span, format.ranges.get(kind))
         for kind, span in spans.items()
     }
-    shape, as_floats = tuple(example.shape[1:]), bool(form.scaled)
-    decoder = Decoder(shape, scales, as_floats, form.interpolation, form.stretches)
-    return decoder, form.remembering(scales)
+    shape, as_floats = tuple(example.shape[1:]), bool(format.scaled)
+    decoder = Decoder(shape, scales, as_floats, format.interpolation, format.stretches)
+    return decoder, format.remembering(scales)
 
 
-def _common_shape(found: Sequence[Header], image_size: int | None, needs: Needs) -> Shape:
+def _common_shape(found: Sequence[Header], needs: ModelNeeds) -> Shape:
     """The images' own shape if they share it and the model takes as much, or else a square."""
     channels = 3 if any(header.colour for header in found) else 1
-    most = needs.side or image_size or _USUAL_SIDE
+    most = needs.side or needs.image_size or _USUAL_SIDE
     sizes = {(header.height, header.width) for header in found}
     if len(sizes) == 1 and max(next(iter(sizes))) <= most:
         return channels, *sizes.pop()
     side = statistics.median_low(min(header.height, header.width) for header in found)
-    if side > most and needs.is_users and not image_size:
+    if side > most and needs.is_users and not needs.image_size:
         notify(
             f"images of {side} pixels a side are scaled to {most}: --image-size sets another size"
         )

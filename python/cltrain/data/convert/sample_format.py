@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from cltrain.errors import notify
-from cltrain.options.run import Config
 
 # The largest values of 8, 10, 12, 14 and 16 bits, after the 1 of floats and of masks.
 _USUAL_WHITES = (1, 255, 1023, 4095, 16383, 65535)
 DARK = 32
 """Bytes that are all below this value make nearly black images."""
+LARGE = 100
+"""Inputs of a larger magnitude than this make training with the usual learning rates unstable."""
 
 
-class Levels(NamedTuple):
+class PixelRange(NamedTuple):
     """The values of black and white. It also serves for the lowest and highest value found."""
 
     black: float
@@ -26,12 +26,12 @@ class Levels(NamedTuple):
 
     @property
     def is_shallow(self) -> bool:
-        """Whether it is 0..1 or 0..255, which the values of any one image give away."""
+        """Whether it is 0 to 1 or 0 to 255, which can be told from any single image."""
         return self.black == 0 and self.white in (1, 255)
 
-    def joined(self, other: "Levels") -> "Levels":
+    def joined(self, other: "PixelRange") -> "PixelRange":
         """The range that covers both."""
-        return Levels(min(self.black, other.black), max(self.white, other.white))
+        return PixelRange(min(self.black, other.black), max(self.white, other.white))
 
     def to_unit(self, values: np.ndarray) -> np.ndarray:
         """The values as fp64 in [0, 1]."""
@@ -51,49 +51,45 @@ class Levels(NamedTuple):
 
 
 def kind_of(dtype: np.dtype) -> str:
-    """The kind of number. All images of one kind in a run share their levels."""
+    """The kind of number. All images of one kind in a run share their range."""
     if dtype.kind == "u" and dtype.itemsize == 2:
         return "16-bit"
     return "float" if dtype.kind == "f" else "integer"
 
 
-def usual(found: Levels) -> Levels:
+def usual(found: PixelRange) -> PixelRange:
     """The narrowest usual range that holds the values found, or else their own range."""
     # Resampling overshoots a little, which must not turn 0..1 into 0..255.
     slack = 0 if found.black.is_integer() and found.white.is_integer() else 0.2
     for white in _USUAL_WHITES:
-        margin = slack * white * (white <= 255 and found.white > white / 2)
+        margin = slack * white if white <= 255 and found.white > white / 2 else 0
         if -margin <= found.black and found.white <= white + margin:
-            return Levels(0.0, float(white))
-    return Levels(min(found.black, 0.0), max(found.white, 1.0))
+            return PixelRange(0.0, float(white))
+    return PixelRange(min(found.black, 0.0), max(found.white, 1.0))
 
 
-def choose(what: str, found: Levels, known: Levels | None) -> Levels:
-    """The levels for images whose values span `found`: the run's `known` ones, if it has any.
+def choose(what: str, found: PixelRange, known: PixelRange | None) -> PixelRange:
+    """The range for images whose values span `found`: the run's `known` one, if it has one.
 
     A notice names any range that is a guess, and any values that do not suit the known range.
     """
-    levels = known or usual(found)
-    if found.black < levels.black or found.white > levels.white:
-        notify(f"the values of {what} range from {found}, and are clipped to the range {levels}")
+    chosen = known or usual(found)
+    if found.black < chosen.black or found.white > chosen.white:
+        notify(f"the values of {what} range from {found}, and are clipped to the range {chosen}")
     elif known and found.white - known.black < (known.white - known.black) / 255:
         notify(
             f"the values of {what} range from {found}, which is black in the range of the run's "
             f"images, {known}: give them in that range, or as 8-bit images"
         )
-    elif not (known or levels.is_shallow or levels == (0, 65535)):
+    elif not (known or chosen.is_shallow or chosen == (0, 65535)):
         notify(
-            f"the values of {what} range from {found}, so the range {levels} is taken as black to "
+            f"the values of {what} range from {found}, so the range {chosen} is taken as black to "
             "white. For another range, convert them to 8-bit images"
         )
-    return levels
+    return chosen
 
 
-LARGE = 100
-"""Inputs of a larger magnitude than this make training with the usual learning rates unstable."""
-
-
-class Needs(NamedTuple):
+class ModelNeeds(NamedTuple):
     """What is known about a run's model before the data is read."""
 
     is_users: bool = False
@@ -102,25 +98,29 @@ class Needs(NamedTuple):
     """The side of the images that a pretrained model takes, before any central crop."""
     interpolation: str = "bicubic"
     stretches: bool = False
+    image_size: int | None = None
+    """The side that the user has asked for."""
 
 
 @dataclass(frozen=True)
-class Form:
+class SampleFormat:
     """How inputs become stored samples. The first data set of a run decides it."""
 
     example: Tensor
     """An empty batch with the shape and dtype of the stored samples."""
-    levels: Mapping[str, Levels] = field(default_factory=dict)
+    ranges: Mapping[str, PixelRange] = field(default_factory=dict)
     """The values of black and white in deep images, for each kind of number."""
     scaled: tuple[float, float] | None = None
     """For images that are stored as floats in [0, 1], since bytes would round them: the values of
     black and white in the first data set."""
     largest: float | None = None
     """The largest magnitude in the first data set, if its numbers are stored unchanged."""
-    revision: int = 3
-    """The rules of reading. Revision 1 is that of checkpoints which store no form: it scales each
+    revision: int = 4
+    """The rules of reading. Revision 1 is that of checkpoints which store no format: it scales each
     deep image file on its own, and scales no array. Such a run keeps it, and so keeps its data.
-    Revision 2 takes the second of two columns of a manifest for labels, whatever its heading."""
+    Revision 2 takes the second of two columns of a manifest for labels, whatever its heading.
+    Revision 3 follows no column of a split but split, takes nan for a class, and takes no mirrored
+    image for a copy."""
     interpolation: str = "bicubic"
     """How an image file is brought to the stored size."""
     stretches: bool = False
@@ -128,38 +128,22 @@ class Form:
 
     def stored(self) -> dict[str, Any]:
         """Everything but the example, as plain values for a checkpoint."""
-        values = vars(self) | {"levels": {kind: tuple(pair) for kind, pair in self.levels.items()}}
-        return {name: value for name, value in values.items() if name != "example"}
+        values = {
+            name: own for name, own in vars(self).items() if name not in ("example", "ranges")
+        }
+        return values | {"levels": {kind: tuple(pair) for kind, pair in self.ranges.items()}}
 
     @classmethod
-    def restored(cls, example: Tensor, stage: Mapping[str, Any]) -> "Form":
-        """The form of one of a checkpoint's stages."""
-        form = cls(example.cpu(), **stage.get("form", {"revision": 1}))
-        levels = {kind: Levels(*pair) for kind, pair in form.levels.items()}
-        return dataclasses.replace(form, levels=levels)
+    def restored(cls, example: Tensor, stage: Mapping[str, Any]) -> "SampleFormat":
+        """The format of one of a checkpoint's stages."""
+        values = dict(stage.get("form", {"revision": 1}))
+        ranges = {kind: PixelRange(*pair) for kind, pair in values.pop("levels", {}).items()}
+        return cls(example.cpu(), ranges, **values)
 
-    def remembering(self, levels: Mapping[str, Levels]) -> "Form":
-        """The form with those levels added that could not be told again from a single image."""
-        deep = {kind: pair for kind, pair in levels.items() if not pair.is_shallow}
-        return dataclasses.replace(self, levels=deep | dict(self.levels))
-
-    def with_defaults(self, config: Config, needs: Needs) -> Config:
-        """The options of a new run, with the defaults that follow from its samples."""
-        defaults: dict[str, Any] = {}
-        if self.scaled:  # They are those of images that are stored as bytes.
-            colour = self.example.shape[1] == 3
-            defaults["standardize"] = colour or needs.side is not None
-            defaults["augment"] = colour and not config.changes_domain and not config.freeze
-        elif needs.is_users:
-            if self.example.dtype in (torch.int32, torch.int64):
-                defaults["mask_padding"] = True
-        elif self.largest and self.example.is_floating_point() and needs.side is None:
-            # A permutation would give each column another one's statistics.
-            are_vectors = self.example.dim() == 2 and not config.changes_domain
-            if are_vectors or not 1 / LARGE <= self.largest <= LARGE:
-                defaults["standardize"] = True
-        unset = {name: value for name, value in defaults.items() if getattr(config, name) is None}
-        return dataclasses.replace(config, **unset)
+    def remembering(self, ranges: Mapping[str, PixelRange]) -> "SampleFormat":
+        """The format, with those of the ranges that a single image would not give away."""
+        deep = {kind: pair for kind, pair in ranges.items() if not pair.is_shallow}
+        return dataclasses.replace(self, ranges=deep | dict(self.ranges))
 
     def __str__(self) -> str:
         return f"{self.example.dtype} samples of {tuple(self.example.shape[1:])}"

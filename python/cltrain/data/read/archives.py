@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from cltrain.data import memory_limits
-from cltrain.data.convert.arrays import Spool, chunks
+from cltrain.data.convert.arrays import chunks, mapped_to_file
 from cltrain.data.dataset import usual_names
 from cltrain.errors import InputError, RunError
 
@@ -33,27 +33,25 @@ def read_npz(path: Path) -> dict[str, Any]:
         used = usual_names(archive.files)
         check_size(path, archive, list(used.values()))
         return dict.fromkeys(archive.files) | {
-            name: _spooled(archive, name) if key.startswith("x_") else archive[name]
+            name: _unpacked(archive, name) if key.startswith("x_") else archive[name]
             for key, name in used.items()
         }
 
 
-def _spooled(archive: Any, name: str) -> Spool | np.ndarray:
+def _unpacked(archive: Any, name: str) -> np.ndarray:
     """Unpacks an array of samples piece by piece, without holding it in memory."""
     with archive.zip.open(_member(archive, name)) as member:
         shape, in_fortran_order, dtype = _header(member)
         if len(shape) < 2 or 0 in shape or dtype.kind not in "biufc":
             return archive[name]  # It is refused later, with the cause.
-        spool = Spool(shape[1:], dtype)
         if in_fortran_order:  # No sample lies in one piece, so the array is read whole.
-            for _, rows in chunks(archive[name]):
-                spool.write(rows.tobytes())
+            pieces: Iterator[bytes] = (rows.tobytes() for _, rows in chunks(archive[name]))
         else:
-            while piece := member.read(_BYTES_AT_ONCE):
-                spool.write(piece)
-    if spool.shape != shape:
+            pieces = iter(lambda: member.read(_BYTES_AT_ONCE), b"")
+        contents = mapped_to_file(pieces)
+    if len(contents) != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"{name} does not hold the {shape[0]} samples that its header gives")
-    return spool
+    return contents.view(dtype).reshape(shape)
 
 
 def _header(member: Any) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -63,7 +61,7 @@ def _header(member: Any) -> tuple[tuple[int, ...], bool, np.dtype]:
 
 
 def shape_and_dtype(archive: Any, name: str) -> tuple[tuple[int, ...], np.dtype]:
-    """Those of an array in an open npz file, which is not unpacked for it."""
+    """The shape and dtype of an array in an open npz file, which is not unpacked for it."""
     with archive.zip.open(_member(archive, name)) as member:
         shape, _, dtype = _header(member)
     return shape, dtype

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cltrain.data.convert.images import is_image
-from cltrain.data.read import image_list
-from cltrain.data.read.image_list import Entry, Listing, as_label
+from cltrain.data.dataset import as_label
+from cltrain.data.read import split_names
+from cltrain.data.read.image_list import Entry, ImageList
+from cltrain.data.read.split_names import SPLIT_NAMES, note_unused, split_in, suggests_split
 from cltrain.errors import InputError, notify
 
 _WRAPPERS = ("images", "imgs", "img", "data", "jpegimages")
@@ -66,14 +68,14 @@ def _with_images(folder: Path) -> list[Path]:
     return [c for c in subfolders(folder) if any(is_image(Path(path)) for path in files_in(c))]
 
 
-def levels_down(root: Path) -> Iterator[Path]:
+def unwrapped(root: Path) -> Iterator[Path]:
     """Yields the root, and then each folder that merely wraps the data, as an archive's does."""
     yield root
     inside = _with_images(root)
     if len(inside) == 1 and subfolders(inside[0]) and not _holds_images(inside[0]):
         is_wrapper = len(subfolders(root)) == 1 or inside[0].name.lower() in _WRAPPERS
-        if (is_wrapper or _with_images(inside[0])[1:]) and not parts_of(root):
-            yield from levels_down(inside[0])
+        if (is_wrapper or _with_images(inside[0])[1:]) and not split_folders(root):
+            yield from unwrapped(inside[0])
 
 
 def by_class(folder: Path, part: str = "train") -> list[Entry]:
@@ -99,16 +101,14 @@ def by_class(folder: Path, part: str = "train") -> list[Entry]:
     return entries
 
 
-def parts_of(root: Path) -> dict[Path, str]:
+def split_folders(root: Path) -> dict[Path, str]:
     """The folders that are parts of a split, such as train and test, with the part of each.
 
     It is empty if the classes lie directly in the root, even if a class is called train.
     """
     inside = subfolders(root)
-    named = {
-        c: image_list.PARTS[c.name.lower()] for c in inside if c.name.lower() in image_list.PARTS
-    }
-    loose = {c: part for c in inside if (part := image_list.part_in(c.name))}
+    named = {c: SPLIT_NAMES[c.name.lower()] for c in inside if c.name.lower() in SPLIT_NAMES}
+    loose = {c: part for c in inside if (part := split_in(c.name))}
     nested = {folder: part for folder, part in loose.items() if subfolders(folder)}
     # One name such as freight_train may be a class's. With a test folder beside it, it is a part.
     is_split = "train" in nested.values() and (
@@ -126,43 +126,44 @@ def parts_of(root: Path) -> dict[Path, str]:
     return {}
 
 
-def read(root: Path) -> Listing:
+def read(root: Path) -> ImageList:
     """Lists the images of a folder with their classes and parts."""
-    *above, folder = levels_down(root)
-    split = parts_of(folder)
+    *above, folder = unwrapped(root)
+    split = split_folders(folder)
     if above and not split and subfolders(folder)[1:]:
         notify(f"the folders in {folder} are taken as the classes")
-    for child in subfolders(folder) if split else []:
-        if child not in split:
-            notify(f"{child} is called none of train, test and val, so it is not used")
-        elif not subfolders(child):
-            notify(f"{child} has no class folders, so it is not used")
-    entries = (
-        [entry for pair in split.items() for entry in by_class(*pair)] if split else _flat(folder)
-    )
+    if split:
+        for child in subfolders(folder):
+            if child not in split:
+                notify(f"{child} is called none of train, test and val, so it is not used")
+            elif not subfolders(child):
+                notify(f"{child} has no class folders, so it is not used")
+        entries = [entry for pair in split.items() for entry in by_class(*pair)]
+    else:
+        entries = _flat(folder)
     if not entries:
         raise InputError(f"{root} needs a folder of images for each class")
     if all(entry.part == "train" for entry in entries):
         _note_other_splits([*above, folder])
-    return Listing(entries)
+    return ImageList(entries)
 
 
 def _flat(root: Path) -> list[Entry]:
     """Classes that lie directly in the root. Each may have train and test folders of its own."""
     entries, classes = by_class(root), _with_images(root)
-    if [folder.name.lower() in _WRAPPERS for folder in classes] == [True]:
+    if len(classes) == 1 and classes[0].name.lower() in _WRAPPERS:
         return entries
     split: dict[str, str] = {}
     inner_names = set()
     for folder in classes:
         inner = _with_images(folder)
-        named = {str(child): part for child in inner if (part := image_list.part_in(child.name))}
+        named = {str(child): part for child in inner if (part := split_in(child.name))}
         if len(named) == len(inner) and not _holds_images(folder):
             split |= named
         elif named and len(set(named.values())) > 1:
-            image_list.note_unused(folder, "put all of its images in its train and test folders")
+            note_unused(folder, "put all of its images in its train and test folders")
         inner_names.add(tuple(child.name for child in inner if str(child) not in named))
-        if image_list.part_in(folder.name) in ("test", "validation"):
+        if split_in(folder.name) in ("test", "validation"):
             notify(
                 f"{folder} is taken as a class. As a test part, it needs a train folder beside it"
             )
@@ -181,26 +182,22 @@ def _flat(root: Path) -> list[Entry]:
     return [entry._replace(part=part_of(entry.path)) for entry in entries]
 
 
-def _note_other_splits(levels: list[Path]) -> None:
+def _note_other_splits(folders: list[Path]) -> None:
     """Names any list file or neighbouring folder that may hold a split which is not used."""
-    root = levels[0].absolute()
-    for other in image_list.counterparts(root):
-        image_list.note_unused(other, f"give --dataset the folder {root.parent}")
+    root = folders[0].absolute()
+    for other in split_names.counterparts(root):
+        note_unused(other, f"give --dataset the folder {root.parent}")
     if root.name.lower() in _WRAPPERS:
-        levels = [root.parent, *levels]
-    places = [
-        place
-        for level in levels
-        for place in (level, *(c for c in subfolders(level) if _may_hold_lists(c)))
-    ]
-    files = [
-        str(file)
-        for place in places
-        for file in sorted(place.iterdir() if place in levels else map(Path, files_in(place)))
-        if file.suffix.lower() in _LISTS and not _hidden(file.name) and _names_a_split(file)
-    ]
+        folders = [root.parent, *folders]
+    nearby: list[Path] = []
+    for folder in folders:
+        nearby += sorted(folder.iterdir())
+        for child in filter(_may_hold_lists, subfolders(folder)):
+            nearby += sorted(map(Path, files_in(child)))
+    lists = (file for file in nearby if file.suffix.lower() in _LISTS and not _hidden(file.name))
+    files = [str(file) for file in lists if _names_a_split(file)]
     if files:
-        image_list.note_unused(", ".join(files[:4]), "give --dataset a list file or a manifest")
+        note_unused(", ".join(files[:4]), "give --dataset a list file or a manifest")
 
 
 def _may_hold_lists(folder: Path) -> bool:
@@ -209,8 +206,8 @@ def _may_hold_lists(folder: Path) -> bool:
 
 
 def _names_a_split(file: Path) -> bool:
-    """By its name, or for a table by its first line."""
-    if image_list.suggests_split(file.stem) or file.suffix.lower() not in (".csv", ".tsv"):
-        return image_list.suggests_split(file.stem)
+    """Whether the file's name suggests a split, or for a table its first line does."""
+    if suggests_split(file.stem) or file.suffix.lower() not in (".csv", ".tsv"):
+        return suggests_split(file.stem)
     with file.open(errors="replace") as lines:
-        return image_list.suggests_split(lines.read(4096).replace("\0", "").partition("\n")[0])
+        return suggests_split(lines.read(4096).replace("\0", "").partition("\n")[0])

@@ -14,25 +14,24 @@ from torch.utils import data
 
 from cltrain.data import memory_limits
 from cltrain.data.convert import arrays, images
-from cltrain.data.convert.arrays import Spool
-from cltrain.data.convert.sample_format import Form, Needs
+from cltrain.data.convert.sample_format import ModelNeeds, SampleFormat
 from cltrain.data.dataset import Dataset, numbered
-from cltrain.data.fingerprints import fingerprint
-from cltrain.data.read.image_list import part_in
-from cltrain.data.samples import Origin, Samples, Streamed
+from cltrain.data.read.split_names import split_in
+from cltrain.data.samples import Samples, Streamed, fingerprint
+from cltrain.data.workers import Reader
 from cltrain.errors import InputError, notify
-from cltrain.options.run import Config
+from cltrain.options.run import SourceOptions
 
 _SURVEYED = 200
 _INPUT_KEYS = ("image", "img", "pixel_values", "input", "inputs", "x")
 _LABEL_KEYS = ("label", "labels", "target", "y")
 
 
-def parts_of(given: Any) -> list[Any] | None:
+def datasets_in(given: Any) -> list[Any] | None:
     """The training `Dataset` and maybe a test one, or None if `given` holds no `Dataset`."""
     unused = []
     if isinstance(given, Mapping):
-        named = {part_in(str(key)): key for key in sorted(given, key=lambda k: -len(str(k)))}
+        named = {split_in(str(key)): key for key in sorted(given, key=lambda k: -len(str(k)))}
         if "train" not in named:
             return None
         keys = [named[part] for part in ("train", "test", "validation") if part in named][:2]
@@ -55,24 +54,26 @@ class _UnforeseenImage(Exception):
     """An image has colour or depth, and none of those that were surveyed had."""
 
 
-def read(parts: list[Any], config: Config, like: Form | None, needs: Needs) -> Dataset:
+def read(
+    parts: list[Any], options: SourceOptions, like: SampleFormat | None, needs: ModelNeeds
+) -> Dataset:
     """Reads every item of the training `Dataset`, and of the test one if there is one."""
     some = (_pair(item)[0] for item in itertools.islice(_items(parts[0], _SURVEYED), _SURVEYED))
     if (first := next(some, None)) is None:
         raise InputError("the data set has no samples")
     if not isinstance(first, Image.Image):
-        return _read(parts, config, like, needs, None)
+        return _read(parts, options, like, needs, None)
     headers = [images.header_of(x) for x in itertools.chain([first], some) if _is_image(x)]
     if not any(header.kind for header in headers):
-        decoder, form = images.decoder_for(headers, like, config.image_size, needs)
+        decoder, format = images.decoder_for(headers, like, needs)
         try:
-            return _read(parts, config, form, needs, decoder, watches=like is None)
+            return _read(parts, options, format, needs, decoder, watches=like is None)
         except _UnforeseenImage:
             pass
     every = (_pair(item)[0] for part in parts for item in _items(part))
     headers = [images.header_of(x) for x in every if _is_image(x)]
-    decoder, form = images.decoder_for(headers, like, config.image_size, needs)
-    return _read(parts, config, form, needs, decoder)
+    decoder, format = images.decoder_for(headers, like, needs)
+    return _read(parts, options, format, needs, decoder)
 
 
 def first_input(dataset: Any) -> Any:
@@ -86,39 +87,32 @@ def _is_image(value: Any) -> bool:
 
 def _read(
     parts: list[Any],
-    config: Config,
-    like: Form | None,
-    needs: Needs,
+    options: SourceOptions,
+    like: SampleFormat | None,
+    needs: ModelNeeds,
     decoder: images.Decoder | None,
     watches: bool = False,
 ) -> Dataset:
-    keys = ["the training Dataset", "the test Dataset"][: len(parts)]
-    found = [
-        _read_once(k, _Inputs(p, decoder, watches), config)
-        for k, p in zip(keys, parts, strict=True)
-    ]
-    samples, form = arrays.convert(
-        {key: part.source for key, part in zip(keys, found, strict=True)},
-        like,
-        needs,
-        values={key: part.values for key, part in zip(keys, found, strict=True)},
-    )
-    given, names = [part.labels for part in found], _class_names(parts[0])
-    if len(parts) == 2 and form.revision > 1:
+    found = {
+        key: _read_once(key, _Inputs(part, decoder, watches), options.stream)
+        for key, part in zip(["the training Dataset", "the test Dataset"], parts, strict=False)
+    }
+    sources = {key: part.source for key, part in found.items()}
+    values = {key: part.values for key, part in found.items()}
+    converters, format = arrays.convert(sources, like, needs, values=values)
+    contents = list(found.values())
+    given, names = [part.labels for part in contents], _class_names(parts[0])
+    if len(parts) == 2 and format.revision > 1:
         given[1] = _renumbered(given[1], _class_names(parts[1]), names)
-    numbers, names = numbered(given, names, list(map(len, given)), revision=form.revision)
-    streams = any(isinstance(part.source, _Inputs) for part in found)
+    numbers, names = numbered(given, names, list(map(len, given)), revision=format.revision)
     labelled: list[Samples] = []
-    for part, read, column in zip(samples, found, numbers, strict=True):
-        assert isinstance(part, Streamed)
+    for convert, labels in zip(converters, numbers, strict=True):
         # Workers are used only when asked for, since a user's Dataset may not survive a fork.
-        workers = config.workers or 0 if isinstance(read.source, _Inputs) else 0
-        labelled.append(
-            Streamed(Origin(part.origin.read, workers), part.rows, form.example, column)
-        )
-    dataset = Dataset.of(labelled, names, form, found[0].fingerprints)
-    dataset.sums = {"train": found[0].checksum, "test": found[-1].checksum}
-    dataset.can_stream = streams
+        workers = options.workers if isinstance(convert.source, _Inputs) else 0
+        labelled.append(Streamed(Reader(convert, workers or 0), format.example, labels))
+    dataset = Dataset.of(labelled, names, format, contents[0].fingerprints)
+    dataset.sums = {"train": contents[0].checksum, "test": contents[-1].checksum}
+    dataset.can_stream = any(isinstance(source, _Inputs) for source in sources.values())
     if decoder is not None and decoder.shape[0] == 1:
         dataset.loses_colour = lambda: _first_in_colour(parts)
     return dataset
@@ -186,7 +180,7 @@ class _Inputs:
         return batch
 
 
-class _Part(NamedTuple):
+class _Contents(NamedTuple):
     source: arrays.Source
     values: arrays.Values
     labels: list[Any]
@@ -194,31 +188,36 @@ class _Part(NamedTuple):
     checksum: str
 
 
-def _read_once(key: str, inputs: _Inputs, config: Config) -> _Part:
-    in_order, host = isinstance(inputs.dataset, data.IterableDataset), torch.device("cpu")
-    spool, values, given, ids, checksum = None, None, [], [], 0
-    for row, (value, label) in enumerate(map(_pair, _items(inputs.dataset))):
-        batch = inputs.batch_of(value, row)
-        if in_order and memory_limits.streams(config.stream, batch.nbytes * row, host):
-            raise InputError("an IterableDataset cannot be streamed, and this one cannot be held")
-        if not row and (
-            in_order
-            or not memory_limits.streams(config.stream, batch.nbytes * len(inputs.dataset), host)
-        ):
-            spool = Spool(batch.shape[1:], batch.dtype)
-        if spool is not None:
-            spool.write(batch.tobytes())
-        values = arrays.scanned(key, batch, row, values)
-        given.append(label.tolist() if isinstance(label, Tensor | np.ndarray) else label)
-        is_raw_image = batch.dtype == np.uint8 and not _is_image(value)
-        contents = (arrays.channels_first(key, batch) if is_raw_image else batch).tobytes()
-        checksum = zlib.crc32(contents, checksum)
-        ids.append(fingerprint(contents))
+def _read_once(key: str, inputs: _Inputs, stream: bool | None) -> _Contents:
+    """Reads each item, and keeps the inputs in a temporary file unless they are to be streamed."""
+    is_iterable, host = isinstance(inputs.dataset, data.IterableDataset), torch.device("cpu")
+    values, labels, ids, checksum = None, [], [], 0
+
+    def kept_bytes() -> Iterator[bytes]:
+        nonlocal values, checksum
+        for row, (value, label) in enumerate(map(_pair, _items(inputs.dataset))):
+            batch = inputs.batch_of(value, row)
+            values = arrays.scanned(key, batch, row, values)
+            labels.append(label.tolist() if isinstance(label, Tensor | np.ndarray) else label)
+            is_raw_image = batch.dtype == np.uint8 and not _is_image(value)
+            contents = (arrays.channels_first(key, batch) if is_raw_image else batch).tobytes()
+            checksum = zlib.crc32(contents, checksum)
+            ids.append(fingerprint(contents))
+            count = row if is_iterable else len(inputs.dataset)
+            if not memory_limits.streams(stream, batch.nbytes * count, host):
+                yield batch.tobytes()
+            elif is_iterable:
+                raise InputError(
+                    "an IterableDataset cannot be streamed, and this one cannot be held"
+                )
+
+    kept = arrays.mapped_to_file(kept_bytes())
     if values is None:
         raise InputError(f"{key} has no samples")
-    inputs.shape = len(given), *inputs.shape[1:]
-    digest = f"{zlib.crc32(repr(given).encode(), checksum):08x}"
-    return _Part(inputs if spool is None else spool, values, given, torch.tensor(ids), digest)
+    inputs.shape = len(labels), *inputs.shape[1:]
+    source: arrays.Source = kept.view(inputs.dtype).reshape(inputs.shape) if len(kept) else inputs
+    digest = f"{zlib.crc32(repr(labels).encode(), checksum):08x}"
+    return _Contents(source, values, labels, torch.tensor(ids), digest)
 
 
 def _class_names(source: Any) -> Any:
@@ -243,6 +242,6 @@ def _renumbered(given: list[Any], test_names: Any, train_names: Any) -> list[Any
     if not all(isinstance(x, int | np.integer) and 0 <= x < len(test_names) for x in given):
         return given
     numbers = {name: number for number, name in enumerate(train_names)}
-    for name in {test_names[label] for label in given} - numbers.keys():
-        raise InputError(f"the test Dataset has the class {name}, which the training one lacks")
+    if unknown := sorted({test_names[label] for label in given} - numbers.keys()):
+        raise InputError(f"the test Dataset has the class {unknown[0]}, which training lacks")
     return [numbers[test_names[label]] for label in given]

@@ -10,16 +10,17 @@ from PIL import Image
 from torch import Tensor
 
 from cltrain.data.convert import arrays, images
-from cltrain.data.convert.sample_format import Form, Needs
+from cltrain.data.convert.sample_format import ModelNeeds, SampleFormat
 from cltrain.data.read import archives
-from cltrain.data.samples import Origin, Samples, Streamed
+from cltrain.data.samples import Samples, Streamed
+from cltrain.data.workers import Reader
 from cltrain.errors import InputError, notify
 
 ARRAY_SUFFIXES = (".npy", ".npz")
 
 
-def samples(given: Any, like: Form) -> Samples:
-    """Converts image files, PIL images or an array to samples of the form `like`."""
+def samples(given: Any, like: SampleFormat) -> Samples:
+    """Converts image files, PIL images or an array to samples of the format `like`."""
     given = [given] if isinstance(given, str | os.PathLike | Image.Image) else given
     listed = isinstance(given, list | tuple)
     if listed and not given:
@@ -27,14 +28,14 @@ def samples(given: Any, like: Form) -> Samples:
     if listed and all(isinstance(item, str | os.PathLike) for item in given):
         paths, rows = list(map(os.fspath, given)), torch.arange(len(given))
         decoder, _ = images.decoder_for(images.headers(paths), like)
-        return Streamed(Origin(images.FileReader(paths, decoder), 0), rows, like.example, rows)
+        return Streamed(Reader(images.FileReader(paths, decoder)), like.example, rows)
     if listed and all(isinstance(item, Image.Image) for item in given):
         decoder, _ = images.decoder_for(list(map(images.header_of, given)), like)
         inputs = torch.from_numpy(np.stack([decoder(image.copy()) for image in given]))
         return Samples(inputs, torch.arange(len(inputs)))
-    if listed and any(isinstance(item, str | os.PathLike | Image.Image) for item in given):
-        raise InputError("give only files, only PIL images, or arrays of one shape")
     try:
+        if listed and any(isinstance(item, str | os.PathLike | Image.Image) for item in given):
+            raise ValueError("the inputs are of several kinds")
         array = arrays.as_numpy(given) if isinstance(given, Tensor) else np.asarray(given)
     except ValueError as error:
         raise InputError("give only files, only PIL images, or arrays of one shape") from error
@@ -43,7 +44,8 @@ def samples(given: Any, like: Form) -> Samples:
             if not len(batch):
                 return samples([], like)
             source = arrays.source_of("the input", batch)
-            return arrays.convert({"the input": source}, like, Needs())[0][0].held()
+            (convert,), _ = arrays.convert({"the input": source}, like, ModelNeeds())
+            return Samples(convert(rows := torch.arange(len(batch))), rows)
     raise InputError(
         f"the input is {array.dtype} {tuple(array.shape)}, but the model learned from {like}"
     )

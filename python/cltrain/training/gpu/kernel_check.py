@@ -5,7 +5,7 @@ from torch import nn
 
 import clkernels as ck
 from cltrain.data.augment import PRECISIONS
-from cltrain.models import factory
+from cltrain.models import users
 from cltrain.options.settings import Settings
 from cltrain.strategy.base import is_built_in
 from cltrain.training import devices
@@ -26,7 +26,7 @@ def needed(settings: Settings, model: nn.Module | None) -> list[str] | None:
     """The ops that the run may call. None stands for all, since users' code may call any."""
     config = settings.config
     classes = settings.strategy, *settings.plugins.values()
-    own_model = model is not None or factory.is_named(config.model)
+    own_model = model is not None or users.is_named(config.model)
     if own_model or settings.terms or not all(map(is_built_in, classes)):
         return None
     ops = [*_BASIC, *(op for kind in classes for op in kind.ops)]
