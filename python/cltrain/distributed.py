@@ -3,7 +3,6 @@
 import atexit
 import io
 import os
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -13,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from cltrain.errors import Notice
+from cltrain.errors import notify
 
 T = TypeVar("T")
 Pass = Callable[[], Tensor]
@@ -35,10 +34,7 @@ class Ranks:
             if device.type == "cuda":
                 torch.cuda.set_device(device)
             if shares_gpu:  # which NCCL refuses
-                message = (
-                    "ranks share a GPU, so they talk through gloo: start one rank for each GPU"
-                )
-                warnings.warn(message, Notice, stacklevel=2)
+                notify("ranks share a GPU, so they talk through gloo: start one rank for each GPU")
             dist.init_process_group("nccl" if device.type == "cuda" and not shares_gpu else "gloo")
             atexit.register(dist.destroy_process_group)
         if not dist.is_initialized():
@@ -69,10 +65,10 @@ class Ranks:
         """The factor on this rank's mean that makes the ranks' average the mean over all."""
         return len(range(samples)[self.share]) * self.count / samples
 
-    def whole(self, part: Tensor, samples: int) -> Tensor:
+    def whole(self, share: Tensor, samples: int) -> Tensor:
         """All ranks' rows in their order, without gradients."""
-        rows = part.new_zeros(samples, *part.shape[1:])
-        rows[self.share] = part.detach()
+        rows = share.new_zeros(samples, *share.shape[1:])
+        rows[self.share] = share.detach()
         dist.all_reduce(rows)
         return rows
 

@@ -137,7 +137,7 @@ def execute(
     """Carries out a request. `on_start` is called once its input has been found good."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(keeping_workers())
-        stack.enter_context(users.putting_back(request.model))
+        stack.enter_context(users.undoing_masks(request.model))
         if request.model is not None and not ck.nn.is_accelerated(request.model):
             stack.callback(ck.nn.accelerate, request.model, False)
         if request.out is not None and request.lock is None:

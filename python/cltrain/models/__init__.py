@@ -29,8 +29,8 @@ BUILT_IN = list(BUILT_IN_MODELS)
 
 def check_name(name: str) -> None:
     """Refuses an unknown --model before any data is read."""
-    if users.is_named(name):
-        users.find(name)
+    if users.is_factory(name):
+        users.find_factory(name)
     elif name not in BUILT_IN:
         pretrained.check_name(name, BUILT_IN)
 
@@ -39,7 +39,7 @@ def describe(
     config: ModelOptions, given: nn.Module | None, *, may_guess: bool = False
 ) -> Description | None:
     """What a model from timm, the hub or a folder says of itself. Any other model gives None."""
-    if given is not None or users.is_named(config.model) or config.model in BUILT_IN:
+    if given is not None or users.is_factory(config.model) or config.model in BUILT_IN:
         return None
     return pretrained.describe(config.model, may_guess=may_guess)
 
@@ -120,10 +120,10 @@ def prepare(
     example = transform.plain(some[:2])
     if model is None and config.model in BUILT_IN:
         model = build(config.model, example.shape[1:], classes)
-    model = users.made_by(config.model, classes) if model is None else model
+    model = users.from_factory(config.model, classes) if model is None else model
     _check_whole(model)
     if config.mask_padding:
-        users.mask(model)
+        users.mask_padding(model)
     if config.channels_last or (config.channels_last is False and config.model in CONVOLUTIONAL):
         layout = torch.channels_last if config.channels_last else torch.contiguous_format
         model.to(memory_format=layout)

@@ -1,6 +1,6 @@
 """Models from timm, the hub or a folder: their weights, and the description that a run stores.
 
-Loading timm takes longer than loading torch, so each function that needs it imports it.
+Loading timm takes longer than loading torch, so packages are imported where they are used.
 """
 
 import contextlib
@@ -15,8 +15,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypedDict
 
-import huggingface_hub
-import safetensors
 import torch
 from torch import Tensor, nn
 
@@ -26,14 +24,7 @@ from cltrain.options.run import ModelOptions
 
 _PIL_BILINEAR, _PIL_BICUBIC = 2, 3
 _PREPROCESSOR = "preprocessor_config.json"
-_UNREADABLE = (
-    OSError,
-    ValueError,
-    RuntimeError,
-    EOFError,
-    pickle.UnpicklingError,
-    safetensors.SafetensorError,
-)
+_UNREADABLE = OSError, ValueError, RuntimeError, EOFError, pickle.UnpicklingError
 # timm's keys for those of a ViT or DINOv2 in the transformers layout.
 _NAMES = {
     r"^(vit|dinov2)\.": "",
@@ -154,6 +145,8 @@ def _of_transformers(config: dict[str, Any], preprocessor: dict[str, Any]) -> De
 
 def _is_known_to_lack(name: str, revision: str | None) -> bool:
     """The cache notes a file that the hub has said it lacks."""
+    import huggingface_hub
+
     return revision is None or (
         huggingface_hub.try_to_load_from_cache(name, _PREPROCESSOR, revision=revision) is not None
     )
@@ -250,11 +243,13 @@ def _weight_files(name: str, revision: str | None) -> list[Path]:
 
 @contextlib.contextmanager
 def _reading(source: object) -> Iterator[None]:
+    from safetensors import SafetensorError
+
     try:
         yield
     except InputError:
         raise
-    except _UNREADABLE as error:
+    except (*_UNREADABLE, SafetensorError) as error:
         cause = " ".join(str(error).split())[:300] or type(error).__name__
         raise InputError(
             f"{source} could not be loaded ({cause}). Without a network, give --model a folder, "
@@ -264,6 +259,8 @@ def _reading(source: object) -> Iterator[None]:
 
 
 def _find(source: str, name: str, revision: str | None = None) -> Path | None:
+    import huggingface_hub
+
     folder = Path(source).expanduser()
     if folder.is_file():
         raise InputError(

@@ -13,13 +13,15 @@ from torch.utils.hooks import RemovableHandle
 from cltrain.errors import InputError
 from cltrain.options import importing
 
+_hooks = weakref.WeakKeyDictionary[nn.Module, RemovableHandle]()
 
-def is_named(name: str) -> bool:
+
+def is_factory(name: str) -> bool:
     """Whether the name has the form `module:factory`."""
     return re.fullmatch(r"[^\W\d][\w.]*:[^\W\d][\w.]*", name) is not None
 
 
-def find(name: str) -> Callable[..., Any]:
+def find_factory(name: str) -> Callable[..., Any]:
     """The function or class of that name."""
     found = importing.find(name, "--model", "")[1]
     if not callable(found) or isinstance(found, nn.Module):
@@ -27,9 +29,9 @@ def find(name: str) -> Callable[..., Any]:
     return found
 
 
-def made_by(name: str, classes: int) -> nn.Module:
+def from_factory(name: str, classes: int) -> nn.Module:
     """The model from that factory, which gets the number of classes if it takes one."""
-    make = find(name)
+    make = find_factory(name)
     signature = inspect.signature(make)
     keywords = [
         key for key in ("num_classes", "n_classes", "classes") if key in signature.parameters
@@ -52,10 +54,7 @@ def made_by(name: str, classes: int) -> nn.Module:
     return model
 
 
-_hooks = weakref.WeakKeyDictionary[nn.Module, RemovableHandle]()
-
-
-def takers(model: nn.Module) -> list[nn.Module]:
+def _takers(model: nn.Module) -> list[nn.Module]:
     """The modules that take ids and an attention mask, and whose config names the padding."""
     return [
         module
@@ -69,17 +68,17 @@ def _takes_mask(module: nn.Module) -> bool:
     return {"input_ids", "attention_mask"} <= inspect.signature(module.forward).parameters.keys()
 
 
-def mask(model: nn.Module) -> None:
-    """From now on, the model's token ids come with their mask."""
-    for module in takers(model):
+def mask_padding(model: nn.Module) -> None:
+    """From now on, a transformers model gets an attention mask with its padded token ids."""
+    for module in _takers(model):
         if module not in _hooks:
             _hooks[module] = module.register_forward_pre_hook(_with_mask, with_kwargs=True)
 
 
 @contextlib.contextmanager
-def putting_back(model: nn.Module | None) -> Iterator[None]:
-    """Undoes, when the block ends, what `mask` does to a user's model within it."""
-    plain = [] if model is None else [module for module in takers(model) if module not in _hooks]
+def undoing_masks(model: nn.Module | None) -> Iterator[None]:
+    """Undoes, when the block ends, what `mask_padding` does to a user's model within it."""
+    plain = [] if model is None else [module for module in _takers(model) if module not in _hooks]
     try:
         yield
     finally:

@@ -186,8 +186,8 @@ def digests(settings: Settings, start: str) -> dict[str, str]:
     A process reads each file once for each `start` of a sweep, since it also imports it only once.
     """
     parts = [settings.strategy, *settings.plugins.values()]
-    if users.is_named(settings.config.model):
-        parts.append(users.find(settings.config.model))
+    if users.is_factory(settings.config.model):
+        parts.append(users.find_factory(settings.config.model))
     waiting = [getattr(part, "__module__", "") for part in parts]
     found: dict[str, str] = {}
     while waiting:

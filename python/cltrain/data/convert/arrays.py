@@ -107,21 +107,21 @@ def chunks(source: Source) -> Iterator[tuple[int, np.ndarray]]:
         yield start, source[np.arange(start, min(count, start + step))]
 
 
-class Values(NamedTuple):
+class Scan(NamedTuple):
     """An array's range, and the maximum pixel values for which uint8 loses nothing."""
 
     span: PixelRange
     exact_at: frozenset[float] = frozenset({1, 255, 65535})
 
-    def joined(self, other: "Values") -> "Values":
-        """The values of two arrays together."""
-        return Values(self.span.joined(other.span), self.exact_at & other.exact_at)
+    def joined(self, other: "Scan") -> "Scan":
+        """The scan of two arrays together."""
+        return Scan(self.span.joined(other.span), self.exact_at & other.exact_at)
 
 
-def scanned(key: str, chunk: np.ndarray, start: int, so_far: Values | None) -> Values:
-    """Adds the rows from `start` on to the values found so far. It refuses NaN and infinity."""
+def scan_further(key: str, chunk: np.ndarray, start: int, so_far: Scan | None) -> Scan:
+    """Adds the rows from `start` on to the scan so far. It refuses NaN and infinity."""
     chunk = np.abs(chunk) if chunk.dtype.kind == "c" else chunk
-    found = Values(PixelRange(float(chunk.min()), float(chunk.max())))
+    found = Scan(PixelRange(float(chunk.min()), float(chunk.max())))
     most = float(np.finfo(np.float32).max)
     if not -most <= found.span.black <= found.span.white <= most:
         finite = np.abs(chunk.astype(np.float64)).reshape(len(chunk), -1) <= most
@@ -143,11 +143,11 @@ def scanned(key: str, chunk: np.ndarray, start: int, so_far: Values | None) -> V
     return found._replace(exact_at=frozenset(filter(is_exact, found.exact_at)))
 
 
-def scan(key: str, source: Source) -> Values:
+def _scan(key: str, source: Source) -> Scan:
     """Reads all numbers of a source once."""
     found = None
     for start, chunk in chunks(source):
-        found = scanned(key, chunk, start, found)
+        found = scan_further(key, chunk, start, found)
     assert found is not None
     return found
 
@@ -163,9 +163,7 @@ def channels_first(key: str, batch: np.ndarray) -> np.ndarray:
     return batch.transpose(0, 3, 1, 2) if batch.shape[3] < batch.shape[1] else batch
 
 
-def _are_images(
-    key: str, source: Source, values: Values, needs: ModelNeeds, from_file: bool
-) -> bool:
+def _are_images(key: str, source: Source, values: Scan, needs: ModelNeeds, from_file: bool) -> bool:
     """Whether numbers that are not bytes are pixels, as far as their shape and range can tell."""
     shape, kind, (low, high) = source.shape[1:], source.dtype.kind, values.span
     pixels = usual(values.span)
@@ -190,7 +188,7 @@ def _are_images(
 
 
 def _first_format(
-    key: str, source: Source, values: Values, needs: ModelNeeds, from_file: bool
+    key: str, source: Source, values: Scan, needs: ModelNeeds, from_file: bool
 ) -> SampleFormat:
     """Images become bytes if that loses nothing, and floats in [0, 1] otherwise."""
     empty, kind = np.empty((0, *source.shape[1:]), source.dtype), source.dtype.kind
@@ -245,7 +243,7 @@ def has_shape(source: Source, format: SampleFormat) -> bool:
         return False
 
 
-def _range_for(key: str, source: Source, values: Values, format: SampleFormat) -> PixelRange | None:
+def _range_for(key: str, source: Source, values: Scan, format: SampleFormat) -> PixelRange | None:
     """The range by which a source is scaled to the format, or None if its numbers stay."""
     span, stored = values.span, format.example.dtype
     if stored == torch.uint8 or format.scaled:
@@ -284,18 +282,18 @@ def convert(
     needs: ModelNeeds,
     *,
     from_file: bool = False,
-    values: Mapping[str, Values] | None = None,
+    values: Mapping[str, Scan] | None = None,
 ) -> tuple[list[Converter], SampleFormat]:
     """A converter for each source, and the format of the samples that they give.
 
     The format is `like`, or else the first source decides it. `values` spares the scan of sources
     that have been scanned before.
     """
-    found = values or {key: scan(key, source) for key, source in sources.items()}
+    found = values or {key: _scan(key, source) for key, source in sources.items()}
     kinds = {key: kind_of(s.dtype) + str(s.dtype == np.uint8) for key, s in sources.items()}
     # The training and test parts share their range, so that they are scaled alike.
     shared = {
-        key: functools.reduce(Values.joined, (found[k] for k in found if kinds[k] == kinds[key]))
+        key: functools.reduce(Scan.joined, (found[k] for k in found if kinds[k] == kinds[key]))
         for key in sources
     }
     first_key, first = next(iter(sources.items()))

@@ -15,14 +15,7 @@ from PIL import Image
 from cltrain.data.convert import images
 from cltrain.data.convert.sample_format import ModelNeeds, SampleFormat
 from cltrain.data.dataset import KEYS, Dataset, usual_names
-from cltrain.data.read import (
-    archives,
-    benchmarks,
-    folders,
-    manifest,
-    split_names,
-    torch_datasets,
-)
+from cltrain.data.read import archives, benchmarks, folders, manifest, split_names, torch_datasets
 from cltrain.data.read.benchmarks import BENCHMARKS, squeezed
 from cltrain.data.read.image_list import ImageList
 from cltrain.errors import InputError, Notice, RunError, check_known

@@ -37,12 +37,12 @@ def datasets_in(given: Any) -> list[Any] | None:
         keys = [named[part] for part in ("train", "test", "validation") if part in named][:2]
         unused = [str(key) for key in given if key not in keys]
         given = [given[key] for key in keys]
-    parts = list(given) if isinstance(given, tuple | list) else [given]
-    if len(parts) not in (1, 2) or not all(map(_is_dataset, parts)):
+    datasets = list(given) if isinstance(given, tuple | list) else [given]
+    if len(datasets) not in (1, 2) or not all(map(_is_dataset, datasets)):
         return None
     if unused:
         notify(f"of the data sets, only {' and '.join(keys)} is used: not {', '.join(unused)}")
-    return parts
+    return datasets
 
 
 def _is_dataset(part: Any) -> bool:
@@ -55,25 +55,25 @@ class _UnforeseenImage(Exception):
 
 
 def read(
-    parts: list[Any], options: SourceOptions, like: SampleFormat | None, needs: ModelNeeds
+    datasets: list[Any], options: SourceOptions, like: SampleFormat | None, needs: ModelNeeds
 ) -> Dataset:
     """Reads every item of the training `Dataset`, and of the test one if there is one."""
-    some = (_pair(item)[0] for item in itertools.islice(_items(parts[0], _SURVEYED), _SURVEYED))
+    some = (_pair(item)[0] for item in itertools.islice(_items(datasets[0], _SURVEYED), _SURVEYED))
     if (first := next(some, None)) is None:
         raise InputError("the data set has no samples")
     if not isinstance(first, Image.Image):
-        return _read(parts, options, like, needs, None)
+        return _read(datasets, options, like, needs, None)
     headers = [images.header_of(x) for x in itertools.chain([first], some) if _is_image(x)]
     if not any(header.kind for header in headers):
         decoder, format = images.decoder_for(headers, like, needs)
         try:
-            return _read(parts, options, format, needs, decoder, watches=like is None)
+            return _read(datasets, options, format, needs, decoder, watches=like is None)
         except _UnforeseenImage:
             pass
-    every = (_pair(item)[0] for part in parts for item in _items(part))
+    every = (_pair(item)[0] for part in datasets for item in _items(part))
     headers = [images.header_of(x) for x in every if _is_image(x)]
     decoder, format = images.decoder_for(headers, like, needs)
-    return _read(parts, options, format, needs, decoder)
+    return _read(datasets, options, format, needs, decoder)
 
 
 def first_input(dataset: Any) -> Any:
@@ -86,7 +86,7 @@ def _is_image(value: Any) -> bool:
 
 
 def _read(
-    parts: list[Any],
+    datasets: list[Any],
     options: SourceOptions,
     like: SampleFormat | None,
     needs: ModelNeeds,
@@ -95,15 +95,15 @@ def _read(
 ) -> Dataset:
     found = {
         key: _read_once(key, _Inputs(part, decoder, watches), options.stream)
-        for key, part in zip(["the training Dataset", "the test Dataset"], parts, strict=False)
+        for key, part in zip(["the training Dataset", "the test Dataset"], datasets, strict=False)
     }
     sources = {key: part.source for key, part in found.items()}
     values = {key: part.values for key, part in found.items()}
     converters, format = arrays.convert(sources, like, needs, values=values)
     contents = list(found.values())
-    given, names = [part.labels for part in contents], _class_names(parts[0])
-    if len(parts) == 2 and format.revision > 1:
-        given[1] = _renumbered(given[1], _class_names(parts[1]), names)
+    given, names = [part.labels for part in contents], _class_names(datasets[0])
+    if len(datasets) == 2 and format.revision > 1:
+        given[1] = _renumbered(given[1], _class_names(datasets[1]), names)
     numbers, names = numbered(given, names, list(map(len, given)), revision=format.revision)
     labelled: list[Samples] = []
     for convert, labels in zip(converters, numbers, strict=True):
@@ -114,12 +114,12 @@ def _read(
     dataset.sums = {"train": contents[0].checksum, "test": contents[-1].checksum}
     dataset.can_stream = any(isinstance(source, _Inputs) for source in sources.values())
     if decoder is not None and decoder.shape[0] == 1:
-        dataset.loses_colour = lambda: _first_in_colour(parts)
+        dataset.loses_colour = lambda: _first_in_colour(datasets)
     return dataset
 
 
-def _first_in_colour(parts: list[Any]) -> str | None:
-    inputs = ((row, _pair(item)[0]) for part in parts for row, item in enumerate(_items(part)))
+def _first_in_colour(datasets: list[Any]) -> str | None:
+    inputs = ((row, _pair(item)[0]) for part in datasets for row, item in enumerate(_items(part)))
     rows = (row for row, value in inputs if _is_image(value) and images.has_colour(value))
     return next((f"the Dataset's item {row}" for row in rows), None)
 
@@ -182,7 +182,7 @@ class _Inputs:
 
 class _Contents(NamedTuple):
     source: arrays.Source
-    values: arrays.Values
+    values: arrays.Scan
     labels: list[Any]
     fingerprints: Tensor
     checksum: str
@@ -197,7 +197,7 @@ def _read_once(key: str, inputs: _Inputs, stream: bool | None) -> _Contents:
         nonlocal values, checksum
         for row, (value, label) in enumerate(map(_pair, _items(inputs.dataset))):
             batch = inputs.batch_of(value, row)
-            values = arrays.scanned(key, batch, row, values)
+            values = arrays.scan_further(key, batch, row, values)
             labels.append(label.tolist() if isinstance(label, Tensor | np.ndarray) else label)
             is_raw_image = batch.dtype == np.uint8 and not _is_image(value)
             contents = (arrays.channels_first(key, batch) if is_raw_image else batch).tobytes()

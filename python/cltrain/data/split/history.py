@@ -114,7 +114,8 @@ class Ledger:
         self._found: dict[str, list[Tensor]] = {key: [] for key in empty()}
         self._left_out = 0
         self._labelled: list[Tensor] = []
-        self._namers: list[tuple[Tensor, Namer, Tensor, Namer]] = []
+        self._trained: list[tuple[Tensor, Namer]] = []
+        self._scored: list[tuple[Tensor, Namer]] = []
         self._near_copies: list[str] = []
         self.members: dict[int, Members] = {}
         """By the index of each task that has been screened, if it records."""
@@ -176,7 +177,8 @@ class Ledger:
         if self.records:
             self.members[index] = (trained := train.fingerprints()), ids
             self._labelled.append(torch.stack([trained, train.labels.cpu()], 1))
-            self._namers.append((trained, names[0], ids, lambda place: names[1](int(kept[place]))))
+            self._trained.append((trained, names[0]))
+            self._scored.append((ids, lambda place: names[1](int(kept[place]))))
             self._found["trained"].append(trained)
             self._found["scored"].append(ids)
         return test
@@ -227,7 +229,7 @@ class Ledger:
             return
         pairs = (
             f"{name(place)} is {self._trained_as(ids[place])}"
-            for _, _, ids, name in self._namers
+            for ids, name in self._scored
             for place in torch.isin(ids, trained).nonzero()[:, 0].tolist()
         )
         notify(
@@ -236,7 +238,7 @@ class Ledger:
         )
 
     def _trained_as(self, sample: Tensor) -> str:
-        for ids, name, _, _ in self._namers:
+        for ids, name in self._trained:
             if len(places := (ids == sample).nonzero()):
                 return name(int(places[0]))
         return "in earlier data"

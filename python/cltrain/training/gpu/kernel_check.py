@@ -26,7 +26,7 @@ def needed(settings: Settings, model: nn.Module | None) -> list[str] | None:
     """The ops that the run may call. None stands for all, since users' code may call any."""
     config = settings.config
     classes = settings.strategy, *settings.plugins.values()
-    own_model = model is not None or users.is_named(config.model)
+    own_model = model is not None or users.is_factory(config.model)
     if own_model or settings.terms or not all(map(is_built_in, classes)):
         return None
     ops = [*_BASIC, *(op for kind in classes for op in kind.ops)]
