@@ -19,7 +19,7 @@ def two_steps(options, device):
     """In the second task. Refresh takes every second step."""
     settings = resolve(options | {"dataset": "fashion-sample"})  # of MNIST's shape
     dataset = sources.load(settings.config)
-    tasks = split(dataset, settings.config, device)
+    tasks = split(dataset, settings.config, device, settings.config.seed)
     run = Trainer.start(settings, tasks, None)
     run.train_task(tasks[0])
     run.stepper.begin_task(tasks[1])

@@ -433,7 +433,8 @@ class Trainer:
 
     def results(self, status: str) -> dict[str, Any]:
         """The contents of `results.json`."""
-        record, first = self.record, self.tasks[0].index
+        record, scored = self.record, {task.index for task in self.tasks}
+        unscored = [names for index, names in enumerate(record.classes) if index not in scored]
         record.note_backends(self.backends)
         contents: dict[str, Any] = {
             "format": results.FORMAT,
@@ -460,10 +461,10 @@ class Trainer:
             contents["method_figures"] = figures
         if self.settings.described and (revision := self.settings.described["revision"]):
             contents["environment"]["model_revision"] = revision
-        if self.config.shots and not first:
+        if self.config.shots and not unscored:
             contents["summary"] |= results.base_and_new(contents)
         if record.continues is not None:
-            contents |= {"continues": record.continues, "unscored_classes": record.classes[:first]}
+            contents |= {"continues": record.continues, "unscored_classes": unscored}
         return json.loads(json.dumps(contents))
 
 

@@ -5,7 +5,7 @@ from torch import nn
 
 import clkernels as ck
 from cltrain.data.augment import PRECISIONS
-from cltrain.models import factory
+from cltrain.models import users
 from cltrain.options.settings import Settings
 from cltrain.training import devices
 
@@ -25,7 +25,7 @@ def needed(settings: Settings, model: nn.Module | None) -> list[str] | None:
     """The ops that the run may call. None stands for all, since users' code may call any."""
     config = settings.config
     classes = settings.strategy, *settings.plugins.values()
-    own_model = model is not None or factory.is_named(config.model)
+    own_model = model is not None or users.is_factory(config.model)
     if (
         own_model
         or settings.terms
