@@ -5,7 +5,12 @@ from typing import Any
 
 import torch.distributed as dist
 from avalanche.models import MultiTaskModule
-from avalanche.training.plugins import EvaluationPlugin, SupervisedPlugin
+from avalanche.training.plugins import (
+    CoPEPlugin,
+    EvaluationPlugin,
+    GSS_greedyPlugin,
+    SupervisedPlugin,
+)
 from avalanche.training.templates.update_type import SGDUpdate
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -15,6 +20,9 @@ from clkernels.curvature.batches import cloned
 from clkernels.integrations.continual import Continual
 
 __all__ = ["Continual", "ContinualPlugin", "forward_with_tasks"]
+
+# Their `after_forward` adds the batch to their prototypes or their memory, and nothing to the loss.
+_RECORDING = CoPEPlugin, GSS_greedyPlugin
 
 
 def forward_with_tasks(model: nn.Module, batch: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -103,7 +111,10 @@ def _repeat_passes(strategy: Any, kwargs: dict[str, Any]) -> None:
     strategy.loss = strategy._make_empty_loss()
     strategy._before_forward(**kwargs)
     strategy.mb_output = strategy.forward()
+    plugins = strategy.plugins
+    strategy.plugins = [plugin for plugin in plugins if not isinstance(plugin, _RECORDING)]
     strategy._after_forward(**kwargs)
+    strategy.plugins = plugins
     strategy.loss += strategy.criterion()
     strategy._before_backward(**kwargs)
     strategy.backward()

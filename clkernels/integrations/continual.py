@@ -35,6 +35,7 @@ from clkernels.integrations.scores import Score, Scoreboard
 from clkernels.integrations.storable import decoded, encoded
 from clkernels.objective.penalty import WeightPenalty
 from clkernels.optim.refresh import Refresh
+from clkernels.optim.settings import smallest_rate
 
 Backward = Callable[[Sequence[Any], bool], None]
 """Adds the gradient of the loss over some micro-batches to `.grad`, as the training loop would.
@@ -144,7 +145,7 @@ class Continual:
         if self.ewc:
             self.penalty = WeightPenalty(self.model, group=group, **self._ewc_options)
         if self._refresh_options is not None:
-            # The loop's own optimizer takes the descent. This one only lists the parameters.
+            # The loop's own optimizer takes the descent. This one lists its parameters and its rate.
             idle = torch.optim.SGD(self.model.parameters(), lr=0)
             generator = self._generator.manual_seed(self.seed)
             self.refresh = Refresh(
@@ -359,6 +360,7 @@ class Continual:
             add_memory()
             if self.refresh is not None:
                 self.refresh.param_groups[0]["params"] = _trained_by(optimizer, self.model)
+                self.refresh.param_groups[0]["lr"] = smallest_rate(optimizer)
                 self.refresh.refresh_gradients(whole_step, scaler=scaler)
         finally:
             self.repeating = False

@@ -18,7 +18,7 @@ from clkernels.ops.layout import beside
 from clkernels.optim.closures import Closure, run_afresh
 from clkernels.optim.growth import pad_all_state, pad_state
 from clkernels.optim.overflow import OverflowWatch
-from clkernels.optim.settings import resolve
+from clkernels.optim.settings import Settings, resolve, smallest_rate
 from clkernels.optim.sharded_state import moved_into_state, taken_from_state
 from clkernels.optim.state import reserve_key, split_extra, with_extra
 
@@ -31,7 +31,8 @@ class Refresh(Optimizer):
             may be given either optimizer.
         model: the network whose curvature is measured. With "diagonal" it may be under FSDP2.
         curvature: "diagonal", "kfac" or "ekfac".
-        preset: "paper" or "official".
+        preset: "paper" or "official". Without one it is "paper", whose `lr` and `temperature`
+            then shrink in proportion wherever the optimizer's learning rate is below 0.03.
         likelihood, forward: as for `diagonal_fisher`.
         rank: with "kfac", a factor that is wider keeps only so many of its top eigenpairs.
         bf16_products: with "kfac" or "ekfac", multiplies matrices in bf16, with sums in fp32.
@@ -46,6 +47,8 @@ class Refresh(Optimizer):
 
     _refreshed = False
     """Whether `refresh_gradients` has prepared the next step."""
+    _scaled: tuple[str, ...] = ()
+    """The settings that follow the optimizer's rate. An older pickle has none."""
 
     def __init__(
         self,
@@ -53,7 +56,7 @@ class Refresh(Optimizer):
         model: nn.Module,
         curvature: str = "diagonal",
         *,
-        preset: str = "paper",
+        preset: str | None = None,
         likelihood: str = "categorical",
         forward: Forward | None = None,
         rank: int | None = None,
@@ -67,7 +70,9 @@ class Refresh(Optimizer):
             raise TypeError("Refresh takes a torch optimizer, then the model that it trains")
         self.optimizer = optimizer
         self.model = model
-        self.settings = resolve(preset, options)
+        self.settings = resolve("paper" if preset is None else preset, options)
+        if preset is None:
+            self._scaled = tuple(name for name in ("lr", "temperature") if name not in options)
         self._curvature = running_curvature(
             model,
             curvature,
@@ -258,13 +263,18 @@ class Refresh(Optimizer):
 
     def _ascent_step(self) -> Step:
         settings, samples, mean = self.settings, self._curvature.samples, self._curvature.mean
-        temperature = 0.0
+        temperature: float | Tensor = 0.0
         if samples:
             temperature = 1 / samples if settings.temperature is None else settings.temperature
+        lr: float | Tensor = settings.lr
+        if self._scaled:
+            share = smallest_rate(self.optimizer) / Settings.lr
+            lr = lr * share if "lr" in self._scaled else lr
+            temperature = temperature * share if "temperature" in self._scaled else temperature
         # Dividing F by its mean is multiplying lr and λ by it, which needs no second copy of F.
         # A mean too small for that in fp32 is a Fisher of zeros.
         scale = mean if settings.relative_fisher and mean > 1e-20 else 1.0
-        return Step(settings.lr * scale, settings.damping * scale, temperature, settings.normalize)
+        return Step(lr * scale, settings.damping * scale, temperature, settings.normalize)
 
     def _copies_for(self, params: list[Tensor]) -> list[Tensor]:
         """Room for the weights. It is kept between steps, since fresh memory costs page faults."""
@@ -284,6 +294,7 @@ class Refresh(Optimizer):
             "rng": self._rng.clone(),
             "generator": None if self._generator is None else self._generator.get_state(),
             "curvature": curvature,
+            "scaled": self._scaled,
         }
         state = with_extra(plain, "refresh", extra)
         for hook in torch_private.state_dict_hooks(self, "state_dict_post"):
@@ -301,6 +312,7 @@ class Refresh(Optimizer):
                 plain, curvature = taken_from_state(plain, curvature)
             self._curvature.load_state_dict(curvature)
             self._steps, self._rng = extra["steps"], extra["rng"].clone()
+            self._scaled = tuple(name for name in self._scaled if name in extra.get("scaled", ()))
             if self._generator is not None and extra["generator"] is not None:
                 self._generator.set_state(extra["generator"].cpu())
         self.optimizer.load_state_dict(plain)

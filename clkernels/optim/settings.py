@@ -1,9 +1,14 @@
 """The settings of refresh learning, and its two presets."""
 
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
 
 from clkernels.curvature.samples import check_kind
 
@@ -72,3 +77,17 @@ def resolve(preset: str, overrides: dict[str, Any]) -> Settings:
         if name not in known:
             raise TypeError(f"Refresh has no option {name!r}; its options are {', '.join(known)}")
     return dataclasses.replace(PRESETS[preset], **overrides)
+
+
+def smallest_rate(optimizer: Optimizer) -> float | Tensor:
+    """The optimizer's smallest learning rate, and at most the paper's.
+
+    The paper ascends as far as it descends, from random weights. A smaller rate, as a pretrained
+    model gets, says that the weights bear less. A rate on a device is not read by the host.
+    """
+    groups = (g for g in optimizer.param_groups if any(p.requires_grad for p in g["params"]))
+    rates = [group["lr"] for group in groups if group.get("lr") is not None]
+    least = min([Settings.lr, *(rate for rate in rates if not isinstance(rate, Tensor))])
+    if tensors := [rate for rate in rates if isinstance(rate, Tensor)]:
+        return functools.reduce(torch.minimum, tensors).clamp(max=least)
+    return least

@@ -18,7 +18,6 @@ from clkernels.integrations.transformers import Continual, ContinualTrainer
 MODEL = "distilbert/distilgpt2"
 TEXTS = Path("/usr/share/games/fortunes/literature"), Path("/usr/share/games/fortunes/de/zitate")
 TOKENS = 32
-# The default temperature is 1 / the samples that the Fisher has seen, and here those are few.
 REFRESH = {"lr": 0.003, "temperature": 1e-6}
 METHODS: dict[str, dict[str, Any]] = {
     "fine-tuning": {},

@@ -141,3 +141,22 @@ def test_a_strategy_with_a_loop_of_its_own_is_refused():
     plugin = integration.ContinualPlugin(everything(model))
     with pytest.raises(ValueError, match="DER has its own training_epoch"):
         strategy_of(model, [plugin], avalanche.training.DER).train(stream_of(tasks))
+
+
+def test_refresh_lets_cope_and_gss_record_each_batch_once():
+    class Counting(plugins.SupervisedPlugin):
+        passes = 0
+
+        def after_forward(self, strategy, **_):
+            self.passes += 1
+
+    model, (first, _) = problem()
+    first, counting = [part[:8] for part in first], Counting()
+    cope, gss = plugins.CoPEPlugin(), plugins.GSS_greedyPlugin(50, 1, list(first[0].shape[1:]))
+    cope.initialized = True  # It then leaves the model and the loss as they are.
+    cope.after_training_exp = lambda *_, **__: None
+    plugin = integration.ContinualPlugin(ck.integrations.Continual(model, refresh=True))
+    strategy_of(model, [cope, gss, counting, plugin]).train(stream_of([first]))
+    assert counting.passes == 2
+    assert gss.ext_mem_list_current_index == 8
+    assert sum(count for _, count in cope.tmp_p_mem.values()) == 8

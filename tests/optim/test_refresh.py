@@ -109,7 +109,7 @@ def test_noise_starts_with_the_first_estimate_and_has_the_presets_size(preset, s
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_weights_are_restored_exactly_and_every_second_step_refreshes(model, dtype):
     model.to(dtype).register_forward_pre_hook(lambda _, args: args[0].to(dtype))
-    optimizer, visited = refresh(model, lr=0), []
+    optimizer, visited = refresh(model, lr=0, preset="paper"), []
     optimizer.update_curvature([(INPUTS, LABELS)])
     start = flat(model.parameters())
     for _ in range(4):

@@ -20,7 +20,7 @@ class Step(NamedTuple):
 
     lr: float | Tensor
     damping: float
-    temperature: float
+    temperature: float | Tensor
     normalize: bool = False
 
 
