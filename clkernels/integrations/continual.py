@@ -145,7 +145,7 @@ class Continual:
         if self.ewc:
             self.penalty = WeightPenalty(self.model, group=group, **self._ewc_options)
         if self._refresh_options is not None:
-            # The loop's own optimizer takes the descent. This one lists its parameters and its rate.
+            # The loop's own optimizer takes the descent. This one has its parameters and rate.
             idle = torch.optim.SGD(self.model.parameters(), lr=0)
             generator = self._generator.manual_seed(self.seed)
             self.refresh = Refresh(

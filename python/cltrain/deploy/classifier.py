@@ -28,9 +28,9 @@ class Classifier(nn.Module):
         super().__init__()
         self.learner, self.class_names, self.form = learner, class_names, form
         self.model = learner.model
-        self.scale, self.familiarity = 1.0, None
+        self.scale, self.familiarity, self.on_inputs = 1.0, None, False
         if calibration is not None:
-            self.scale = calibration["scale"]
+            self.scale, self.on_inputs = calibration["scale"], calibration.get("on_inputs", False)
             if "familiarity" in calibration:
                 self.familiarity = ck.nn.Familiarity(**calibration["familiarity"])
                 self.familiarity.to(learner.strategy.device)
@@ -53,11 +53,14 @@ class Classifier(nn.Module):
         scores = scores_of(self.learner.strategy, outputs)
         return (self.scale * (scores - scores.amax(1, keepdim=True))).softmax(1)
 
-    def confidence(self, outputs: Outputs) -> Tensor:
-        """[N]: how near each sample lies to the known classes, or else its best probability."""
+    def confidence(self, outputs: Outputs, vectors: Tensor | None = None) -> Tensor:
+        """[N]: how near each sample lies to the known classes, or else its best probability.
+
+        `vectors` are the samples themselves, which it needs if `on_inputs`.
+        """
         if self.familiarity is None:
             return self.probabilities(outputs).amax(1)
-        return self.familiarity(outputs.features)
+        return self.familiarity(vectors if self.on_inputs else outputs.features)
 
     def input_description(self) -> dict[str, Any]:
         """What it takes, and for images, how `predict` would prepare a file."""
@@ -116,4 +119,4 @@ class WithConfidence(nn.Module):
 
     def forward(self, samples: Tensor) -> tuple[Tensor, Tensor]:
         outputs = self.classifier.outputs(samples)
-        return self.classifier.probabilities(outputs), self.classifier.confidence(outputs)
+        return self.classifier.probabilities(outputs), self.classifier.confidence(outputs, samples)

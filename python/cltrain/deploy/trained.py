@@ -12,6 +12,7 @@ from cltrain import runner
 from cltrain.data.convert.sample_format import Form
 from cltrain.data.memory_limits import needing_memory
 from cltrain.data.read import unlabelled
+from cltrain.data.samples import Samples
 from cltrain.deploy import exporting
 from cltrain.deploy.classifier import Classifier
 from cltrain.distributed import Ranks
@@ -62,7 +63,9 @@ class Trained:
         self.class_names = Record(**stored["record"]).class_names[: strategy.past_classes]
         self.model, self.results = self._learner.model.eval(), stored["results"]
         self._form = Form.restored(self._learner.example, stored["stages"][-1])
-        calibration = stored.get("calibration") if self.results["status"] == "finished" else None
+        calibration = stored.get("calibration")
+        if calibration is not None and self.results["status"] != "finished":
+            calibration = calibration.get("interim")
         self.classifier = Classifier(self._learner, self.class_names, self._form, calibration)
 
     def predict(self, inputs: Any, *, batch_size: int | None = None) -> list[str]:
@@ -72,14 +75,16 @@ class Trained:
             inputs: image files or PIL images, or an array or tensor like the training samples.
         """
         strategy, allowed = self._learner.strategy, [range(len(self.class_names))]
-        found = self._by_batch(inputs, batch_size, lambda o: predictions(strategy, o, allowed)[0])
+        found = self._by_batch(
+            inputs, batch_size, lambda o, _: predictions(strategy, o, allowed)[0]
+        )
         return [self.class_names[number] for part in found for number in part.tolist()]
 
     def predict_proba(self, inputs: Any, *, batch_size: int | None = None) -> Tensor:
         """Probabilities [N, classes] on the CPU, for inputs as `predict` takes them.
 
-        They are in the order of `class_names`, and rank the classes as `predict` does. A finished
-        run has calibrated them on the samples that it was scored on.
+        They are in the order of `class_names`, and rank the classes as `predict` does. The run
+        has calibrated them on the samples that it was scored on.
         """
         return self.predict_with_confidence(inputs, batch_size=batch_size)[0]
 
@@ -92,8 +97,10 @@ class Trained:
         away about 7% of the right answers.
         """
 
-        def both(outputs: Outputs) -> Tensor:
-            parts = self.classifier.probabilities(outputs), self.classifier.confidence(outputs)
+        def both(outputs: Outputs, batch: Samples) -> Tensor:
+            classifier = self.classifier
+            vectors = batch.inputs if classifier.on_inputs else None
+            parts = classifier.probabilities(outputs), classifier.confidence(outputs, vectors)
             return torch.column_stack(parts).cpu()
 
         none = torch.empty(0, len(self.class_names) + 1)
@@ -110,7 +117,7 @@ class Trained:
 
     @torch.no_grad()
     def _by_batch(
-        self, inputs: Any, batch_size: int | None, answer: Callable[[Outputs], Tensor]
+        self, inputs: Any, batch_size: int | None, answer: Callable[[Outputs, Samples], Tensor]
     ) -> list[Tensor]:
         learner, strategy = self._learner, self._learner.strategy
         size = learner.settings.config.eval_batch_size if batch_size is None else batch_size
@@ -123,7 +130,8 @@ class Trained:
             devices.tf32(strategy.device, False),
         ):
             samples = samples if learner.encoder is None else learner.encoder.encoded(samples)
-            return list(map(answer, strategy.outputs(samples, size)))
+            batches = (samples[start : start + size] for start in range(0, len(samples), size))
+            return list(map(answer, strategy.outputs(samples, size), batches))
 
     def learn(self, dataset: Any, *, out: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
         """Learns more data, as `cltrain.run(continue_from=...)` does, and becomes that run."""

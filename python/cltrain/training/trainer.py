@@ -176,14 +176,13 @@ class Experiment:
         if self.analysis is not None:
             self.analysis.end_task(task)
         with self._scoring():
-            calibrates = watch.out is not None and task is self.tasks[-1]
-            scored = calibration.Scored(self.strategy, self.tasks) if calibrates else None
-            record.score(self.scorer, [*self.learned, task], scored.add if scored else None)
+            tasks, scored = [*self.learned, task], None
+            if watch.out is not None:
+                scored = calibration.Scored(self.strategy, tasks, is_last=task is self.tasks[-1])
+            record.score(self.scorer, tasks, scored.add if scored else None)
             if scored is not None:
                 earlier, batch_size = self.origin.get("calibration"), self.scorer.batch_size
-                self.origin["calibration"] = calibration.fit(
-                    scored, self.tasks, batch_size, earlier
-                )
+                self.origin["calibration"] = calibration.fit(scored, batch_size, earlier)
         watch.scored()
 
     def _accuracies_ahead(self, tasks: list[Task]) -> list[dict[str, float]]:

@@ -13,6 +13,7 @@ from bench.accuracy.confidence import calibration_error
 from cltrain.cli import main
 from cltrain.deploy import exporting
 from cltrain.store import checkpoint
+from cltrain.training.watch import Watch
 from tests.cltrain.experiments import OWN, as_folders, save_image
 
 CENTRES = np.random.default_rng(0).normal(size=(12, 64))
@@ -100,3 +101,71 @@ def test_an_exported_file_says_how_to_prepare_an_image(arrays, tmp_path, monkeyp
     expected = trained.predict_with_confidence(save_image(tmp_path / "photo.png", photo))
     for ours, theirs in zip(expected, found, strict=True):
         torch.testing.assert_close(torch.as_tensor(theirs), ours, atol=1e-4, rtol=0)
+
+
+def unknown_share(trained, classes, noise=1):
+    return float(
+        (trained.predict_with_confidence(drawn(classes, 200, noise, 2)[0])[1] < 0.8).mean(
+            dtype=float
+        )
+    )
+
+
+def test_a_network_on_good_vectors_rejects_by_the_vectors(tmp_path):
+    cltrain.run(dataset=drawn([0, 1], 40, 1.5, 1), method="derpp", out=tmp_path / "a")
+    trained = cltrain.load(tmp_path / "a")
+    assert unknown_share(trained, [0, 1], 1.5) < 0.12 < 0.9 < unknown_share(trained, [2, 3, 4], 1.5)
+    trained.export(tmp_path / "file.pt2", confidence=True)
+    inputs = torch.tensor(drawn([0, 1, 2], 20, 2.5, 3)[0])
+    exported = torch.export.load(tmp_path / "file.pt2").module()(inputs)
+    torch.testing.assert_close(exported, trained.predict_with_confidence(inputs, batch_size=7))
+    with pytest.warns(UserWarning, match="came from Python"):
+        trained.learn(drawn([2, 3], 40, 1.5, 1), out=tmp_path / "b")
+    assert (
+        unknown_share(trained, [0, 1, 2, 3], 1.5) < 0.2 < 0.8 < unknown_share(trained, [4, 5], 1.5)
+    )
+
+
+def test_vectors_that_only_a_network_tells_apart_go_by_its_features(tmp_path):
+    inputs = np.random.default_rng(0).normal(size=(1000, 2)).astype("f4")
+    cltrain.run(dataset=(inputs, (inputs.prod(1) > 0).astype(int)), method="er", out=tmp_path)
+    classifier = cltrain.load(tmp_path).classifier
+    assert not classifier.on_inputs
+    assert classifier.familiarity.centres.shape == (2, 100)
+
+
+def test_near_copies_in_training_do_not_make_fresh_samples_foreign(tmp_path):
+    inputs, labels = (column.repeat(12, 0) for column in drawn([0, 1], 4, 1, 1))
+    inputs += 0.05 * np.random.default_rng(0).normal(size=inputs.shape).astype("f4")
+    cltrain.run(dataset=(inputs, labels, *drawn([0, 1], 20, 1, 5)), method="ncm", out=tmp_path)
+    assert unknown_share(cltrain.load(tmp_path), [0, 1]) < 0.15
+
+
+def test_a_stored_fit_keeps_its_confidence(tmp_path):
+    inputs, labels = drawn([0, 1], 20, 1, 1)
+    model, options = torch.nn.Linear(64, 2), {"method": "ncm", "method.train_first": False}
+    cltrain.run(dataset=(inputs, labels), model=model, out=tmp_path, **options)
+    stored, centres = checkpoint.read(tmp_path), F.normalize(torch.tensor(CENTRES[:2]).float())
+    usual = torch.tensor([0.7, 0.1])
+    stored["calibration"] = {"scale": 1.0, "familiarity": {"centres": centres, "usual": usual}}
+    checkpoint.write(stored, tmp_path)
+    cosines = F.normalize(torch.tensor(inputs)) @ centres.T
+    below = torch.distributions.Normal(*usual).cdf(cosines.amax(1) - cosines.mean(1) / 2)
+    found = cltrain.load(tmp_path, model=model).predict_with_confidence(inputs)[1]
+    torch.testing.assert_close(found, (11 * below).clamp(max=1))
+
+
+@pytest.mark.parametrize("method", ["slda", "derpp"])
+def test_a_run_that_stopped_early_is_calibrated_too(tmp_path, monkeypatch, method):
+    def stopped(noise):
+        data = *drawn(range(6), 40, noise, 1), *drawn(range(6), 100, noise, 2)
+        with pytest.raises(KeyboardInterrupt):
+            cltrain.run(dataset=data, method=method, tasks=(4, 2), out=tmp_path, overwrite=True)
+        return cltrain.load(tmp_path)
+
+    monkeypatch.setattr(Watch, "stop_requested", lambda watch: bool(watch.record.collapse))
+    trained, (inputs, labels) = stopped(4), drawn(range(4), 500, 4, 3)
+    assert trained.results["status"] == "unfinished"
+    assert calibration_error(trained.predict_proba(inputs), torch.tensor(labels)) < 0.06
+    trained = stopped(1)
+    assert unknown_share(trained, range(4)) < 0.12 < 0.7 < unknown_share(trained, range(4, 10))
