@@ -24,6 +24,8 @@ _MOST_SCORED, _MOST_SCORES, _OF_A_CLASS = 4000, 1 << 22, 40
 _MOST_KEPT = 1000
 # With fewer right answers than this, the usual nearness is uncertain.
 _FEW = 200
+# In fewer dimensions, a vector's direction says too little of it.
+_WIDE = 32
 
 
 class Calibration(TypedDict):
@@ -140,7 +142,8 @@ class _FamiliarityFit:
         strategy, example = self.strategy, self.tasks[0].test.example
         if self.inherited is not None:
             return self.scored.inputs() if self.inherited.get("on_inputs") else None
-        if example.dim() != 2 or not example.is_floating_point() or self.tasks[0].index:
+        are_wide = example.dim() == 2 and example.shape[1] >= _WIDE and example.is_floating_point()
+        if not are_wide or self.tasks[0].index:
             return None
         if isinstance(strategy, FrozenFeatures) or strategy.model is strategy.network.head:
             return None

@@ -128,7 +128,8 @@ def test_a_network_on_good_vectors_rejects_by_the_vectors(tmp_path):
 
 def test_vectors_that_only_a_network_tells_apart_go_by_its_features(tmp_path):
     inputs = np.random.default_rng(0).normal(size=(1000, 2)).astype("f4")
-    cltrain.run(dataset=(inputs, (inputs.prod(1) > 0).astype(int)), method="er", out=tmp_path)
+    labels = (inputs.prod(1) > 0).astype(int)
+    cltrain.run(dataset=(inputs.repeat(20, 1), labels), method="er", out=tmp_path)
     classifier = cltrain.load(tmp_path).classifier
     assert not classifier.on_inputs
     assert classifier.familiarity.centres.shape == (2, 100)
