@@ -47,6 +47,18 @@ def defaults(given: Mapping[str, Any], strategy: Any) -> dict[str, Any]:
     return chosen
 
 
+def for_pretrained(given: Mapping[str, Any], parts: Mapping[str, Any]) -> dict[str, Any]:
+    """The `pretrained_defaults` that apply. `parts` has the class of each group of options."""
+    if _is_stored_run(given) or "lr" in given or not is_pretrained(given):
+        return {}
+    chosen = {
+        f"{group}.{name}" if hasattr(kind.Options, name) else name: value
+        for group, kind in parts.items()
+        for name, value in kind.pretrained_defaults.items()
+    }
+    return {key: value for key, value in chosen.items() if key not in given}
+
+
 def _is_stored_run(given: Mapping[str, Any]) -> bool:
     """A stored run names every option of the run, and those that its method had."""
     return vars(Config()).keys() <= given.keys() and any(k.startswith("method.") for k in given)

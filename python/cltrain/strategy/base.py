@@ -38,6 +38,8 @@ class Component:
     options: Any
     name: ClassVar[str]
     """What the command line calls a built-in one."""
+    pretrained_defaults: ClassVar[Mapping[str, Any]] = {}
+    """Its own options, or the run's, for a pretrained model that no --lr lets move far."""
     stores = False
     """Whether each step's new samples go to the memory, which keeps a random share of them."""
     stores_logits = False

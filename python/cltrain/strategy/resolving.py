@@ -27,6 +27,7 @@ def resolve(given: Mapping[str, Any], terms: Sequence[Any] = ()) -> Settings:
     name, strategy = registry.find(values.get("method", Config.method), METHOD)
     if "blurry" in str(values.get("scenario")).lower():
         values.setdefault("epochs", 1)  # A stream is seen once.
+    asked = values
     values = dict(strategy.defaults) | defaults.defaults(values, strategy) | values
     plugins = dict(registry.find(plugin, PLUGIN) for plugin in listed(values.get("add", ())))
     classes = {group_of(plugin): kind for plugin, kind in plugins.items()}
@@ -34,6 +35,7 @@ def resolve(given: Mapping[str, Any], terms: Sequence[Any] = ()) -> Settings:
         raise InputError(
             f"the plug-ins {', '.join(plugins)} need class names that tell their flags apart"
         )
+    values |= defaults.for_pretrained(asked, {"method": strategy} | classes)
     groups: dict[str, dict[str, Any]] = {
         group: {} for group in (*_PARTS, *registry.built_in(PLUGIN), *classes)
     }
