@@ -32,6 +32,7 @@ class GDumb(DrawsOnDevice, KeepsFirstWeights):
     accepts = ()
     fills_memory = balances_memory = True
     defaults = {"epochs": 128, "batch_size": 16, "lr": 0.05, "schedule": "restarts"}
+    pretrained_defaults = {"epochs": 8}
 
     def __init__(self, context: StrategyContext, options: Options) -> None:
         super().__init__(context, options)

@@ -1,7 +1,7 @@
 """Neural collapse terminus (Yang et al., 2023)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from cltrain.methods.shared.etf import ETFOptions, check_width, etf_term, make_h
 from cltrain.methods.shared.exemplars import ExemplarStrategy, HerdingStrategy
 from cltrain.methods.shared.means import mean_directions
 from cltrain.models.network import Outputs
+from cltrain.options.defaults import OFF_IN_OLDER_RUNS
 from cltrain.options.fields import Size, Weight
 from cltrain.strategy.base import StrategyContext
 from cltrain.strategy.terms import Batch, LossTerm, all_samples
@@ -32,6 +33,8 @@ class NCT(HerdingStrategy):
         distill: Weight = 50.0
         projector: Size = 0
         """The width of a projector whose outputs are aligned, or 0. The original has 512."""
+        fast_projector: bool = field(default=True, metadata=OFF_IN_OLDER_RUNS)
+        """The projector learns at --lr, as a head does, and not at --backbone-lr."""
         distill_old_only: bool = False
         """Average the distillation over the samples of old classes alone, as the original does."""
         distill_grows: bool = False
@@ -43,6 +46,8 @@ class NCT(HerdingStrategy):
 
     name = "nct"
     accepts = ()
+    # A slow backbone's features never reach random vertices, but a projector's outputs do.
+    pretrained_defaults = {"projector": 512, "align": 60.0}
     has_softmax = False
     ops = "etf_loss", "etf_classify"
 
@@ -57,6 +62,10 @@ class NCT(HerdingStrategy):
         self.needs_teacher |= options.distill > 0
         self.head = make_head(self, options, fixed=True)
         self.start, self.targets = self.terminus, self.terminus.clone()
+
+    def parameters(self) -> list[Tensor]:
+        is_own, slow = self.options.projector and self.options.fast_projector, set(self.slow)
+        return [param for param in self.model.parameters() if param not in slow] if is_own else []
 
     @property
     def terminus(self) -> Tensor:

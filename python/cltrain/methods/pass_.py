@@ -45,6 +45,7 @@ class PASS(DrawsOnDevice):
     has_softmax = False  # Its softmax must span the tasks.
     has_class_state = needs_teacher = True
     defaults = {"optimizer": "adam", "lr": 1e-3, "batch_size": 64}
+    pretrained_defaults = {"temperature": 1.0, "batch_size": 16}
 
     def __init__(self, context: StrategyContext, options: Options) -> None:
         super().__init__(context, options)

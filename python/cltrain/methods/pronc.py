@@ -28,6 +28,8 @@ class ProNCPlugin(Plugin):
         """etf, or linear to predict as the method would without the ETF."""
 
     name = "pronc"
+    # A slow backbone's features never reach the random vertices of new classes.
+    pretrained_defaults = {"classifier": "linear"}
     has_class_state = True
     ops = "etf_loss", "etf_classify"
 
@@ -80,6 +82,7 @@ class ProNC(ExemplarStrategy):
     accepts = ()
     grows_head = True
     ops = ProNCPlugin.ops
+    pretrained_defaults = ProNCPlugin.pretrained_defaults
 
     def __init__(self, context: StrategyContext, options: Options) -> None:
         super().__init__(context, options)

@@ -88,7 +88,7 @@ def _groups(strategy: Strategy, backbone_lr: float | None) -> list[dict[str, Any
             raise InputError(
                 "--backbone-lr needs a model that ends in an nn.Linear: give only --lr"
             )
-        backbone = set(strategy.network.backbone_parameters())
+        backbone = set(strategy.network.backbone_parameters()) - set(strategy.parameters())
         wanted.append((backbone, {"lr": backbone_lr, _OWN_RATE: backbone_lr}))
     wanted += [(set(part), {_FACTOR: n}) for n, (part, _) in enumerate(strategy.rate_factors())]
     rest, groups = lifecycle.parameters(strategy), []
