@@ -15,12 +15,14 @@ import torch
 from torch import Tensor
 
 import cltrain
+from bench.rows import Table
 from cltrain import models
 from cltrain.options.defaults import PHOTO_MODEL
 from cltrain.options.run import Config
 
 KNOWN, OF_KNOWN, OF_FOREIGN, GIVEN = 30, 80, 6, 30
 METHODS = "ncm", "slda", "fecam", "ranpac", "derpp"
+FIGURES = {"accuracy": 1, "calibration_error": 3, "foreign_unknown": 1, "right_unknown": 1}
 
 
 @torch.no_grad()
@@ -81,18 +83,26 @@ def main() -> None:
     parser.add_argument("features", type=Path)
     parser.add_argument("--first-seed", type=int, default=300)
     parser.add_argument("--seeds", type=int, default=30)
+    parser.add_argument("--methods", nargs="+", default=METHODS)
+    parser.add_argument("--classes", nargs="+", type=int, default=(2, 10, 30))
     given = parser.parse_args()
     if not given.features.exists():
         compute_features(given.file, given.features)
     warnings.simplefilter("ignore")
     stored, seeds = np.load(given.features), range(given.first_seed, given.first_seed + given.seeds)
-    print("| Method | Classes | Accuracy | Calibration error | Foreign unknown | Right unknown |")
-    for method in METHODS:
-        for classes in (2, 10, 30):
-            found = np.array([trial(stored["f"], stored["y"], method, classes, s) for s in seeds])
-            cells = zip(found.mean(0), found.std(0, ddof=1), (1, 3, 1, 1), strict=True)
-            shown = " | ".join(f"{mean:.{n}f} ± {spread:.{n}f}" for mean, spread, n in cells)
-            print(f"| `{method}` | {classes} | {shown} |", flush=True)
+    x, y = stored["f"], stored["y"]
+    table = Table("confidence")
+    for method in given.methods:
+        for classes in given.classes:
+            found = np.array([trial(x, y, method, classes, seed) for seed in seeds])
+            row: dict[str, object] = {"method": method, "classes": classes}
+            row |= {"first_seed": seeds.start, "seeds": len(seeds)}
+            for (name, digits), column in zip(FIGURES.items(), found.T, strict=True):
+                row[name] = f"{column.mean():.{digits}f}"
+                row[f"{name}_spread"] = f"{column.std(ddof=1):.{digits}f}"
+            # So many seeds reject 80% of the foreign images and at most 10% of the right answers.
+            row["seeds_meeting_both"] = int(((found[:, 2] >= 80) & (found[:, 3] <= 10)).sum())
+            table.add(**row)
 
 
 if __name__ == "__main__":

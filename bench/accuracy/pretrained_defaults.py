@@ -5,20 +5,21 @@ import argparse
 import numpy as np
 
 import cltrain
-from bench.accuracy.study import Options, print_head, print_row
+from bench.accuracy.study import Options
+from bench.rows import Table
 from cltrain.data.read import sources
 from cltrain.options.run import Config
 
 MODELS = {"facebook/dinov2-small": 56, "resnet18.a1_in1k": 64}
 CANDIDATES: dict[str, Options] = {
-    "`ncm`": {"method": "ncm"},
-    "`ranpac`": {"method": "ranpac"},
-    "`er --freeze`": {"method": "er", "freeze": True},
+    "ncm": {"method": "ncm"},
+    "ranpac": {"method": "ranpac"},
+    "er --freeze": {"method": "er", "freeze": True},
     **{
-        f"`er --backbone-lr {rate}`": {"method": "er", "backbone_lr": float(rate)}
+        f"er --backbone-lr {rate}": {"method": "er", "backbone_lr": float(rate)}
         for rate in ("1e-5", "1e-4", "1e-3")
     },
-    "`er --lr 0.03`": {"method": "er", "lr": 0.03},
+    "er --lr 0.03": {"method": "er", "lr": 0.03},
 }
 
 
@@ -40,12 +41,21 @@ def accuracy(options: Options) -> float:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("datasets", nargs="+")
-    names = parser.parse_args().datasets
-    data = list(map(six_classes, names))
-    print_head("Model", "Options", *names, "Mean")
+    parser.add_argument("file", help="an npz file of CIFAR-100")
+    sets = {
+        "cifar100": parser.parse_args().file,
+        "fashion_mnist": "fashion-sample",
+        "mnist": "mnist",
+    }
+    data, table = (
+        {key: six_classes(name) for key, name in sets.items()},
+        Table("pretrained_defaults"),
+    )
     for model, size in MODELS.items():
         for title, options in CANDIDATES.items():
             common = options | {"model": model, "image_size": size, "crop_share": 1.0, "flip": True}
-            row = [accuracy(common | {"dataset": arrays}) for arrays in data]
-            print_row(f"`{model}`", title, *(f"{value:.1f}" for value in (*row, np.mean(row))))
+            row = {key: accuracy(common | {"dataset": arrays}) for key, arrays in data.items()}
+            row["mean"] = float(np.mean([*row.values()]))
+            table.add(
+                model=model, options=title, seeds=1, **{k: f"{x:.1f}" for k, x in row.items()}
+            )

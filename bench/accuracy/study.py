@@ -72,6 +72,14 @@ def mean_and_spread(runs: Sequence[Results], key: str, digits: int = 2) -> str:
     return f"{statistics.fmean(values):.{digits}f}{spread}"
 
 
+def figures(runs: Sequence[Results], *keys: str, digits: int = 2) -> dict[str, object]:
+    """The columns of a row: the number of seeds, and each key's mean and spread."""
+    row: dict[str, object] = {"seeds": len(runs)}
+    for key in keys or ("class_il", "task_il"):
+        row[key], _, row[f"{key}_spread"] = mean_and_spread(runs, key, digits).partition(" ± ")
+    return row
+
+
 def paired_difference(runs: Sequence[Results], base: Sequence[Results], key: str) -> str:
     """With Student's 95% interval."""
     if failure := diverged([*runs, *base]):
