@@ -3,7 +3,12 @@
 from clkernels.nn.acceleration import accelerate, is_accelerated
 from clkernels.nn.batch_norm import batch_norm_act, batch_segments
 from clkernels.nn.casting import FrozenCasts
-from clkernels.nn.confidence import Familiarity, calibrating_scale, varying_directions
+from clkernels.nn.confidence import (
+    Familiarity,
+    calibrating_scale,
+    left_out_nearness,
+    varying_directions,
+)
 from clkernels.nn.etf import ProgressiveETF
 from clkernels.nn.folding import conv_norm_act
 from clkernels.nn.growth import grow_linear
@@ -29,5 +34,6 @@ __all__ = [
     "conv_norm_act",
     "grow_linear",
     "is_accelerated",
+    "left_out_nearness",
     "varying_directions",
 ]

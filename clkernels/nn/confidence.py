@@ -85,19 +85,19 @@ class Familiarity(nn.Module):
         """Takes the features of at least two known samples that the centres do not come from."""
         if features.dim() != 2 or len(features) < 2:
             raise ValueError(f"features has shape {tuple(features.shape)}, but must be [N > 1, d]")
-        self.usual = usual_of(self.nearness(features))
+        self.usual = self.usual_of(self.nearness(features))
         return self
+
+    @staticmethod
+    def usual_of(nearness: Tensor) -> Tensor:
+        """`usual`, from the nearness of at least two known samples."""
+        spread, mean = torch.std_mean(nearness)
+        # The mean and the spread of a few samples are uncertain. This follows Student's t.
+        return torch.stack([mean, (spread * (1 + 1.5 / len(nearness))).clamp(min=1e-6)])
 
     def forward(self, features: Tensor) -> Tensor:
         deviations = (self.nearness(features) - self.usual[0]) / self.usual[1]
         return (5.5 * (1 + torch.erf(deviations / math.sqrt(2)))).clamp(max=1)
-
-
-def usual_of(nearness: Tensor) -> Tensor:
-    """The `usual` of a `Familiarity`, from the nearness of at least two known samples."""
-    spread, mean = torch.std_mean(nearness)
-    # The mean and the spread of a few samples are uncertain. This follows Student's t.
-    return torch.stack([mean, (spread * (1 + 1.5 / len(nearness))).clamp(min=1e-6)])
 
 
 @torch.no_grad()

@@ -4,8 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clkernels.nn import Familiarity, calibrating_scale, varying_directions
-from clkernels.nn.confidence import left_out_nearness
+from clkernels.nn import Familiarity, calibrating_scale, left_out_nearness, varying_directions
 
 
 @given(st.sampled_from([1e-4, 0.3, 1, 5000]), st.sampled_from([2, 10, 30]))

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import clkernels as ck
-from clkernels.nn.confidence import left_out_nearness, usual_of
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.methods.shared.frozen import FrozenFeatures
@@ -118,9 +117,11 @@ def _add_interim_familiarity(
     assert scored.sums is not None
     sums = _with_earlier_centres(scored.sums.cpu(), earlier, on_inputs=False)
     if sums.any(1).all():
-        nearness = left_out_nearness(features, labels, sums, whitens=False)
+        nearness = ck.nn.left_out_nearness(features, labels, sums, whitens=False)
         if len(nearness) > 1:
-            found["familiarity"] = dict(ck.nn.Familiarity(sums, usual_of(nearness)).state_dict())
+            found["familiarity"] = dict(
+                ck.nn.Familiarity(sums, ck.nn.Familiarity.usual_of(nearness)).state_dict()
+            )
 
 
 class _FamiliarityFit:
@@ -166,8 +167,10 @@ class _FamiliarityFit:
         familiarity = ck.nn.Familiarity(sums, directions=directions)
         nearness = familiarity.nearness(features[right])
         if before is None and len(nearness) < _FEW and (on_inputs or self._never_trained()):
-            nearness = _pooled(nearness, left_out_nearness(some[0], some[1], sums, whitens=True))
-        usual = usual_of(nearness)
+            nearness = _pooled(
+                nearness, ck.nn.left_out_nearness(some[0], some[1], sums, whitens=True)
+            )
+        usual = ck.nn.Familiarity.usual_of(nearness)
         if before is not None:
             unscored = 1 - len(labels.unique()) / self.strategy.past_classes
             usual = _mixed(usual, before["usual"], unscored)
