@@ -2,10 +2,9 @@
 
 import itertools
 import logging
-import math
 import os
 import random
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +13,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from clkernels import distributed
-from clkernels.analysis.preserve_state import own_randomness, unnoticed
+from clkernels.analysis.preserve_state import own_randomness
 from clkernels.analysis.score_matrix import score_metrics
 from clkernels.analysis.tracker import ForgettingTracker
-from clkernels.curvature.batches import Batches, Forward, outputs_of, read_batches
-from clkernels.curvature.per_sample.likelihoods import likelihood_of, refuse_wrong_default
-from clkernels.curvature.running.names import current_names
+from clkernels.curvature.batches import Batches, Forward
 from clkernels.curvature.samples import Estimate
-from clkernels.integrations import upgrade
+from clkernels.integrations import checks, upgrade
 from clkernels.integrations.adapters import Adapters, trained_loras
 from clkernels.integrations.batch_memory import BatchMemory
 from clkernels.integrations.collating import copied_to, pieces_of
 from clkernels.integrations.fingerprint import fingerprint, has_length
+from clkernels.integrations.fishers import Fishers
 from clkernels.integrations.history import Checkpoint, EndOf, History, Start
 from clkernels.integrations.inflora import ProjectedLora
 from clkernels.integrations.olora import OrthogonalLora
@@ -35,7 +33,6 @@ from clkernels.integrations.scores import Score, Scoreboard
 from clkernels.integrations.storable import decoded, encoded
 from clkernels.objective.penalty import WeightPenalty
 from clkernels.optim.refresh import Refresh
-from clkernels.optim.settings import smallest_rate
 
 Backward = Callable[[Sequence[Any], bool], None]
 """Adds the gradient of the loss over some micro-batches to `.grad`, as the training loop would.
@@ -95,20 +92,8 @@ class Continual:
         out: str | os.PathLike[str] | None = None,
         seed: int = 0,
     ) -> None:
-        for name, weight in (("ewc", ewc), ("olora", olora)):
-            if not 0 <= weight < math.inf:
-                raise ValueError(f"{name} must be finite and at least 0, not {weight}")
-        if isinstance(inflora, bool) or not 0 <= inflora <= 1:
-            raise ValueError(f"inflora must be a share from 0 to 1, such as 0.95, not {inflora}")
-        if olora and inflora:
-            raise ValueError("inflora fixes the matrices that olora would train: choose one")
-        for name, samples in (("replay", replay), ("track", track)):
-            if type(samples) is not int or samples < 0:
-                raise ValueError(f"{name} must be a number of samples, not {samples!r}")
-        if max_batches is not None and (type(max_batches) is not int or max_batches < 1):
-            raise ValueError(f"max_batches must be at least 1, or None, not {max_batches!r}")
-        if not isinstance(refresh, bool | Mapping):
-            raise TypeError(f"refresh must be True, False or a mapping of options, not {refresh!r}")
+        checks.check_methods(ewc, refresh, olora, inflora)
+        checks.check_sizes(replay, track, max_batches)
         self.model, self.ewc, self.max_batches, self.seed = model, ewc, max_batches, seed
         self.olora, self.out = olora, None if out is None else Path(out).expanduser()
         self.scores = scores or out is not None
@@ -119,14 +104,11 @@ class Continual:
         """True during the passes that refresh and replay add, which metrics should leave out."""
         reading: dict[str, Any] = {"likelihood": likelihood, "forward": forward}
         self.tracker = ForgettingTracker(model, every=track_every, **reading) if track else None
-        self.penalty: WeightPenalty | None = None
-        self.refresh: Refresh | None = None
         shared: dict[str, Any] = reading | {"curvature": curvature, "rank": rank}
         fisher: dict[str, Any] = {"fisher_kind": fisher_kind, "fisher_decay": fisher_decay}
-        self._ewc_options: dict[str, Any] = shared | fisher
-        self._refresh_options: dict[str, Any] | None = None
-        if refresh is not False:
-            self._refresh_options = shared | ({} if refresh is True else dict(refresh))
+        own = refresh if isinstance(refresh, Mapping) else {}
+        refreshing = None if refresh is False else shared | dict(own)
+        self._fishers = Fishers(shared | fisher if ewc else None, refreshing, seed)
         self._olora = OrthogonalLora() if olora else None
         self._inflora = ProjectedLora(inflora, forward) if inflora else None
         self._replay, self._track = Replay(replay), track
@@ -137,20 +119,22 @@ class Continual:
         self._passing: Passing | None = None
         self._epoch: int | None = None
         """The number of batches in one, or None for a stream."""
-        self._generator, self._checked, self._pad_token = torch.Generator(), False, 0
-        self._build(None)
+        self._checked, self._pad_token = False, 0
+        self._fishers.build(model, None)
 
-    def _build(self, group: distributed.Group) -> None:
-        self._group = group
-        if self.ewc:
-            self.penalty = WeightPenalty(self.model, group=group, **self._ewc_options)
-        if self._refresh_options is not None:
-            # The loop's own optimizer takes the descent. This one has its parameters and rate.
-            idle = torch.optim.SGD(self.model.parameters(), lr=0)
-            generator = self._generator.manual_seed(self.seed)
-            self.refresh = Refresh(
-                idle, self.model, generator=generator, group=group, **self._refresh_options
-            )
+    @property
+    def penalty(self) -> WeightPenalty | None:
+        """EWC's, if the run uses it."""
+        return self._fishers.penalty
+
+    @property
+    def refresh(self) -> Refresh | None:
+        """What refreshes the gradients, if the run uses it."""
+        return self._fishers.refresh
+
+    @property
+    def _group(self) -> distributed.Group:
+        return self._fishers.group
 
     @property
     def tasks(self) -> int:
@@ -240,35 +224,24 @@ class Continual:
                 with own_randomness(random.Random(f"{self.seed} {self.tasks}").getrandbits(62)):
                     self._adapters.add(self.model, [f"task_{self.tasks}"])
         fresh = {p for lora in self._adapters.restarted(self.model) for p in (lora.down, lora.up)}
-        methods: list[Any] = [part for part in (self.penalty, self.refresh) if part is not None]
-        params, forgotten = dict(self.model.named_parameters()), []
-        for method in methods:
-            names = current_names(self.model, measured := method.coverage())
-            forgotten += [n for n in measured if n not in names or params[names[n]] in fresh]
-        self._refuse_idle_ewc({*params.values()} - fresh)
-        for method in methods:
-            method.forget(forgotten)
+        if self.tasks:
+            checks.refuse_idle_ewc(self.model, self.penalty, {*self.model.parameters()} - fresh)
+        self._fishers.forget(self.model, fresh)
         self._follow_model()
 
     def _follow_model(self) -> None:
         if self.tracker is not None:
             self.tracker.model = self.model
-        if any(part and part.model is not self.model for part in (self.penalty, self.refresh)):
-            self._rebuild(self._group)
-
-    def _rebuild(self, group: distributed.Group) -> None:
-        state = self._curvature_state()
-        self._build(group)
-        self._load_curvature(state)
+        self._fishers.follow(self.model, self._group)
 
     def _config(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         methods: dict[str, Any] = {"ewc": self.ewc, "replay": self._replay.samples}
         methods |= {"olora": self.olora, "inflora": self._inflora.energy if self._inflora else 0}
         options = {name: value for name, value in methods.items() if value}
         name = "+".join([*options, *(["refresh"] if self.refresh else [])]) or "finetune"
-        if self.penalty is not None:
-            options |= self._ewc_options
-        options |= {f"refresh_{key}": own for key, own in (self._refresh_options or {}).items()}
+        options |= self._fishers.ewc_options or {}
+        refreshing = self._fishers.refresh_options or {}
+        options |= {f"refresh_{key}": own for key, own in refreshing.items()}
         options["max_batches"] = self.max_batches
         plain = {k: v for k, v in options.items() if isinstance(v, str | int | float)}
         seed = self.seed or settings.get("seed", 0)
@@ -286,13 +259,13 @@ class Continual:
         self._epoch = len(train) if has_length(train) else None  # type: ignore[arg-type]
         if self._epoch is None and self._inflora is not None:
             raise ValueError("inflora reads a task before it trains, so its batches need a length")
-        if self._epoch is None and self._measures and self.max_batches is None:
+        if self._epoch is None and self._fishers.are_measured and self.max_batches is None:
             raise ValueError(
                 "the training batches have no length, and may never end: give Continual "
                 "max_batches, the number to keep for the Fisher"
             )
         if group is not self._group:  # it seldom exists yet when this object is made
-            self._rebuild(group)
+            self._fishers.follow(self.model, group)
         if self.tracker is not None:  # the model may have moved to its device
             self.tracker.load_state_dict(self.tracker.state_dict(), self._tracked)
         if self._olora is not None:
@@ -304,10 +277,6 @@ class Continual:
         pads = (getattr(config, "pad_token_id", None) for config in configs)
         self._pad_token = next((pad for pad in pads if isinstance(pad, int) and pad >= 0), 0)
         self._checked = False
-
-    @property
-    def _measures(self) -> bool:
-        return self.penalty is not None or self.refresh is not None
 
     def complete_gradients(
         self,
@@ -359,15 +328,16 @@ class Continual:
         try:
             add_memory()
             if self.refresh is not None:
-                self.refresh.param_groups[0]["params"] = _trained_by(optimizer, self.model)
-                self.refresh.param_groups[0]["lr"] = smallest_rate(optimizer)
-                self.refresh.refresh_gradients(whole_step, scaler=scaler)
+                params = _trained_by(optimizer, self.model)
+                self._fishers.refresh_gradients(optimizer, params, whole_step, scaler)
         finally:
             self.repeating = False
 
     def _new_passing(self, first: Any) -> Passing:
         sizes = {"replay": self._replay.next_share(), "track": self._track}
-        if self._epoch is None and self._measures:  # A stream may not be there for a second pass.
+        if (
+            self._epoch is None and self._fishers.are_measured
+        ):  # A stream may not be there for a second pass.
             ranks = distributed.gathered(sum(pieces_of(first).sizes), self._group)
             sizes["fisher"] = (self.max_batches or 0) * sum(ranks)
         return Passing({purpose: size for purpose, size in sizes.items() if size})
@@ -379,7 +349,6 @@ class Continual:
 
     def end_task(self, train: Pass, test: Pass, score: Score | None = None) -> None:
         """Measures the Fisher at the weights as they are, keeps the samples, and scores."""
-        self._generator.manual_seed(self._random("labels").getrandbits(62))
         # A loader draws random numbers, which must not change how training goes on.
         with own_randomness(self._random("order").getrandbits(62)):
             passing = self._passing or self._read_again(train)
@@ -390,10 +359,8 @@ class Continual:
                 if purpose != "replay"
             }
             own = self._own_part(kept["fisher"]) if "fisher" in kept else None
-            if self.penalty is not None:
-                self.penalty.update(own or self._read(train), generator=self._generator)
-            if self.refresh is not None:
-                self.refresh.update_curvature(own or self._read(train))
+            seed = self._random("labels").getrandbits(62)
+            self._fishers.update(lambda: own or self._read(train), seed)
             if self._inflora is not None:
                 self._inflora.end_task(self.model, self._read(train), self._group)
             if self.tracker is not None:
@@ -453,38 +420,11 @@ class Continual:
         """What would do nothing, or fail when the task ends, should fail now."""
         self._checked = True
         stepped = set(_trained_by(optimizer, self.model))
-        self._refuse_idle_ewc(stepped)
-        adapters = [lora.up for lora in trained_loras(self.model)]
-        if self.tasks and adapters and stepped.isdisjoint(adapters):
-            raise ValueError(
-                "the optimizer lacks this task's adapter: let the loop make a new optimizer for "
-                "each task"
-            )
-        if self._olora is not None and self.tasks and stepped.isdisjoint(self._olora.new):
-            raise ValueError(
-                "O-LoRA's penalty covers no trained parameter: this task must train the A of an "
-                "adapter in a layer that had one before"
-            )
-        if not self._measures and self.tracker is None:
-            return
-        device, forward = next(self.model.parameters()).device, self.estimate.forward
-        for batch in read_batches([given], device, forward):
-            with unnoticed(self.model), torch.no_grad():
-                outputs = outputs_of(self.model, batch, forward)
-            refuse_wrong_default(self.estimate.likelihood, batch, outputs)
-            likelihood_of(self.estimate.likelihood, outputs.logits, outputs.labels)
-
-    def _refuse_idle_ewc(self, among: Collection[Tensor]) -> None:
-        if self.penalty is None or not self.tasks:
-            return
-        params = dict(self.model.named_parameters())
-        measured = current_names(self.model, self.penalty.coverage()).values()
-        if not any(params[name].requires_grad and params[name] in among for name in measured):
-            raise ValueError(
-                "EWC's penalty covers no trained parameter, since none of them has a Fisher from "
-                "an earlier task. Keep training one adapter, or protect a new one with olora=, "
-                "inflora= or replay= in place of ewc="
-            )
+        if self.tasks:
+            checks.refuse_idle_ewc(self.model, self.penalty, stepped)
+            checks.refuse_idle_adapters(self.model, self._olora, stepped)
+        if self._fishers.are_measured or self.tracker is not None:
+            checks.check_reading(self.model, given, self.estimate)
 
     def state_dict(self) -> dict[str, Any]:
         """Between tasks the same on every rank. It holds neither the options nor the weights."""
@@ -496,7 +436,7 @@ class Continual:
             "adapters": self._adapters.state_dict(),
             "trained": list(self._trained),
             "scores": self._scoreboard.state_dict(),
-            **self._curvature_state(),
+            **self._fishers.state_dict(),
         }
         if self._replay.samples:
             state["memory"] = encoded([memory.held for memory in self._replay.tasks])
@@ -519,7 +459,7 @@ class Continual:
         added, self._adapters = self._adapters.added, Adapters(state["adapters"])
         with own_randomness():
             self._adapters.add(self.model, [*state["adapters"]["added"], *added])
-        self._load_curvature(state)
+        self._fishers.load_state_dict(state)
         if self.tracker is not None:
             tracked, self._tracked = decoded(state["track"])
             self.tracker.load_state_dict(tracked, self._tracked)
@@ -535,23 +475,9 @@ class Continual:
         self._trained, self.task_steps = list(state["trained"]), state["counts"][1]
         self._history.load(**state["data"])
 
-    def _curvature_state(self) -> dict[str, Any]:
-        state = {}
-        if self.penalty is not None:
-            state["ewc"] = self.penalty.state_dict()
-        if self.refresh is not None:
-            state["refresh"] = self.refresh.state_dict()["refresh"]
-        return state
-
-    def _load_curvature(self, state: Mapping[str, Any]) -> None:
-        if self.penalty is not None:
-            self.penalty.load_state_dict(state["ewc"])
-        if self.refresh is not None:
-            self.refresh.load_state_dict(self.refresh.state_dict() | {"refresh": state["refresh"]})
-
     def __setstate__(self, fields: dict[str, Any]) -> None:
         if "_history" in fields:
-            vars(self).update(fields)
+            vars(self).update(upgrade.with_fishers(fields))
             return
         arguments, state = upgrade.unpickled(fields)
         vars(self).update(vars(Continual(**arguments)))

@@ -6,6 +6,7 @@ from typing import Any
 
 from clkernels.integrations.adapters import Adapters
 from clkernels.integrations.batch_memory import BatchMemory
+from clkernels.integrations.fishers import Fishers
 from clkernels.integrations.storable import encoded
 
 STATE_FORMAT = 2
@@ -40,6 +41,20 @@ def upgraded(state: Mapping[str, Any]) -> Mapping[str, Any]:
         new["memory"] = encoded([memory.held[task::tasks] for task in range(tasks)])
     if "track" in state:
         new["track"] = encoded(state["track"])
+    return new
+
+
+def with_fishers(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes of a pickled `Continual`, which once held those of `Fishers` itself."""
+    new = dict(fields)
+    if "_fishers" not in new:
+        ewc_options = new.pop("_ewc_options")
+        new["_fishers"] = Fishers(
+            ewc_options if new["ewc"] else None,
+            new.pop("_refresh_options"),
+            new["seed"],
+            *map(new.pop, ("_generator", "_group", "penalty", "refresh")),
+        )
     return new
 
 

@@ -1,4 +1,7 @@
-"""format_1 holds what `stored_runs` wrote with the first released version."""
+"""format_1 holds what `stored_runs` wrote with the first released version.
+
+continual_2.pickle is from the last version whose `Continual` held the Fishers' attributes itself.
+"""
 
 import pickle
 import shutil
@@ -32,7 +35,9 @@ def test_a_checkpoint_of_trainer_resumes(tmp_path):
     assert_ends_as_it_did(continual, "transformers")
 
 
-@pytest.mark.parametrize("file", ["lightning.ckpt", "between_tasks.pt", "continual.pickle"])
+@pytest.mark.parametrize(
+    "file", ["lightning.ckpt", "between_tasks.pt", "continual.pickle", "continual_2.pickle"]
+)
 def test_what_a_run_under_lightning_stored_goes_on(file):
     (continual, tasks), path = stored_runs.classifier(), FOLDER / file
     if path.suffix == ".pickle":
