@@ -1,9 +1,11 @@
 """Each method with no option. `tune` scores on validation data only.
 
-`test` is for the built-in sample. The other two parts take CIFAR-100 and DINOv2-small: `pretrained`
-runs the methods for pretrained models at 56 pixels, and `others` the rest at 28, which is quicker.
+`test` is for the built-in sample. `pretrained` takes CIFAR-100, and runs DINOv2-small on tasks of
+four classes; `--classes` and `--image-size` make it smaller. `--methods` runs only those.
 """
 
+import argparse
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -21,10 +23,7 @@ METHODS = {
     name: registry.find(name, registry.METHOD)[1] for name in registry.built_in(registry.METHOD)
 }
 ON_ANY_MODEL = [name for name, kind in METHODS.items() if not (kind.own_head or kind.takes_terms)]
-FOR_PRETRAINED = ["ncm", "slda", "fecam", "ranpac", "slca"]
-FOR_PRETRAINED += [name for name, kind in METHODS.items() if kind.own_head]
-OTHERS = [name for name in ON_ANY_MODEL if name not in FOR_PRETRAINED]
-PRETRAINED = {"pretrained": (56, FOR_PRETRAINED), "others": (28, ["ncm", *OTHERS])}
+ON_PRETRAINED = [name for name, kind in METHODS.items() if not kind.takes_terms]
 FEW_IMAGES: Options = {
     "model": VIT,
     "precision": "bf16",
@@ -45,11 +44,11 @@ CANDIDATES: list[Options] = [
 ]
 
 
-def on_twenty_classes(options: Options) -> Results:
-    """The results of a run on the data set's first twenty classes."""
+def on_first_classes(options: Options) -> Results:
+    """The results of a run on the data set's first classes: four for each task."""
     dataset, arrays = sources.load(Config(dataset=options["dataset"])), list[np.ndarray]()
     for part in (dataset.train, dataset.test):
-        chosen = part[part.labels < 20]
+        chosen = part[part.labels < 4 * options.get("tasks", 5)]
         arrays += [chosen.inputs.permute(0, 2, 3, 1).numpy(), chosen.labels.numpy()]
     with_arrays: Options = options | {"dataset": tuple(arrays)}
     try:
@@ -64,19 +63,28 @@ def add_row(table: Table, data: str, options: Options, runs: list[Results]) -> N
     table.add(data=data, options=command_line(options), **figures(runs), task_il_least=least)
 
 
-if __name__ == "__main__":
-    study = Study(__doc__, ["tune", "test", *PRETRAINED])
+def main() -> None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--methods", nargs="+")
+    parser.add_argument("--classes", type=int, default=20)
+    parser.add_argument("--image-size", type=int, default=56)
+    given, sys.argv[1:] = parser.parse_known_args()
+    study = Study(__doc__, ["tune", "test", "pretrained"])
     table = Table(None if study.part == "tune" else "method_defaults")
     name = Path(study.arguments.dataset).name
     if study.part == "tune":
         for options in CANDIDATES:
             add_row(table, name, options, study.run(options | {"validation": 0.2}, range(100, 103)))
     elif study.part == "test":
-        for options in ({"method": method} for method in ON_ANY_MODEL):
+        for options in ({"method": method} for method in given.methods or ON_ANY_MODEL):
             add_row(table, name, options, study.run(options, range(3)))
     else:
-        size, methods = PRETRAINED[study.part]
-        for method in methods:
-            options = {"method": method, "image_size": size} | FEW_IMAGES
-            runs = study.measure(on_twenty_classes, options, [0])
-            add_row(table, f"20 classes of {name}", options, runs)
+        for method in given.methods or ON_PRETRAINED:
+            options = {"method": method, "image_size": given.image_size} | FEW_IMAGES
+            options |= {} if given.classes == 20 else {"tasks": given.classes // 4}
+            runs = study.measure(on_first_classes, options, [0])
+            add_row(table, f"{given.classes} classes of {name}", options, runs)
+
+
+if __name__ == "__main__":
+    main()
