@@ -44,6 +44,8 @@ class NCT(HerdingStrategy):
     name = "nct"
     capture_blocker = None
     accepts = ()
+    # A slow backbone's features never reach random vertices, but a projector's outputs do.
+    pretrained_defaults = {"projector": 512, "align": 60.0}
     has_softmax = False
     ops = "etf_loss", "etf_classify"
 

@@ -29,6 +29,8 @@ class ProNCPlugin(Plugin):
 
     name = "pronc"
     capture_blocker = None
+    # A slow backbone's features never reach the random vertices of new classes.
+    pretrained_defaults = {"classifier": "linear"}
     has_class_state = True
     ops = "etf_loss", "etf_classify"
 
@@ -82,6 +84,7 @@ class ProNC(ExemplarStrategy):
     accepts = ()
     grows_head = True
     ops = ProNCPlugin.ops
+    pretrained_defaults = ProNCPlugin.pretrained_defaults
 
     def __init__(self, context: StrategyContext, options: Options) -> None:
         super().__init__(context, options)

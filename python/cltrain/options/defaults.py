@@ -43,6 +43,17 @@ def is_pretrained(options: Mapping[str, Any]) -> bool:
     )
 
 
+def of_classes(given: Mapping[str, Any], classes: Mapping[str, Any]) -> dict[str, Any]:
+    """The `pretrained_defaults` of the method and the plug-ins, by the word before their flags."""
+    if not is_pretrained(given) or given.get("preset") or "backbone_lr" in given:
+        return {}
+    return {
+        f"{group}.{name}" if hasattr(kind.Options, name) else name: value
+        for group, kind in classes.items()
+        for name, value in kind.pretrained_defaults.items()
+    }
+
+
 def asks_for_training(given: Mapping[str, Any]) -> bool:
     """Whether an option makes sense only if the network takes steps."""
     return any(

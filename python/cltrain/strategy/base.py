@@ -43,6 +43,8 @@ class Component:
     """What the command line calls a built-in one."""
     training = False
     """Whether `forward` computes a training step, and not a prediction or the teacher's pass."""
+    pretrained_defaults: ClassVar[Mapping[str, Any]] = {}
+    """Its own options, or the run's, for a pretrained model whose backbone hardly moves."""
     stores = False
     """Whether each step's new samples go to the memory, which keeps a random share of them."""
     stores_logits = False

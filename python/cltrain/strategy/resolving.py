@@ -19,12 +19,12 @@ def resolve_for_data(
     given: Mapping[str, Any], terms: Sequence[Any] = (), data: Any = None
 ) -> Settings:
     """As `resolve`, with a model that suits the data. `data` may come from Python."""
-    from cltrain.data.read import glance  # loads torch
+    from cltrain.data.read import sources  # loads torch
 
     plain = resolve(given, terms)
     if with_preset(given).keys() & {"model", "weights"}:
         return plain
-    chosen = defaults.for_data(glance.kind_of(plain.config, data), given, plain.strategy)
+    chosen = defaults.for_data(sources.kind_of(plain.config, data), given, plain.strategy)
     return resolve(chosen | dict(given), terms) if chosen else plain
 
 
@@ -40,7 +40,10 @@ def resolve(given: Mapping[str, Any], terms: Sequence[Any] = ()) -> Settings:
     if "blurry" in str(values.get("scenario")).lower():
         values.setdefault("epochs", 1)  # A stream is seen once.
     strategy = registry.find(values["method"], METHOD)[1]
-    return settings_of(dict(strategy.defaults) | defaults.for_model(values, strategy), terms)
+    plugins = (registry.find(given, PLUGIN) for given in listed(values.get("add", ())))
+    classes = {"method": strategy} | {group_of(name): kind for name, kind in plugins}
+    chosen = dict(strategy.defaults) | defaults.of_classes(values, classes)
+    return settings_of(chosen | defaults.for_model(values, strategy), terms)
 
 
 def settings_of(values: Mapping[str, Any], terms: Sequence[Any] = ()) -> Settings:

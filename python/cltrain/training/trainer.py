@@ -325,12 +325,12 @@ class Trainer:
 
     def _score(self, task: Task) -> None:
         with self._scoring():
-            calibrates = self.out is not None and task is self.tasks[-1]
-            scored = calibration.Scored(self.strategy, self.tasks) if calibrates else None
-            self.record.score(self.scorer, [*self.learned, task], scored.add if scored else None)
+            tasks, scored = [*self.learned, task], None
+            if self.out is not None:
+                scored = calibration.Scored(self.strategy, tasks, is_last=task is self.tasks[-1])
+            self.record.score(self.scorer, tasks, scored.add if scored else None)
             if scored is not None:
-                size = self.scorer.batch_size
-                self.calibration = calibration.fit(scored, self.tasks, size, self.calibration)
+                self.calibration = calibration.fit(scored, self.scorer.batch_size, self.calibration)
         if self.loggers.active:
             self.loggers.log(self.logged_steps, self.results("unfinished")["summary"])
         means = {kind: statistics.fmean(rows[-1]) for kind, rows in self.record.accuracy.items()}

@@ -19,7 +19,7 @@ class Growing(cltrain.Strategy):
     def __init__(self, context: cltrain.StrategyContext, options: Any) -> None:
         super().__init__(context, options)
         self.branches: list[cltrain.Network] = []
-        self.heads = nn.ModuleList()
+        self.heads: list[nn.Linear] = []
 
     def build_for_task(self) -> None:
         self.branches.append(copy.deepcopy([self.network, *self.branches][-1]))
