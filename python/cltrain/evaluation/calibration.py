@@ -160,11 +160,11 @@ class _FamiliarityFit:
         """The state of the familiarity. The arguments are of the scored samples."""
         sums, *some = self._training_side(features.shape[1], on_inputs=on_inputs)
         before = None if self.inherited is None else self.inherited["familiarity"]
+        directions = None
         if before is None:
             directions = ck.nn.varying_directions(some[0], some[1], sums)
-        else:
-            fits = before["centres"].shape[1] == sums.shape[1]
-            directions = before.get("directions") if fits else None
+        elif before["centres"].shape[1] == sums.shape[1]:
+            directions = before.get("directions")
         familiarity = ck.nn.Familiarity(sums, directions=directions)
         nearness = familiarity.nearness(features[right])
         if before is None and len(nearness) < _FEW and (on_inputs or self._never_trained()):

@@ -7,11 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cltrain.data.samples import Samples
-from cltrain.data.tasks import Task
-from cltrain.methods.shared.exemplars import DistilsWithExemplars
-from cltrain.models.network import Outputs
-from cltrain.strategy.base import FEATURE_BATCH, StrategyContext
+from cltrain import FEATURE_BATCH, Outputs, Samples, StrategyContext, Task
+from cltrain.methods.shared import DistilsWithExemplars
 
 # A few held-out samples may be separable. This pull toward no correction keeps the fit finite.
 _RIDGE = 1e-3

@@ -10,14 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.data.tasks import Task
-from cltrain.methods.shared.contrastive import Contrastive
-from cltrain.methods.shared.exemplars import ExemplarStrategy
-from cltrain.methods.shared.fitting import balanced_rows, fit
-from cltrain.models.network import Outputs
-from cltrain.options.fields import Count, Positive, Weight
-from cltrain.strategy.base import StrategyContext
-from cltrain.strategy.terms import Batch, LossTerm, two_views
+from cltrain import Batch, LossTerm, Outputs, StrategyContext, Task, two_views
+from cltrain.methods.shared import Contrastive, ExemplarStrategy, balanced_rows, fit
+from cltrain.options import Count, Positive, Weight
 
 _HEAD_BATCH = 512
 

@@ -7,12 +7,9 @@ from typing import cast
 import torch
 
 import clkernels as ck
-from cltrain.data.tasks import Task
-from cltrain.errors import InputError
-from cltrain.methods.shared.heads import StartOptions
-from cltrain.methods.shared.prompts import PromptStrategy
-from cltrain.options.fields import Count, Even
-from cltrain.strategy.base import StrategyContext
+from cltrain import InputError, StrategyContext, Task
+from cltrain.methods.shared import PromptStrategy, StartOptions
+from cltrain.options import Count, Even
 
 
 class CODAPrompt(PromptStrategy):

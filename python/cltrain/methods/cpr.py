@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 
 from clkernels.objective import NegativeEntropy
-from cltrain.options.fields import Weight
-from cltrain.strategy import terms
-from cltrain.strategy.base import Plugin, Strategy, StrategyContext
-from cltrain.strategy.terms import LossTerm
+from cltrain import LossTerm, Plugin, Strategy, StrategyContext, from_uniform
+from cltrain.options import Weight
 
 
 class CPRPlugin(Plugin):
@@ -21,7 +19,7 @@ class CPRPlugin(Plugin):
     capture_blocker = None
 
     def terms(self) -> list[LossTerm]:
-        return [terms.from_uniform(NegativeEntropy(), self.options.beta, reverse=True)]
+        return [from_uniform(NegativeEntropy(), self.options.beta, reverse=True)]
 
 
 class CPR(Strategy):

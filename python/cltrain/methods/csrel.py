@@ -8,14 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cltrain.data.samples import Samples
-from cltrain.data.tasks import Task
-from cltrain.methods.shared.fitting import KeepsFirstWeights, constant, fit
-from cltrain.models.network import Network
-from cltrain.options.fields import Count, Positive, Weight
-from cltrain.strategy import terms
-from cltrain.strategy.base import FEATURE_BATCH, StrategyContext
-from cltrain.strategy.terms import LossTerm
+from cltrain import FEATURE_BATCH, LossTerm, Network, Samples, StrategyContext, Task, from_targets
+from cltrain.methods.shared import KeepsFirstWeights, constant, fit
+from cltrain.options import Count, Positive, Weight
 
 _REFERENCE_BATCH = 32
 
@@ -54,7 +49,7 @@ class CSReL(KeepsFirstWeights):
         """For each task, the reference losses of its stored samples, in the memory's order."""
 
     def terms(self) -> list[LossTerm]:
-        return [terms.from_targets(self.label_loss, self.memory.labels, self.options.alpha)]
+        return [from_targets(self.label_loss, self.memory.labels, self.options.alpha)]
 
     def end_task(self, task: Task) -> None:
         twin, options = self.network.frozen_copy(), self.options

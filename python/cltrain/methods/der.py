@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 
 from clkernels.objective import SquaredNorm
-from cltrain.options.fields import Weight
-from cltrain.strategy import terms
-from cltrain.strategy.base import Strategy
-from cltrain.strategy.terms import LossTerm
+from cltrain import LossTerm, Strategy, from_targets
+from cltrain.options import Weight
 
 
 class DER(Strategy):
@@ -25,7 +23,7 @@ class DER(Strategy):
     stores = stores_logits = True
 
     def terms(self) -> list[LossTerm]:
-        return [terms.from_targets(SquaredNorm(), self.memory.logits, self.options.alpha)]
+        return [from_targets(SquaredNorm(), self.memory.logits, self.options.alpha)]
 
 
 class DERPlusPlus(DER):
@@ -43,5 +41,5 @@ class DERPlusPlus(DER):
     capture_blocker = None
 
     def terms(self) -> list[LossTerm]:
-        labels = terms.from_targets(self.label_loss, self.memory.labels, self.options.beta)
+        labels = from_targets(self.label_loss, self.memory.labels, self.options.beta)
         return [*super().terms(), labels]

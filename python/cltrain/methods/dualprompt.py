@@ -1,18 +1,22 @@
 """DualPrompt (Wang et al., 2022)."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor, nn
 
-from cltrain.data.tasks import Task
-from cltrain.methods.shared.heads import StartOptions
-from cltrain.methods.shared.prompts import PromptStrategy, key_term
-from cltrain.models.prompted import DualPool
-from cltrain.options.fields import Count, Even, Size, Weight
-from cltrain.strategy.base import StrategyContext
-from cltrain.strategy.terms import LossTerm
+from cltrain import LossTerm, StrategyContext, Task
+from cltrain.methods.shared import (
+    PromptStrategy,
+    StartOptions,
+    key_cosines,
+    key_term,
+    uniform_parameter,
+)
+from cltrain.options import Count, Even, Size, Weight
 
 
 class DualPrompt(PromptStrategy):
@@ -72,3 +76,34 @@ class DualPrompt(PromptStrategy):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.pool.task = state["task"]
+
+
+class DualPool(nn.Module):
+    """A shared prompt in the first blocks, then the task's own in the next ones."""
+
+    def __init__(self, width: int, tasks: int, shared: tuple[int, int], per_task: tuple[int, int]):
+        """`shared` and `per_task` are each a number of blocks and a length."""
+        super().__init__()
+        self.task = 0
+        self.keys = uniform_parameter(tasks, width)
+        self.shared = uniform_parameter(*shared, width)
+        # Checkpoints hold the tasks' prompts under this name.
+        self.own = uniform_parameter(tasks, *per_task, width)
+
+    @torch.no_grad()
+    def extend_tasks(self, tasks: int) -> None:
+        """Adds a key and a prompt for each further task."""
+        for param in (self.keys, self.own):
+            new = uniform_parameter(tasks - len(param), *param.shape[1:]).to(param)
+            param.set_(torch.cat([param, new]))  # type: ignore[call-overload]
+
+    def forward(self, queries: Tensor) -> Mapping[int, Tensor]:
+        if self.training:
+            chosen = self.own[self.task].expand(queries.shape[0], -1, -1, -1)
+        else:
+            chosen = self.own[key_cosines(queries, self.keys[: self.task + 1].detach()).argmax(1)]
+        shared = self.shared.expand(queries.shape[0], -1, -1, -1)
+        return dict(enumerate([*shared.unbind(1), *chosen.unbind(1)]))
+
+    def key_loss(self, queries: Tensor) -> Tensor:
+        return (1 - key_cosines(queries, self.keys[self.task, None])).mean()

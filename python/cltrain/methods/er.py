@@ -1,8 +1,6 @@
 """Experience replay."""
 
-from cltrain.strategy import terms
-from cltrain.strategy.base import Strategy
-from cltrain.strategy.terms import LossTerm
+from cltrain import LossTerm, Strategy, from_targets
 
 
 class ExperienceReplay(Strategy):
@@ -16,4 +14,4 @@ class ExperienceReplay(Strategy):
     stores = True
 
     def main_term(self) -> LossTerm:
-        return terms.from_targets(self.label_loss, self.memory.joined)
+        return from_targets(self.label_loss, self.memory.joined)

@@ -6,14 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cltrain.data.tasks import Task
+from cltrain import Batch, LossTerm, Outputs, Step, Strategy, Task, from_targets
 from cltrain.methods.shared import heads
-from cltrain.models.network import Outputs
-from cltrain.options.fields import Weight
-from cltrain.strategy import terms
-from cltrain.strategy.base import Strategy
-from cltrain.strategy.step import Step
-from cltrain.strategy.terms import Batch, LossTerm
+from cltrain.options import Weight
 
 
 class ERACE(Strategy):
@@ -65,4 +60,4 @@ class ERACE(Strategy):
         return self.label_loss.loss(batch.labels, outputs.logits.masked_fill(absent, -torch.inf))
 
     def terms(self) -> list[LossTerm]:
-        return [terms.from_targets(self.label_loss, self.memory.labels)] if self.has_begun else []
+        return [from_targets(self.label_loss, self.memory.labels)] if self.has_begun else []

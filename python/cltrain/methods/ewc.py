@@ -7,13 +7,9 @@ from torch import Tensor
 
 import clkernels as ck
 from clkernels.objective import ImplicitPenalty, Rates
-from cltrain.data.tasks import Task
-from cltrain.methods.shared.penalties import Penalised
-from cltrain.options.fields import Weight
-from cltrain.options.run import FisherKind, FisherOptions
-from cltrain.strategy.base import StrategyContext
-from cltrain.strategy.fisher import fisher_batches
-from cltrain.strategy.step import Step
+from cltrain import Step, StrategyContext, Task, fisher_batches
+from cltrain.methods.shared import Penalised
+from cltrain.options import FisherKind, FisherOptions, Weight
 
 
 class OnlineEWC(Penalised):

@@ -8,10 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.data.tasks import Task
-from cltrain.methods.shared.frozen import FrozenFeatures
-from cltrain.models.network import Outputs
-from cltrain.strategy.base import StrategyContext
+from cltrain import Outputs, StrategyContext, Task
+from cltrain.methods.shared import FrozenFeatures
 
 
 class FeCAM(FrozenFeatures):

@@ -1,6 +1,6 @@
 """Fine-tuning."""
 
-from cltrain.strategy.base import Strategy
+from cltrain import Strategy
 
 
 class FineTuning(Strategy):

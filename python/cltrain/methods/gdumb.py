@@ -5,16 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cltrain.data.samples import Samples
-from cltrain.data.tasks import Task
-from cltrain.errors import InputError
-from cltrain.methods.shared.drawing import DrawsOnDevice
-from cltrain.methods.shared.fitting import KeepsFirstWeights
-from cltrain.models.network import Outputs
-from cltrain.options.run import Unit
-from cltrain.strategy.base import StrategyContext
-from cltrain.strategy.step import Step
-from cltrain.strategy.terms import Batch, LossTerm
+from cltrain import Batch, InputError, LossTerm, Outputs, Samples, Step, StrategyContext, Task
+from cltrain.methods.shared import DrawsOnDevice, KeepsFirstWeights
+from cltrain.options import Unit
 
 
 class GDumb(DrawsOnDevice, KeepsFirstWeights):

@@ -9,13 +9,8 @@ import torch
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.data.samples import Samples
-from cltrain.data.tasks import Task
-from cltrain.errors import InputError
-from cltrain.options.fields import Weight
-from cltrain.strategy.base import Strategy, StrategyContext
-from cltrain.strategy.step import Step, assembled
-from cltrain.strategy.terms import Pick
+from cltrain import InputError, Pick, Samples, Step, Strategy, StrategyContext, Task, assembled
+from cltrain.options import Weight
 
 _RIDGE = 1e-3
 

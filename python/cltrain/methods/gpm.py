@@ -7,12 +7,8 @@ import torch
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.data.tasks import Task
-from cltrain.errors import InputError
-from cltrain.options.fields import Count, Share
-from cltrain.strategy.base import Strategy, StrategyContext
-from cltrain.strategy.fisher import fisher_batches
-from cltrain.strategy.step import Step
+from cltrain import InputError, Step, Strategy, StrategyContext, Task, fisher_batches
+from cltrain.options import Count, Share
 
 
 class GPM(Strategy):

@@ -10,14 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import clkernels as ck
-from cltrain.data.tasks import Task
-from cltrain.methods.shared.fitting import balanced_rows, fit
-from cltrain.methods.shared.heads import StartOptions
-from cltrain.methods.shared.prompts import PromptStrategy
-from cltrain.models.network import Outputs
-from cltrain.options.fields import Count, Even, Fraction, Positive, Size, Weight
-from cltrain.strategy.base import StrategyContext
-from cltrain.strategy.terms import Batch, LossTerm
+from cltrain import Batch, LossTerm, Outputs, StrategyContext, Task
+from cltrain.methods.shared import PromptStrategy, StartOptions, balanced_rows, fit
+from cltrain.options import Count, Even, Fraction, Positive, Size, Weight
 
 _REFIT_BATCH, _ROUTER_BATCH, _LLOYD_STEPS = 120, 24, 10
 

@@ -6,13 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cltrain.data.tasks import Task
-from cltrain.errors import InputError
-from cltrain.methods.shared.exemplars import HerdingStrategy
-from cltrain.methods.shared.means import MeanClassifier, mean_directions
-from cltrain.models.network import Outputs
-from cltrain.strategy.base import StrategyContext
-from cltrain.strategy.terms import Batch, LossTerm, all_samples
+from cltrain import Batch, InputError, LossTerm, Outputs, StrategyContext, Task, all_samples
+from cltrain.methods.shared import HerdingStrategy, MeanClassifier, mean_directions
 
 
 class ICaRL(HerdingStrategy, MeanClassifier):

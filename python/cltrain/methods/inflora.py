@@ -7,16 +7,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 import clkernels as ck
-from cltrain.data.tasks import Task
-from cltrain.errors import InputError
-from cltrain.methods.shared import heads
-from cltrain.models.adapters import LowRankKeysAndValues, blocks_of
-from cltrain.options.defaults import VIT
-from cltrain.options.fields import Count, Share
-from cltrain.strategy.base import FEATURE_BATCH, Strategy, StrategyContext
+from cltrain import FEATURE_BATCH, InputError, Strategy, StrategyContext, Task
+from cltrain.methods.shared import VIT, blocks_of, heads
+from cltrain.options import Count, Share
 
 
 class InfLoRA(Strategy):
@@ -104,3 +100,25 @@ class InfLoRA(Strategy):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.bases = state["bases"]
+
+
+class LowRankKeysAndValues(nn.Module):
+    """An attention's projection, with B·A added to the weights of its keys and values."""
+
+    down: Tensor
+
+    def __init__(self, base: nn.Linear, rank: int) -> None:
+        super().__init__()
+        self.base = base
+        self.register_buffer("down", base.weight.new_zeros(rank, base.in_features))
+        self.up = nn.Parameter(base.weight.new_zeros(2 * base.out_features // 3, rank))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        added = F.linear(F.linear(tokens, self.down), self.up)
+        return self.base(tokens) + F.pad(added, (len(self.up) // 2, 0))
+
+    @torch.no_grad()
+    def merge(self) -> None:
+        """Moves B·A into the frozen weights, and sets B to zero."""
+        self.base.weight[len(self.up) // 2 :] += self.up @ self.down
+        self.up.zero_()

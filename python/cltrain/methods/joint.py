@@ -5,9 +5,8 @@ import operator
 
 import torch
 
-from cltrain.data.samples import Samples, Streamed
-from cltrain.data.tasks import Task
-from cltrain.methods.shared.fitting import KeepsFirstWeights
+from cltrain import Samples, Task
+from cltrain.methods.shared import KeepsFirstWeights, Streamed
 
 
 class Joint(KeepsFirstWeights):

@@ -6,11 +6,9 @@ from typing import Literal
 
 import torch
 
-from cltrain.data.tasks import Task
-from cltrain.methods.coda import CODAPrompt
-from cltrain.methods.ova import OVAPlugin
-from cltrain.options.fields import Count, Share
-from cltrain.strategy.base import StrategyContext
+from cltrain import StrategyContext, Task
+from cltrain.methods import CODAPrompt, OVAPlugin
+from cltrain.options import Count, Share
 
 
 class KOPPA(CODAPrompt):

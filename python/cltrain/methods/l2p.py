@@ -1,14 +1,19 @@
 """Learning to prompt (Wang et al., 2022)."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from cltrain.errors import InputError
-from cltrain.methods.shared.heads import StartOptions
-from cltrain.methods.shared.prompts import PromptStrategy, key_term
-from cltrain.models.prompted import BestKeysPool
-from cltrain.options.fields import Count, Even, Weight
-from cltrain.strategy.base import StrategyContext
-from cltrain.strategy.terms import LossTerm
+from torch import Tensor, nn
+
+from cltrain import InputError, LossTerm, StrategyContext
+from cltrain.methods.shared import (
+    PromptStrategy,
+    StartOptions,
+    key_cosines,
+    key_term,
+    uniform_parameter,
+)
+from cltrain.options import Count, Even, Weight
 
 
 class L2P(PromptStrategy):
@@ -42,3 +47,22 @@ class L2P(PromptStrategy):
 
     def terms(self) -> list[LossTerm]:
         return [key_term(self.model.pool, self.options.key_weight)]
+
+
+class BestKeysPool(nn.Module):
+    """Each sample takes the prompts of its best keys, in the first block."""
+
+    def __init__(self, width: int, components: int, length: int, chosen: int) -> None:
+        super().__init__()
+        self.chosen = chosen
+        self.keys = uniform_parameter(components, width)
+        self.prompts = uniform_parameter(components, length, width)
+
+    def forward(self, queries: Tensor) -> Mapping[int, Tensor]:
+        best = key_cosines(queries, self.keys.detach()).topk(self.chosen).indices
+        # All of their key halves, then all of their value halves.
+        halves = self.prompts.index_select(0, best.flatten()).unflatten(0, best.shape)
+        return {0: halves.unflatten(2, (2, -1)).transpose(1, 2).flatten(1, 3)}
+
+    def key_loss(self, queries: Tensor) -> Tensor:
+        return (1 - key_cosines(queries, self.keys).topk(self.chosen).values).mean()

@@ -6,11 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from clkernels.objective import NegativeEntropy
-from cltrain.models.network import Outputs
-from cltrain.options.fields import Positive, Weight
-from cltrain.strategy import terms
-from cltrain.strategy.base import Strategy
-from cltrain.strategy.terms import Batch, LossTerm
+from cltrain import Batch, LossTerm, Outputs, Strategy, from_teacher
+from cltrain.options import Positive, Weight
 
 
 class LwF(Strategy):
@@ -41,4 +38,4 @@ class LwF(Strategy):
         if not self.tasks_done:
             return []
         potential = NegativeEntropy(self.options.temperature)
-        return [terms.from_teacher(potential, self.past_classes, self.options.alpha)]
+        return [from_teacher(potential, self.past_classes, self.options.alpha)]

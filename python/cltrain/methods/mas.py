@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from cltrain.data.tasks import Task
-from cltrain.methods.shared.penalties import Anchored
-from cltrain.options.fields import Count, Weight
-from cltrain.strategy.terms import Batch
+from cltrain import Batch, Task
+from cltrain.methods.shared import Anchored
+from cltrain.options import Count, Weight
 
 
 class MAS(Anchored):

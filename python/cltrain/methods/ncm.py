@@ -8,12 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.data.tasks import Task
-from cltrain.errors import Notice
-from cltrain.methods.shared.frozen import FrozenFeatures
-from cltrain.methods.shared.means import MeanClassifier, class_sums
-from cltrain.models.network import Outputs
-from cltrain.strategy.base import StrategyContext
+from cltrain import Notice, Outputs, StrategyContext, Task
+from cltrain.methods.shared import FrozenFeatures, MeanClassifier, class_sums
 
 
 class NearestClassMean(FrozenFeatures, MeanClassifier):

@@ -9,16 +9,27 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.data.samples import Samples
-from cltrain.data.tasks import Task
-from cltrain.errors import InputError
-from cltrain.methods.shared.etf import ETFOptions, check_width, etf_term, make_head, with_projector
-from cltrain.methods.shared.exemplars import ExemplarStrategy, HerdingStrategy
-from cltrain.methods.shared.means import mean_directions
-from cltrain.models.network import Outputs
-from cltrain.options.fields import Size, Weight
-from cltrain.strategy.base import StrategyContext
-from cltrain.strategy.terms import Batch, LossTerm, all_samples
+from cltrain import (
+    Batch,
+    InputError,
+    LossTerm,
+    Outputs,
+    Samples,
+    StrategyContext,
+    Task,
+    all_samples,
+)
+from cltrain.methods.shared import (
+    ETFOptions,
+    ExemplarStrategy,
+    HerdingStrategy,
+    check_width,
+    etf_term,
+    make_head,
+    mean_directions,
+    with_projector,
+)
+from cltrain.options import Size, Weight
 
 
 class NCT(HerdingStrategy):

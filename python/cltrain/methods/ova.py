@@ -10,15 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.data.tasks import Task
-from cltrain.errors import InputError
-from cltrain.methods.shared.fitting import cosine_decay
-from cltrain.methods.shared.means import mean_directions
-from cltrain.models.network import Outputs
-from cltrain.options.fields import Positive, Share, Size
-from cltrain.strategy.base import Plugin, Strategy
-from cltrain.strategy.predicting import COSINE_SCALE, Classes, best_within, mask_of
-from cltrain.strategy.terms import Batch, LossTerm
+from cltrain import Batch, InputError, LossTerm, Outputs, Plugin, Strategy, Task
+from cltrain.methods.shared import (
+    COSINE_SCALE,
+    Classes,
+    best_within,
+    cosine_decay,
+    mask_of,
+    mean_directions,
+)
+from cltrain.options import Positive, Share, Size
 
 _REFIT_BATCH = 256
 

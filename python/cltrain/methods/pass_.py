@@ -8,14 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import clkernels as ck
-from cltrain.data.tasks import Task
-from cltrain.errors import InputError
-from cltrain.methods.shared.drawing import DrawsOnDevice
-from cltrain.models.network import Outputs
-from cltrain.options.fields import Count, Positive, Weight
-from cltrain.strategy.base import StrategyContext
-from cltrain.strategy.step import Step
-from cltrain.strategy.terms import Batch, LossTerm, Pick
+from cltrain import Batch, InputError, LossTerm, Outputs, Pick, Step, StrategyContext, Task
+from cltrain.methods.shared import DrawsOnDevice
+from cltrain.options import Count, Positive, Weight
 
 
 def _turned(new: Pick) -> list[Pick]:

@@ -8,12 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cltrain.data.tasks import Task
-from cltrain.methods.shared import heads
-from cltrain.methods.shared.contrastive import Contrastive
-from cltrain.models.network import Network, Outputs
-from cltrain.options.fields import Positive, Weight
-from cltrain.strategy.terms import Batch, LossTerm, two_views
+from cltrain import Batch, LossTerm, Network, Outputs, Task, two_views
+from cltrain.methods.shared import Contrastive, heads
+from cltrain.options import Positive, Weight
 
 
 class PRD(Contrastive):

@@ -6,11 +6,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from cltrain.data.tasks import Task
-from cltrain.methods.shared.etf import ETFOptions, Features, check_width, etf_term, make_head
-from cltrain.methods.shared.exemplars import ExemplarStrategy
-from cltrain.strategy.base import Plugin, Strategy, StrategyContext
-from cltrain.strategy.terms import LossTerm
+from cltrain import LossTerm, Plugin, Strategy, StrategyContext, Task
+from cltrain.methods.shared import (
+    ETFFeatures,
+    ETFOptions,
+    ExemplarStrategy,
+    check_width,
+    etf_term,
+    make_head,
+)
 
 
 class ProNCPlugin(Plugin):
@@ -21,7 +25,7 @@ class ProNCPlugin(Plugin):
 
     @dataclass(frozen=True)
     class Options(ETFOptions):
-        features: Features = "auto"
+        features: ETFFeatures = "auto"
         etf: Literal["progressive", "fixed"] = "progressive"
         """progressive, or fixed for one random ETF of all classes."""
         classifier: Literal["etf", "linear"] = "etf"

@@ -8,15 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.data.tasks import Task
-from cltrain.methods.shared import heads
-from cltrain.methods.shared.frozen import FrozenFeatures
-from cltrain.models import adapters
-from cltrain.models.network import Outputs
-from cltrain.options.fields import Count, Positive
-from cltrain.strategy.base import StrategyContext
-from cltrain.strategy.predicting import COSINE_SCALE
-from cltrain.strategy.terms import Batch, LossTerm
+from cltrain import Batch, LossTerm, Outputs, StrategyContext, Task
+from cltrain.methods.shared import COSINE_SCALE, FrozenFeatures, adapt_vit, heads
+from cltrain.options import Count, Positive
 
 
 class RanPAC(FrozenFeatures):
@@ -43,7 +37,7 @@ class RanPAC(FrozenFeatures):
     def __init__(self, context: StrategyContext, options: Options) -> None:
         super().__init__(context, options)
         if options.adapter:
-            adapters.adapt(self.model, options.adapter)
+            adapt_vit(self.model, options.adapter)
         shape = self.network.feature_width(), options.width
         self.projection = torch.randn(shape, generator=context.generator).to(self.device)
         self.forget()

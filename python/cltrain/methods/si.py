@@ -6,11 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cltrain.data.tasks import Task
-from cltrain.methods.shared.penalties import Anchored
-from cltrain.options.fields import Positive, Weight
-from cltrain.strategy.base import StrategyContext
-from cltrain.strategy.step import Step
+from cltrain import Step, StrategyContext, Task
+from cltrain.methods.shared import Anchored
+from cltrain.options import Positive, Weight
 
 
 class SI(Anchored):

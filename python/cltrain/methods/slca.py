@@ -9,13 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.data.tasks import Task
-from cltrain.methods.shared import heads
-from cltrain.methods.shared.fitting import fit
-from cltrain.models.network import Outputs
-from cltrain.options.fields import Positive, Size, Weight
-from cltrain.strategy.base import Strategy, StrategyContext
-from cltrain.strategy.step import Step
+from cltrain import Outputs, Step, Strategy, StrategyContext, Task
+from cltrain.methods.shared import fit, heads
+from cltrain.options import Positive, Size, Weight
 
 _DRAWS = 256
 

@@ -6,11 +6,9 @@ from typing import Any
 from torch import Tensor
 
 import clkernels as ck
-from cltrain.data.tasks import Task
-from cltrain.methods.shared.frozen import FrozenFeatures
-from cltrain.models.network import Outputs
-from cltrain.options.fields import Share
-from cltrain.strategy.base import StrategyContext
+from cltrain import Outputs, StrategyContext, Task
+from cltrain.methods.shared import FrozenFeatures
+from cltrain.options import Share
 
 
 class StreamingLDA(FrozenFeatures):

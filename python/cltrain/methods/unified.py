@@ -9,12 +9,19 @@ import torch
 from torch import Tensor
 
 from clkernels.objective import Potential
-from cltrain.data.tasks import Task
-from cltrain.errors import InputError, check_known
-from cltrain.methods.shared.penalties import flat, regrown
-from cltrain.models.network import Outputs
-from cltrain.strategy.base import Strategy, StrategyContext
-from cltrain.strategy.terms import Batch, LossTerm, from_targets, from_teacher, from_uniform
+from cltrain import (
+    Batch,
+    InputError,
+    LossTerm,
+    Outputs,
+    Strategy,
+    StrategyContext,
+    Task,
+    from_targets,
+    from_teacher,
+    from_uniform,
+)
+from cltrain.methods.shared import check_known, flat, regrown
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,9 @@ import torch
 from torch import Tensor
 
 from clkernels.objective import GaussianEntropy
-from cltrain.data.generators import generator_state, restore_generator
-from cltrain.data.tasks import Task
-from cltrain.methods.shared.penalties import flat, regrown
-from cltrain.models.network import Outputs
-from cltrain.options.fields import Positive, Weight
-from cltrain.strategy.base import Strategy, StrategyContext
-from cltrain.strategy.step import Step
-from cltrain.strategy.terms import Batch, LossTerm
+from cltrain import Batch, LossTerm, Outputs, Step, Strategy, StrategyContext, Task
+from cltrain.methods.shared import flat, generator_state, regrown, restore_generator
+from cltrain.options import Positive, Weight
 
 
 class VCL(Strategy):

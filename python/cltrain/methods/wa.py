@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from cltrain.data.tasks import Task
-from cltrain.methods.shared.exemplars import DistilsWithExemplars
+from cltrain import Task
+from cltrain.methods.shared import DistilsWithExemplars
 
 
 class WeightAligning(DistilsWithExemplars):

@@ -29,7 +29,7 @@ DINO = {"model": "facebook/dinov2-small"}
 )
 def test_they_apply_only_to_a_slow_pretrained_backbone(options, read, usual, pretrained):
     assert read(resolve(options | DINO)) == pretrained
-    for other in ({}, DINO | {"lr": 0.01}, DINO | {"weights": "random"}):
+    for other in ({}, DINO | {"backbone_lr": 0.01}, DINO | {"weights": "random"}):
         assert read(resolve(options | other)) == usual
 
 
@@ -50,8 +50,9 @@ def test_an_etf_method_learns_on_features_that_barely_move(method):
     assert results["summary"]["class_il"] > 85
 
 
-@pytest.mark.parametrize(("is_fast", "slow_tensors"), [(True, 4), (False, 16)])
-def test_only_an_older_runs_projector_takes_the_backbones_rate(arrays, is_fast, slow_tensors):
-    options = {"method.projector": 16, "method.fast_projector": is_fast, "backbone_lr": 1e-5}
-    groups = experiment(arrays, method="nct", **options).stepper.optimizer.param_groups
-    assert (groups[1]["lr"], len(groups[1]["params"])) == (1e-5, slow_tensors)
+@pytest.mark.parametrize(("is_older", "slow_tensors"), [(False, 4), (True, 16)])
+def test_only_an_older_runs_projector_takes_the_backbones_rate(arrays, is_older, slow_tensors):
+    stepper = experiment(arrays, method="nct", backbone_lr=1e-5, **{"method.projector": 16}).stepper
+    stepper.load_state_dict(stepper.state_dict() | {"added_join_backbone": is_older})
+    group = stepper.optimizer.param_groups[1]
+    assert (group["lr"], len(group["params"])) == (1e-5, slow_tensors)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import clkernels as ck
 import cltrain
 from cltrain.methods.ova import ClassStatistics
-from cltrain.models.prompted import Prompted
+from cltrain.methods.shared.prompts import Prompted
 from cltrain.strategy.resolving import resolve
 from tests.cltrain.experiments import TINY_VIT, experiment, trained
 from tests.helpers import flat, relative_error

@@ -14,7 +14,7 @@ from cltrain.options.fields import Weight
 from cltrain.strategy.base import Strategy
 from cltrain.strategy.terms import Batch, LossTerm, all_samples
 
-Features = Literal["head-input", "before-relu", "auto"]
+ETFFeatures = Literal["head-input", "before-relu", "auto"]
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class ETFOptions:
     """Weight of the pull to each class's vertex. 0 leaves it out."""
     distill: Weight = 170.0
     """Weight of the pull to the last task's features. 0 leaves it out."""
-    features: Features = "head-input"
+    features: ETFFeatures = "head-input"
     """head-input; before-relu for what enters the last ReLU, which can reach any vertex; or auto
     for before-relu wherever a ReLU feeds the head."""
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import clkernels as ck
@@ -12,12 +13,39 @@ from cltrain.data.tasks import Task
 from cltrain.errors import InputError
 from cltrain.methods.shared import heads
 from cltrain.models.network import Network, Outputs
-from cltrain.models.prompted import Prompted
 from cltrain.options.defaults import VIT
 from cltrain.strategy.base import FEATURE_BATCH, Strategy, StrategyContext
 from cltrain.strategy.cache import Cache
 from cltrain.strategy.step import Step
 from cltrain.strategy.terms import Batch, LossTerm
+
+
+class Prompted(nn.Module):
+    """The pool maps a sample's query, its features without prompts, to its prefixes."""
+
+    def __init__(self, backbone: ck.nn.PrefixViT, pool: nn.Module, classes: int) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.pool = pool
+        self.head = nn.Linear(backbone.width, classes)
+
+    @torch.no_grad()
+    def queries(self, inputs: Tensor) -> Tensor:
+        return self.backbone(inputs)
+
+    def forward(self, inputs: Tensor, queries: Tensor | None = None) -> Tensor:
+        prefixes = self.pool(self.queries(inputs) if queries is None else queries)
+        return self.head(self.backbone(inputs, prefixes))
+
+
+def uniform_parameter(*shape: int) -> nn.Parameter:
+    """Prompts and keys start between 0 and 1, as in the authors' code."""
+    return nn.Parameter(torch.rand(shape))
+
+
+def key_cosines(queries: Tensor, keys: Tensor) -> Tensor:
+    """[queries, keys]."""
+    return ck.etf_logits(queries, F.normalize(keys))
 
 
 def key_term(pool: Any, weight: float) -> LossTerm:
