@@ -97,6 +97,7 @@ def gpu(installed=WITH_NVCC, *, interpreted=False, capability=(9, 0)):
     }
     patches = {name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()} | {
         "torch.Generator": Generator,
+        "torch.Tensor.pin_memory": lambda self: self,
         "torch.cuda.default_generators": (Generator(GPU),),
         "torch.autocast.__init__": lambda self, device_type, *a, **k: cast(self, "cpu", *a, **k),
         "torch.autograd._engine_run_backward": tensors.watched(torch.autograd._engine_run_backward),

@@ -271,7 +271,8 @@ def _range_for(key: str, source: Source, values: Scan, format: SampleFormat) -> 
         if ratio and not 1 / _OTHER_UNITS < ratio < _OTHER_UNITS:
             notify(
                 f"the values of {key} range from {span}, but the model learned from values of up "
-                f"to {format.largest:.6g}: they are not scaled, so check that the units agree"
+                f"to {format.largest:.6g}: they are not scaled, so check that the units are the "
+                "same"
             )
     return None
 
