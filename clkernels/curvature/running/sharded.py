@@ -86,7 +86,7 @@ class RunningSharded(RunningDiagonal):
         rng[1] = shard_rng[1]
 
     def _normalized(
-        self, params: list[Tensor], grads: list[Tensor], temperature: float, rng: Tensor
+        self, params: list[Tensor], grads: list[Tensor], temperature: float | Tensor, rng: Tensor
     ) -> list[Tensor]:
         """‖θ‖·g/‖g‖ + √τ·ξ with the norms of whole tensors, where the op would take a shard's."""
         dtypes = [torch.promote_types(param.dtype, torch.float32) for param in params]

@@ -159,6 +159,7 @@ class _FamiliarityFit:
         """The state of the familiarity. The arguments are of the scored samples."""
         sums, *some = self._training_side(features.shape[1], on_inputs=on_inputs)
         before = None if self.inherited is None else self.inherited["familiarity"]
+        directions: Tensor | None
         if before is None:
             directions = ck.nn.varying_directions(some[0], some[1], sums)
         else:
