@@ -125,6 +125,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     | _IN21K
     | _SGD
     | _CIFAR100_STATISTICS
+    | {"augment_policy": "resized-crop-brightness"}
     | {"milestones": (18,), "standardize": True, "crop_share": 0.875, "clip_norm": None}
     | _method("slca", 0, warm_start=False),
     "cifar100-inflora": _VIT_DATA["cifar100"]

@@ -45,7 +45,7 @@ class Seeds(NamedTuple):
 
 
 class Learner:
-    """Holds the model and the method. A `Trainer` trains it, and `load` restores it without data."""
+    """Holds the model and the method. `load` restores it without any data."""
 
     def __init__(
         self,
