@@ -13,7 +13,15 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cu)
 
+# DLPack's header comes with apache-tvm-ffi, which an isolated build installs, and with torch, which
+# is all that an offline machine has. It includes nothing of either.
+execute_process(COMMAND ${Python_EXECUTABLE} -c "import sys; print(*sys.path, sep=';', end='')"
+                OUTPUT_VARIABLE python_path COMMAND_ERROR_IS_FATAL ANY)
+find_path(DLPACK_INCLUDE_DIR dlpack.h REQUIRED NO_DEFAULT_PATH PATHS ${python_path}
+          PATH_SUFFIXES tvm_ffi/include/dlpack torch/include/ATen)
+
 pybind11_add_module(_cpu NO_EXTRAS cpu/module.cpp cpu/memory.cpp)
+target_include_directories(_cpu SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND AND NOT APPLE)  # on macOS a second OpenMP runtime beside torch's aborts
   target_link_libraries(_cpu PRIVATE OpenMP::OpenMP_CXX)

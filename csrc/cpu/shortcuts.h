@@ -14,23 +14,20 @@ namespace clk::shortcuts {
 
 namespace py = pybind11;
 
-// DLPack's type codes.
-enum Code : uint8_t { kInt = 0, kUnsigned = 1, kFloat = 2, kComplex = 5 };
-
-struct Tensor : survey::View {
+struct Tensor : DLTensor {
   int64_t size = 1;
   bool contiguous = true;
 
   uintptr_t address() const { return uintptr_t(data) + byte_offset; }
-  int64_t bytes() const { return size * (bits / 8); }
-  bool is(Code wanted, int width) const { return code == wanted && bits == width; }
-  bool is_vector(Code wanted, int width, int64_t length) const {
-    return is(wanted, width) && contiguous && dimensions == 1 && size == length;
+  int64_t bytes() const { return size * (dtype.bits / 8); }
+  bool is(DLDataTypeCode wanted, int width) const { return dtype.code == wanted && dtype.bits == width; }
+  bool is_vector(DLDataTypeCode wanted, int width, int64_t length) const {
+    return is(wanted, width) && contiguous && ndim == 1 && size == length;
   }
   // Whether the sizes are equal from dimension `first` on.
   bool is_shaped_like(const Tensor& other, int first) const {
-    return dimensions == other.dimensions && dimensions >= first &&
-           std::equal(shape + first, shape + dimensions, other.shape + first);
+    return ndim == other.ndim && ndim >= first &&
+           std::equal(shape + first, shape + ndim, other.shape + first);
   }
 };
 
@@ -41,21 +38,17 @@ struct Reader {
   py::object tensor_type, parameter_type;
 
   std::optional<Tensor> operator()(py::handle object) const {
-    constexpr int kCpu = 1;
-    const survey::Exchange& api = *exchange.get_pointer<survey::Exchange>();
     const py::handle type = py::type::handle_of(object);
-    if (api.major != 1 || !api.view || !(type.is(tensor_type) || type.is(parameter_type))) return {};
     Tensor tensor;
-    if (api.view(object.ptr(), &tensor) != 0) return PyErr_Clear(), std::nullopt;
-    for (int axis = tensor.dimensions; axis--; tensor.size *= tensor.shape[axis])
+    if (!(type.is(tensor_type) || type.is(parameter_type)) || !survey::read(exchange, object, tensor)) return {};
+    for (int axis = tensor.ndim; axis--; tensor.size *= tensor.shape[axis])
       tensor.contiguous &= tensor.shape[axis] == 1 || tensor.strides[axis] == tensor.size;
-    if (!tensor.data || tensor.device_type != kCpu || tensor.bits % 8 || tensor.lanes != 1 || !tensor.size)
-      return {};
+    if (tensor.dtype.bits % 8 || tensor.dtype.lanes != 1 || !tensor.size) return {};
     return tensor;
   }
 
   // The address of a contiguous vector, or 0 for None.
-  std::optional<uintptr_t> vector(py::handle object, Code code, int bits, int64_t length) const {
+  std::optional<uintptr_t> vector(py::handle object, DLDataTypeCode code, int bits, int64_t length) const {
     if (object.is_none()) return 0;
     const auto tensor = (*this)(object);
     if (!tensor || !tensor->is_vector(code, bits, length)) return {};
@@ -75,7 +68,7 @@ inline py::object assemble(const Reader& read, const py::list& images, const py:
   int64_t samples = 0;
   for (size_t index = 0; index < images.size(); ++index) {
     const auto store = read(images[index]);
-    if (!store || !store->is(kUnsigned, 8) || store->dimensions != 4) return py::none();
+    if (!store || !store->is(kDLUInt, 8) || store->ndim != 4) return py::none();
     if (!first) first = store;
     const int64_t held = store->shape[0], *strides = store->strides;
     if (!store->is_shaped_like(*first, 1) || store->size / held > kMostElements) return py::none();
@@ -83,7 +76,7 @@ inline py::object assemble(const Reader& read, const py::list& images, const py:
     int64_t taken = held;
     if (!rows[index].is_none()) {
       const auto picks = read(rows[index]);
-      if (!picks || !picks->is_vector(kInt, 64, picks->size)) return py::none();
+      if (!picks || !picks->is_vector(kDLInt, 64, picks->size)) return py::none();
       address = picks->address(), taken = picks->size;
       const auto [least, most] = std::minmax_element(at<int64_t>(address), at<int64_t>(address) + taken);
       if (*least < 0 || *most >= held) return py::none();
@@ -93,8 +86,8 @@ inline py::object assemble(const Reader& read, const py::list& images, const py:
   }
   const int32_t channels = int32_t(first->shape[1]), height = int32_t(first->shape[2]),
                 width = int32_t(first->shape[3]);
-  const auto means = read.vector(mean, kFloat, 32, channels), spreads = read.vector(spread, kFloat, 32, channels),
-             state = read.vector(rng, kInt, 64, 2);
+  const auto means = read.vector(mean, kDLFloat, 32, channels), spreads = read.vector(spread, kDLFloat, 32, channels),
+             state = read.vector(rng, kDLInt, 64, 2);
   const bool random = padding || flips;
   if (!means || !spreads || !state || (random && !*state)) return py::none();
   py::object batch = allocate(py::make_tuple(samples, channels, height, width));
@@ -111,7 +104,7 @@ inline py::object assemble(const Reader& read, const py::list& images, const py:
 }
 
 inline bool update(const Reader& read, const py::list& stores, const py::list& values, py::handle state) {
-  const auto counters = read.vector(state, kInt, 64, 3);
+  const auto counters = read.vector(state, kDLInt, 64, 3);
   if (!counters || !*counters || stores.empty() || stores.size() != values.size()) return false;
   survey::Spans spans = {{*counters, *counters + sizeof(Reservoir), true}};
   ColumnArguments columns;
@@ -121,7 +114,8 @@ inline bool update(const Reader& read, const py::list& stores, const py::list& v
     if (!store || !given || !store->contiguous || !given->contiguous || !given->is_shaped_like(*store, 1))
       return false;
     // A complex tensor may be a lazy conjugate, which only the dispatcher resolves.
-    if (!given->is(Code(store->code), store->bits) || store->code == kComplex) return false;
+    if (!given->is(DLDataTypeCode(store->dtype.code), store->dtype.bits) || store->dtype.code == kDLComplex)
+      return false;
     if (index == 0) capacity = store->shape[0], count = given->shape[0];
     if (store->shape[0] != capacity || given->shape[0] != count) return false;
     spans.emplace_back(store->address(), store->address() + store->bytes(), true);
@@ -136,9 +130,9 @@ inline bool update(const Reader& read, const py::list& stores, const py::list& v
 
 // Fills `rows`, a new int64 vector.
 inline bool draw(const Reader& read, py::handle state, int64_t capacity, py::handle rows) {
-  const auto counters = read.vector(state, kInt, 64, 3);
+  const auto counters = read.vector(state, kDLInt, 64, 3);
   const auto out = read(rows);
-  if (!counters || !*counters || !out || !out->is_vector(kInt, 64, out->size)) return false;
+  if (!counters || !*counters || !out || !out->is_vector(kDLInt, 64, out->size)) return false;
   if (out->size > lesser(capacity, at<Reservoir>(*counters)->seen)) return false;
   reservoir_draw(out->address(), out->size, capacity, *counters);
   return true;
@@ -154,7 +148,7 @@ inline bool add(const Reader& read, const py::list& sums, const py::list& addend
     const std::optional<Tensor> operands[] = {read(sums[index]), read(addends[index])};
     for (int operand : {kSum, kAddend}) {
       const auto& tensor = operands[operand];
-      if (!tensor || !tensor->contiguous || !tensor->is(kFloat, 32) || !tensor->is_shaped_like(*operands[kSum], 0))
+      if (!tensor || !tensor->contiguous || !tensor->is(kDLFloat, 32) || !tensor->is_shaped_like(*operands[kSum], 0))
         return false;
       addresses[operand].push_back(tensor->address());
       spans.emplace_back(tensor->address(), tensor->address() + tensor->bytes(), operand == kSum);

@@ -2,6 +2,7 @@
 // CPU and not empty. For any other list there is no answer, and Python's own checks decide.
 #pragma once
 
+#include <dlpack.h>
 #include <pybind11/pybind11.h>
 
 #include <algorithm>
@@ -13,21 +14,14 @@ namespace clk::survey {
 
 namespace py = pybind11;
 
-// `DLTensor` and `DLPackExchangeAPI` of DLPack 1.3: a stable ABI, which needs no torch headers.
-struct View {
-  char* data;
-  int32_t device_type, device_index, dimensions;
-  uint8_t code, bits;
-  uint16_t lanes;
-  const int64_t *shape, *strides;
-  uint64_t byte_offset;
-};
-
-struct Exchange {
-  uint32_t major, minor;
-  void *previous, *allocate, *export_owned, *import_owned;
-  int (*view)(void* tensor, View* out);
-};
+// Fills `view` from a tensor on the CPU, and returns false for any other.
+inline bool read(const py::capsule& exchange, py::handle tensor, DLTensor& view) {
+  const DLPackExchangeAPI& api = *exchange.get_pointer<DLPackExchangeAPI>();
+  if (api.header.version.major != DLPACK_MAJOR_VERSION || !api.dltensor_from_py_object_no_sync) return false;
+  if (api.dltensor_from_py_object_no_sync(tensor.ptr(), &view) != 0)
+    return PyErr_Clear(), false;  // sparse, nested or meta
+  return view.data && view.device.device_type == kDLCPU;
+}
 
 struct Plain {
   uintptr_t address;
@@ -39,20 +33,16 @@ struct Plain {
 // Calls `visit` on each tensor, and gives up at the first that is not plain.
 template <bool AnyDtype = false, class Visit>
 bool each_plain(const py::capsule& exchange, py::handle tensors, Visit visit) {
-  constexpr int kCpu = 1, kFloat = 2;
-  const Exchange& api = *exchange.get_pointer<Exchange>();
-  if (api.major != 1 || !api.view) return false;
   for (py::handle tensor : tensors) {
-    View view;
-    if (api.view(tensor.ptr(), &view) != 0) return PyErr_Clear(), false;  // sparse, nested or meta
-    if (!view.data || view.device_type != kCpu) return false;
-    if (AnyDtype ? view.bits % 8 || view.lanes != 1 : view.code != kFloat || view.bits != 32) return false;
+    DLTensor view;
+    if (!read(exchange, tensor, view)) return false;
+    const DLDataType dtype = view.dtype;
+    if (AnyDtype ? dtype.bits % 8 || dtype.lanes != 1 : dtype.code != kDLFloat || dtype.bits != 32) return false;
     int64_t size = 1;
-    for (int axis = view.dimensions; axis--; size *= view.shape[axis])
+    for (int axis = view.ndim; axis--; size *= view.shape[axis])
       if (view.shape[axis] != 1 && view.strides[axis] != size) return false;
     if (size == 0) return false;
-    visit(Plain{uintptr_t(view.data) + view.byte_offset, size, view.shape, view.shape + view.dimensions,
-                view.bits});
+    visit(Plain{uintptr_t(view.data) + view.byte_offset, size, view.shape, view.shape + view.ndim, dtype.bits});
   }
   return true;
 }
