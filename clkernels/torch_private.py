@@ -130,6 +130,11 @@ def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which torch 2.11 takes for True in all that it compiles."""
+    return torch.compiler._is_exporting_flag
+
+
 def recompile_limit(limit: int) -> contextlib.AbstractContextManager[Any]:
     """A context in which a compiled function may be compiled again so many times."""
     return torch._dynamo.config.patch(recompile_limit=limit)
@@ -186,6 +191,14 @@ def has_unscaled(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer)
     """Whether the scaler has unscaled the optimizer's gradients since its last update."""
     state = scaler._per_optimizer_states.get(id(optimizer))
     return state is not None and state["stage"].name != "READY"
+
+
+def forget_step(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> None:
+    """Drops what a step that never ran to its end has left on the host. The scale stays."""
+    scaler._per_optimizer_states.clear()
+    # `scaler.step` lends these to a fused optimizer, and would multiply the scale by a stale one.
+    for name in ("grad_scale", "found_inf"):
+        vars(optimizer).pop(name, None)
 
 
 def state_dict_hooks(optimizer: torch.optim.Optimizer, event: str) -> list[Callable[..., Any]]:

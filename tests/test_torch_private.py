@@ -202,6 +202,30 @@ def test_version_of():
     assert torch_private.version_of(tensor.zero_()) > before
 
 
+def test_is_exporting():
+    class Told(torch.nn.Module):
+        def forward(self, inputs):
+            return inputs + torch_private.is_exporting()
+
+    zero = torch.zeros(())
+    assert torch.compile(Told(), fullgraph=True, backend="eager")(zero) == 0
+    for strict in (False, True):
+        assert torch.export.export(Told(), (zero,), strict=strict).module()(zero) == 1
+
+
+def test_forget_step():
+    scaler, param = torch.amp.GradScaler("cpu"), torch.ones((), requires_grad=True)
+    optimizer = torch.optim.SGD([param], lr=0.25, fused=True)
+    scaler.scale(param).backward()
+    with optimizer.register_step_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        scaler.step(optimizer)
+    torch_private.forget_step(scaler, optimizer)
+    scaler.step(optimizer)
+    assert param == 0.75
+    torch_private.forget_step(scaler, optimizer)
+    assert not torch_private.has_unscaled(scaler, optimizer)
+
+
 def test_has_unscaled():
     scaler, param = torch.amp.GradScaler("cpu"), torch.ones((), requires_grad=True)
     optimizer = torch.optim.SGD([param])

@@ -135,6 +135,7 @@ class _Gradient(torch.autograd.Function):
         _, of_input, of_weight = ctx.needs_input_grad[:3]
         ctx.save_for_backward(*savable(input if of_weight else None, weight if of_input else None))
         ctx.is_transposed = weight.dim() == 2 and weight.stride(1) != 1
+        ctx.is_direct = call is _unchecked
         return call(input, weight, bias)
 
     @staticmethod
@@ -142,7 +143,9 @@ class _Gradient(torch.autograd.Function):
         input, weight = ctx.saved_tensors
         rows = grad.reshape(grad.shape[:-1].numel(), grad.shape[-1])
         by_input = by_weight = by_bias = None
-        multiply = linear if torch_private.has_storage(grad) else F.linear
+        # While torch 2.11 compiles a backward pass, `linear` cannot tell, and would be torch's.
+        ours = linear if ctx.is_direct else _OP
+        multiply = ours if torch_private.has_storage(grad) else F.linear
         if weight is not None:
             by_input = multiply(grad, weight.T, None)
         if input is not None:

@@ -61,4 +61,4 @@ def needs_plain_backward(grad: Tensor) -> bool:
 
 def is_compiled_on_cpu(tensor: Tensor) -> bool:
     """Whether the compiler is tracing a call that should stay our op. An export gets torch's."""
-    return tensor.is_cpu and not (torch.compiler.is_exporting() or torch.is_autocast_enabled("cpu"))
+    return tensor.is_cpu and not (torch_private.is_exporting() or torch.is_autocast_enabled("cpu"))

@@ -103,7 +103,8 @@ def test_the_shape_alone_decides_between_the_kernel_and_torch():
 
 def test_a_frozen_weight_keeps_no_activation_and_an_empty_batch_works(kernel):
     images, weight, _ = problem(2, 4, 5, 6, 6)
-    assert ck.conv3x3(images, weight.detach()).grad_fn.saved_tensors[0] is None
+    output = ck.conv3x3(images, weight.detach())
+    assert output.grad_fn.saved_tensors[0] is None
     assert ck.conv3x3(images[:0], weight).shape == (0, 5, 6, 6)
 
 

@@ -88,7 +88,8 @@ def test_the_processor_and_the_shape_decide_between_the_kernel_and_torch(slow_bl
 
 def test_a_frozen_weight_keeps_no_activation(kernel):
     inputs, weight, _ = problem(3, 4, 5)
-    assert ck.linear(inputs, weight.detach()).grad_fn.saved_tensors[0] is None
+    output = ck.linear(inputs, weight.detach())
+    assert output.grad_fn.saved_tensors[0] is None
 
 
 def test_gradcheck(kernel):

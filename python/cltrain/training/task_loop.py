@@ -128,14 +128,15 @@ class _Epochs:
     def _stepping(self) -> Iterator[tuple[Callable[..., Tensor], Rate]]:
         stepper, config, strategy = self.stepper, self.config, self.stepper.strategy
         captures = config.graph and graphs.Recorder.suits(strategy.device)
+        if captures:  # also for eager steps, since a buffer that was once captured cannot grow
+            strategy.memory.buffer.reserve(
+                strategy.memory.is_reservoir * self.epochs * len(self.samples)
+            )
         if captures and (reason := graphs.capture_blocker(stepper, config)):
             captures = False
             self.observer.runs_eagerly(reason)
         step: Callable[..., Tensor] = stepper.step
         if captures:
-            strategy.memory.buffer.reserve(
-                strategy.memory.is_reservoir * self.epochs * len(self.samples)
-            )
             step = graphs.CapturedSteps(stepper, self.observer.runs_eagerly)
         if config.compile:
             step = self._compiled(step)

@@ -1,3 +1,4 @@
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -109,3 +110,28 @@ def test_no_capture_is_tried_after_one_has_failed(arrays, monkeypatch):
     with pytest.warns(Notice, match="capturing a step failed: operation not permitted"):
         cltrain.run(dataset=arrays, device="cpu", batch_size=6, **BASE)
     assert tries.call_count == 1
+
+
+@pytest.mark.parametrize("refresh", ["none", "diagonal"])
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(torch, "_fused_sgd_"), (torch.amp.GradScaler, "update"), (SimpleNamespace(call=0), "call")],
+    ids=["within the optimizer", "before the scaler's update", "after all"],
+)
+def test_a_step_whose_capture_failed_late_is_taken_afresh(
+    arrays, monkeypatch, refresh, owner, name
+):
+    options = BASE | {"method": "er", "precision": "fp16", "refresh": refresh, "epochs": 2}
+    options |= {"optimizer": "sgd", "batch_size": 6}
+    eager, _ = weights(arrays, options | {"graph": False})
+    emulated_graphs.install(monkeypatch)
+    capture, refusal = graphs.Recorder.capture, RuntimeError("not permitted")
+
+    def failing(recorder, work, generators):
+        with mock.patch.object(owner, name, side_effect=refusal):
+            capture(recorder, work, generators)
+        raise refusal
+
+    monkeypatch.setattr(graphs.Recorder, "capture", failing)
+    with pytest.warns(Notice, match="capturing a step failed: not permitted"):
+        assert torch.equal(weights(arrays, options)[0], eager)

@@ -138,6 +138,9 @@ class CapturedSteps:
             except RuntimeError as error:
                 Recorder.failure = str(error).partition("\n")[0]
                 self._stop(f"capturing a step failed: {Recorder.failure}")
+                # A capture changes nothing on the device, but its Python has run.
+                if stepper.scaler is not None:
+                    torch_private.forget_step(stepper.scaler, stepper.optimizer)
                 return stepper.step(*columns)
             self.graphs[kind] = _Graph(inputs, *captured)
         graph = self.graphs[kind]
