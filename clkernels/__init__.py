@@ -24,7 +24,7 @@ from clkernels.ops.penalty import quadratic_penalty, quadratic_penalty_
 from clkernels.ops.projection import project_keys
 from clkernels.ops.prompts import prompt_mix
 from clkernels.ops.squares import accumulate_squares_
-from clkernels.selfcheck import KernelCheck, check_kernels
+from clkernels.selfcheck import KernelCheck, check_calls, check_kernels
 
 __version__ = "0.1.0"
 
@@ -36,6 +36,7 @@ __all__ = [
     "accumulate_squares_",
     "analysis",
     "assemble_batch",
+    "check_calls",
     "check_kernels",
     "conv3x3",
     "curvature",

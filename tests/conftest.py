@@ -49,6 +49,14 @@ def slow_blas():
         yield answer
 
 
+@pytest.fixture
+def matmul_settings():
+    """torch's settings for products on a GPU. `monkeypatch` cannot put their precision back."""
+    before = torch.backends.cuda.matmul.fp32_precision
+    yield torch.backends.cuda.matmul
+    torch.backends.cuda.matmul.fp32_precision = before
+
+
 @functools.cache
 def _emulator():
     spec = importlib.util.spec_from_file_location("_cuda", EMULATOR)

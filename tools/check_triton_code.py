@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -17,7 +18,8 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
 
 from clkernels.backends.reference.batch import Recipe
 from clkernels.backends.reference.batch_norm import Layer, Running
@@ -32,7 +34,6 @@ from clkernels.backends.triton import (
     gradient_squares,
     ova,
     penalty,
-    projection,
     prompts,
     reservoir,
     squares,
@@ -55,13 +56,14 @@ WIDE_ACCESSES = {
     "insert_kernel": {"ld", "st"},
     "batch_kernel": {"st"},  # a crop starts at any byte
 }
-POINTERS = {
-    torch.float32: "*fp32",
-    torch.float64: "*fp64",
-    torch.bfloat16: "*bf16",
-    torch.float16: "*fp16",
-    torch.int64: "*i64",
-    torch.uint8: "*u8",
+# These wait for memory too. Their loops must copy ahead, and where the channels allow it, 16 bytes
+# at a time.
+PIPELINED = {
+    "moments_kernel",
+    "normalize_kernel",
+    "gradient_sums_kernel",
+    "input_gradient_kernel",
+    "gradient_squares_kernel",
 }
 
 
@@ -71,6 +73,8 @@ def run_etf_ops(rows: int, width: int, dtype: torch.dtype) -> None:
     labels = torch.empty(rows, dtype=torch.int64)
     etf.loss(features, vertices, labels, features, (weight, weight), 1.0, True)
     etf.classify(features, vertices.to(dtype), scores > 0)
+    with mock.patch.object(etf, "MOST_SCORES", 0):
+        etf.classify(features, vertices.to(dtype), scores > 0)
     etf.logits(features, vertices)
     etf.logits_backward(scores, features, vertices)
 
@@ -121,6 +125,8 @@ def run_gradient_squares() -> None:
     """Convolutions in both memory formats, and a linear layer on tokens as a 1 × 1 convolution."""
     for outputs, channels, image, taps, dtype, layout in (
         (64, 64, (32, 32), 3, torch.float32, torch.channels_last),
+        (64, 3, (32, 32), 3, torch.float32, torch.channels_last),
+        (40, 20, (16, 16), 3, torch.float32, torch.channels_last),
         (40, 20, (7, 7), 3, torch.float32, torch.contiguous_format),
         (3072, 768, (1, 64), 1, torch.bfloat16, torch.channels_last),
     ):
@@ -137,6 +143,8 @@ def run_batch_norm() -> None:
     for channels, side, dtype, layout, adds in (
         (64, 32, torch.float32, torch.channels_last, True),
         (64, 8, torch.bfloat16, torch.contiguous_format, False),
+        (128, 16, torch.bfloat16, torch.channels_last, True),
+        (20, 32, torch.float32, torch.channels_last, False),
         (20, 7, torch.float16, torch.channels_last, False),
     ):
         images = torch.empty(96, channels, side, side, dtype=dtype, memory_format=layout)
@@ -152,6 +160,8 @@ def launches() -> list[Any]:
         run_replay_ops()
         run_batch_norm()
         run_gradient_squares()
+        with mock.patch.object(gradient_squares, "precision", return_value="tf32"):
+            run_gradient_squares()
         run_list_ops(torch.float32, "meta", 62)
         run_list_ops(torch.bfloat16, "cpu", 1)
         run_list_ops(torch.float16, "meta", 1)
@@ -162,74 +172,77 @@ def launches() -> list[Any]:
         for rows, dtype in ((128, torch.float32), (4096, torch.bfloat16)):
             run_prompt_ops(rows, dtype, with_attention=False)
             run_prompt_ops(rows, dtype, with_attention=True)
-            projection.project_keys(torch.empty(rows, 768, dtype=dtype), torch.empty(201, 768))
         run_ova_ops(4096, torch.float32)
         features, vertices = torch.empty(4096, 768), torch.empty(1000, 768)
-        with mock.patch.object(etf, "precision", return_value="tf32"):
-            etf.logits(features, vertices)
+        with mock.patch.multiple(etf, precision=lambda *_: "tf32", MOST_SCORES=0):
+            etf.classify(features, vertices, None)
         # The other side of each switch. Beside meta tensors, the scalars count as the host's.
         run_ova_ops(128, torch.bfloat16, "meta")
         features, vertices = (tensor[:, :100].to("meta") for tensor in (features, vertices))
         weight, labels = torch.ones(()), features[:, 0].long()
         etf.loss(features, vertices, labels, None, (weight, weight), None, False)
         etf.classify(features, vertices, None)
+        with mock.patch.object(etf, "MOST_SCORES", 0):
+            etf.classify(features, vertices, None)
     return launch.call_args_list
 
 
-def source_of(kernel: Any, arguments: dict[str, Any]) -> ASTSource:
-    """Specialised as a launch would be: a 1 is a constant, and multiples of 16 are known."""
-    constants: dict[tuple[int, ...], Any] = {}
-    hints: dict[tuple[int, ...], Any] = {}
-
-    def type_of(value: Any, path: tuple[int, ...], param: Any) -> Any:
-        if isinstance(value, tuple) and not param.is_constexpr:
-            return tuple(type_of(item, (*path, i), param) for i, item in enumerate(value))
-        special = isinstance(value, int) and not param.do_not_specialize
-        if param.is_constexpr or (special and value == 1):
-            constants[path] = value
-            return "constexpr"
-        if isinstance(value, torch.Tensor) or (special and value % 16 == 0):
-            hints[path] = [["tt.divisibility", 16]]
-        if isinstance(value, torch.Tensor):
-            return POINTERS[value.dtype]
-        if isinstance(value, int):
-            return "i32" if abs(value) < 2**31 else "i64"
-        return "fp32"
-
-    signature = {p.name: type_of(arguments[p.name], (p.num,), p) for p in kernel.params}
-    return ASTSource(kernel, signature, constants, hints)
+def binary_of(call: Any, capability: int = 90) -> tuple[ASTSource, dict[str, Any]]:
+    """The source and the options that Triton would compile for a launch, by its own rules."""
+    kernel, *positional = call.args
+    named = {name: value for name, value in call.kwargs.items() if name not in ("grid", "warmup")}
+    backend = make_backend(GPUTarget("cuda", capability, 32))
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    options, *specialised = kernel._pack_args(backend, named, *bind(*positional, **named))
+    return ASTSource(kernel, *specialised), vars(options)
 
 
 def compile_for_gpus(calls: list[Any]) -> bool:
-    passed, compiled = True, set()
-    for (kernel, *positional), named in calls:
-        del named["grid"], named["warmup"]
-        options = {name: named.pop(name) for name in named.keys() - kernel.arg_names}
-        source = source_of(kernel, dict(zip(kernel.arg_names, positional, strict=False)) | named)
-        if source.hash() not in compiled:
-            compiled.add(source.hash())
-            for capability in ARCHITECTURES + ARCHITECTURES_OF_PRODUCTS * ("PRECISION" in named):
-                passed &= fits(source, options, capability)
+    passed = True
+    for call in {binary_of(call)[0].hash(): call for call in calls}.values():
+        for capability in ARCHITECTURES + ARCHITECTURES_OF_PRODUCTS * ("PRECISION" in call.kwargs):
+            passed &= fits(call, capability)
     return passed
 
 
-def fits(source: ASTSource, options: dict[str, Any], capability: int) -> bool:
+def fits(call: Any, capability: int) -> bool:
+    source, options = binary_of(call, capability)
     binary = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(binary.asm["cubin"])
         usage = subprocess.check_output([str(CUOBJDUMP), "-res-usage", file.name], text=True)
     used = {name: int(count) for name, count in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", usage)}
     spilled, shared = used["STACK"] + used["LOCAL"], binary.metadata.shared
-    wide = re.findall(r"\b(ld|st)\.global\S*\.(?:v[48]\.\w32|v[24]\.\w64)", binary.asm["ptx"])
-    narrow = WIDE_ACCESSES.get(source.name, set()) - set(wide)
-    passed = not spilled and not narrow and shared <= MOST_SHARED_BYTES
+    faults = list(faults_of(call, binary.asm["ptx"]))
+    passed = not spilled and not faults and shared <= MOST_SHARED_BYTES
     print(
         f"{'ok' if passed else 'FAILED'}: {source.name}, sm_{capability}: {used['REG']} registers, "
-        f"{spilled} bytes spilled, {shared} bytes shared"
-        + "".join(f", no 16-byte {access}" for access in sorted(narrow)),
+        + ", ".join([f"{spilled} bytes spilled", f"{shared} bytes shared", *faults]),
         flush=True,
     )
     return passed
+
+
+def faults_of(call: Any, ptx: str) -> Iterator[str]:
+    """What the compiled code of a launch lacks for its speed."""
+    name = call.args[0].__name__
+    wide = re.findall(r"\b(ld|st)\.global\S*\.(?:v[48]\.\w32|v[24]\.\w64)", ptx)
+    for access in sorted(WIDE_ACCESSES.get(name, set()) - set(wide)):
+        yield f"no 16-byte {access}"
+    copies = re.findall(r"cp\.async\.c[ag]\.shared\.global[^;]*\], (\w+)", ptx)
+    sizes = {int(size, 0) for size in copies}
+    if name in PIPELINED and has_aligned_rows(call) and sizes != {16}:
+        yield f"copies ahead {min(sizes)} bytes at a time" if sizes else "no copy ahead"
+    products = re.findall(r"mma\S*\.(tf32|bf16|f16)\b|kind::(tf32|f16)", ptx)
+    if call.kwargs.get("PRECISION") == "16-bit" and any("tf32" in kind for kind in products):
+        yield "widens 16-bit operands"
+
+
+def has_aligned_rows(call: Any) -> bool:
+    """Whether the images of a launch, as `launches` makes them, lie in runs of 16 bytes."""
+    images = [a for a in call.args if torch.is_tensor(a) and a.dim() == 4 and a.shape[3] > 3]
+    runs = (image.shape[1] if image.stride(1) == 1 else image.shape[3] for image in images)
+    return all(run * images[0].element_size() % 16 == 0 for run in runs)
 
 
 def is_in_family(kernel: Any, family: str | None) -> bool:

@@ -1,6 +1,7 @@
 """The choice of a backend for each call."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -33,6 +34,7 @@ class Choice(NamedTuple):
 
 # Process-wide and not per thread, because autograd runs a GPU's backward on a thread of its own.
 _forced: str | None = None
+_through: Callable[..., Any] | None = None
 _records: list[dict[str, str]] = []
 _warned: set[str] = set()
 _ops: dict[str, "Kernels"] = {}
@@ -60,6 +62,11 @@ class Kernels:
         else:
             backend = _forced
         self._record(backend)
+        if backend == "triton" and _through is not None:
+            return functools.partial(_through, self)
+        return self.kernel(backend)
+
+    def kernel(self, backend: str) -> Callable[..., Any]:
         return self.by_backend[backend]
 
     def shortcut(self, function: Callable[..., Any], tensor: object, *arguments: Any) -> Any:
@@ -218,6 +225,22 @@ def use_backend(name: str) -> Iterator[None]:
         yield
     finally:
         _forced = previous
+
+
+def is_forced() -> bool:
+    """Whether `use_backend` has named a backend."""
+    return _forced is not None
+
+
+@contextlib.contextmanager
+def triton_through(function: Callable[..., Any] | None) -> Iterator[None]:
+    """In the block, `function(kernels, *arguments)` makes the calls of Triton's backend."""
+    global _through
+    previous, _through = _through, function
+    try:
+        yield
+    finally:
+        _through = previous
 
 
 @contextlib.contextmanager

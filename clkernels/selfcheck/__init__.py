@@ -1,34 +1,23 @@
 """Comparing the fused kernels with the reference, on the machine that is about to use them."""
 
-import math
 import warnings
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from clkernels.ops import dispatch
+from clkernels.selfcheck.calls import check_calls
 from clkernels.selfcheck.cases import CASES, WITH_PRODUCTS, Case
+from clkernels.selfcheck.comparing import (
+    TOLERANCES,
+    KernelCheck,
+    cannot_run,
+    error_of,
+    tolerance_of,
+)
 
-# Relative norms, by a result's own dtype. In 16 bits the two may round a few elements to
-# neighbouring values, and a wrong way of rounding is several times as far off. Integers are exact.
-TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-3, torch.float16: 2e-4}
-_TF32_TOLERANCE = 1e-2
-
-
-class KernelCheck(NamedTuple):
-    """How one backend's kernel for an op compared with the reference, in one dtype."""
-
-    op: str
-    backend: str
-    dtype: torch.dtype
-    verdict: str
-    """One of "passed", "failed", and "skipped" for a backend that cannot run here."""
-    error: float | None
-    """The largest relative error of its results, or None if it gave none."""
-    reason: str
-    """Why it failed or was skipped."""
+__all__ = ["KernelCheck", "check_calls", "check_kernels"]
 
 
 def check_kernels(
@@ -90,14 +79,13 @@ class _Comparer:
         expected = self._outputs(case, "reference", dtype)
         try:
             pairs = zip(self._outputs(case, backend, dtype), expected, strict=True)
-            errors = [(_error(found, wanted), wanted.dtype) for found, wanted in pairs]
+            errors = [(error_of(found, wanted), wanted.dtype) for found, wanted in pairs]
         except Exception as failure:  # a compiler or a driver may raise anything
-            cause = f"{type(failure).__name__}: {' '.join(str(failure).split())[-200:]}"
-            return KernelCheck(op, backend, dtype, "failed", None, f"{kernel} cannot run ({cause})")
+            return KernelCheck(op, backend, dtype, "failed", None, cannot_run(kernel, failure))
         rounded = self.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        least = _TF32_TOLERANCE if rounded and case in WITH_PRODUCTS else 0.0
+        rounded &= case in WITH_PRODUCTS
         error = max(found for found, _ in errors)
-        if all(found <= max(least, TOLERANCES.get(kind, 0.0)) for found, kind in errors):
+        if all(found <= tolerance_of(kind, rounded) for found, kind in errors):
             return KernelCheck(op, backend, dtype, "passed", error, "")
         reason = f"{kernel} differs from the reference by {error:.1e} in {dtype}"
         return KernelCheck(op, backend, dtype, "failed", error, reason)
@@ -109,6 +97,7 @@ class _Comparer:
             with (
                 dispatch.use_backend(backend),
                 dispatch.unrecorded(),
+                dispatch.triton_through(None),
                 torch.inference_mode(False),
                 torch.enable_grad(),
                 torch.autocast(device.type, enabled=False),
@@ -120,11 +109,3 @@ class _Comparer:
                 )
             self.results[key] = [output.detach().cpu() for output in outputs]
         return self.results[key]
-
-
-def _error(found: Tensor, expected: Tensor) -> float:
-    """The relative norm of the difference, or for integers the share that differ."""
-    if not expected.is_floating_point():
-        return float((found != expected).double().mean())
-    error = float((found.double() - expected.double()).norm() / expected.double().norm())
-    return math.inf if math.isnan(error) else error

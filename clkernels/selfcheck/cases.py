@@ -113,7 +113,7 @@ def _add(draw: Draw) -> list[Tensor]:
 
 def _features(draw: Draw) -> list[tuple[Tensor, Tensor]]:
     """Features and vertices, for a training batch and for a large one."""
-    sizes = (33, 200), (300, 208)  # a GPU's large tile takes only rows that are aligned
+    sizes = (33, 200), (300, 208)  # only a multiple of 16 is loaded 16 bytes at a time
     return [(draw(*size).requires_grad_(), draw(70, size[1]) / size[1] ** 0.5) for size in sizes]
 
 
@@ -205,13 +205,18 @@ def _assemble(draw: Draw) -> list[Tensor]:
 
 def _batch_norm(draw: Draw) -> list[Tensor]:
     outputs = []
-    for layout, adds in ((torch.channels_last, True), (torch.contiguous_format, False)):
+    # The first has the channels and the positions of a ResNet, which move 16 bytes at a time.
+    for layout, adds, channels, image in (
+        (torch.channels_last, True, 64, (4, 4)),
+        (torch.contiguous_format, False, 20, (7, 6)),
+    ):
         inputs, residual, grad = (
-            draw(9, 20, 8, 6).contiguous(memory_format=layout).requires_grad_() for _ in range(3)
+            draw(9, channels, *image).contiguous(memory_format=layout).requires_grad_()
+            for _ in range(3)
         )
-        weight, bias = (draw(20).float().requires_grad_() for _ in range(2))
+        weight, bias = (draw(channels).float().requires_grad_() for _ in range(2))
         batches = torch.tensor(3, device=inputs.device)
-        running = draw(20).float(), draw(20).float().abs(), batches
+        running = draw(channels).float(), draw(channels).float().abs(), batches
         options: dict[str, Any] = {"residual": residual, "momentum": None} if adds else {}
         output = segment_batch_norm(inputs, [6, 1, 2], weight, bias, *running, relu=True, **options)
         trained = [inputs, weight, bias, *[residual] * adds]

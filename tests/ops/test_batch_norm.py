@@ -88,6 +88,12 @@ def test_segments_of_several_pieces_and_of_one_sample(row_device, layout, adds):
     assert found.is_contiguous() == (layout == "contiguous")
 
 
+@pytest.mark.parametrize("segments", [4, 5])
+def test_many_segments(row_device, segments):
+    sizes, dtypes = [3, 1, 16, 2, 5][:segments], [torch.float32] * 2
+    check(row_device, sizes, (8, 2, 3), dtypes, ["channels_last"] * 3, False, momentum=None)
+
+
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 def test_a_large_mean_and_a_constant_channel_lose_no_variance(row_device, layout):
     values = torch.randn(6, 3, 400) + 3000

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 
 import clkernels as ck
 from clkernels.backends.native import etf as native
+from clkernels.backends.triton import etf as triton
 from clkernels.ops import checks
 from tests.helpers import (
     DTYPES,
@@ -127,9 +130,10 @@ def test_logits_of_a_large_batch_under_autocast(row_device):
     dtype=dtypes,
     layout=st.tuples(*[layouts] * 3),
     masked=st.sampled_from(["no", "shared", "per sample"]),
+    most_scores=st.sampled_from([0, triton.MOST_SCORES]),
 )
 def test_classify_takes_the_first_best_allowed_class(
-    row_device, rows, classes, width, dtype, layout, masked
+    row_device, rows, classes, width, dtype, layout, masked, most_scores
 ):
     # Small whole numbers: the products are exact, and there are many ties.
     features, vertices = (torch.randint(-1, 2, (count, width)) for count in (rows, classes))
@@ -144,14 +148,27 @@ def test_classify_takes_the_first_best_allowed_class(
     ]
     tensors = features.to(row_device, dtype), vertices.to(row_device, dtype), mask.to(row_device)
     features, vertices, mask = map(laid_out, tensors, layout)
-    assert (
-        ck.etf_classify(features, vertices, mask=None if masked == "no" else mask).tolist()
-        == expected
-    )
+    with mock.patch.object(triton, "MOST_SCORES", most_scores):
+        found = ck.etf_classify(features, vertices, mask=None if masked == "no" else mask)
+    assert found.tolist() == expected
 
 
-def test_classify_in_blocks_and_with_scores_that_are_not_finite(row_device, monkeypatch):
-    monkeypatch.setattr(native, "_MOST_SCORES", 100)
+@pytest.mark.parametrize("most_scores", [0, triton.MOST_SCORES])
+def test_the_first_of_equal_classes_far_apart_wins(row_device, monkeypatch, most_scores):
+    monkeypatch.setattr(triton, "MOST_SCORES", most_scores)
+    vertices = torch.zeros(600, 16, device=row_device)
+    vertices[[270, 513, 526], 0] = 1
+    features = torch.eye(16, device=row_device)[[0, 1] * 130]
+    assert ck.etf_classify(features[: 2 if most_scores else None], vertices)[-2:].tolist() == [
+        270,
+        0,
+    ]
+
+
+@pytest.mark.parametrize("most", [100, 1000])
+def test_classify_in_blocks_and_with_scores_that_are_not_finite(row_device, monkeypatch, most):
+    monkeypatch.setattr(native, "_MOST_SCORES", most)
+    monkeypatch.setattr(triton, "MOST_SCORES", most)
     features = torch.tensor([[1.0], [torch.nan], [-torch.inf], [1.0], [-1.0]], device=row_device)
     vertices = torch.arange(1.0, 41.0, device=row_device)[:, None]
     mask = torch.ones(5, 40, dtype=torch.bool, device=row_device)

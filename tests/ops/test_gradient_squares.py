@@ -78,6 +78,13 @@ def test_several_tiles(row_device, layout):
     check(row_device, (100, 17, 3, 3), (2, 17, 9, 9), layout=[layout] * 3, padding=1)
 
 
+@pytest.mark.parametrize("channels", [3, 20])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_few_tiles_and_many_positions(row_device, channels, dtype):
+    shapes = (8, channels, 3, 3), (2, channels, 15, 14)
+    check(row_device, *shapes, dtype, ["channels_last"] * 3, padding=1)
+
+
 def test_several_groups_of_samples(row_device):
     check(row_device, (5, 7), (5, 400, 7))
 

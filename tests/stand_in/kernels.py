@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from clkernels.backends.native import fast_checks, modules
 from clkernels.ops import dispatch
+from clkernels.selfcheck import calls
 from tests.stand_in.tensors import launched, now, on_gpu
 
 # The kernels that each function of csrc/cuda starts, for up to 320 tensors or 256 samples.
@@ -33,6 +34,10 @@ CUDA_LAUNCHES = {
 def _as_on_the_cpu():
     with torch._C.DisableTorchFunction(), _disable_current_modes():
         yield
+
+
+def _uncounted(_device):
+    return now(counts=())
 
 
 def _unknown(*_):
@@ -56,15 +61,15 @@ class _Launcher:
 
 @contextlib.contextmanager
 def installed(backends, interpreted):
-    choose, load, missing = dispatch.Kernels.choose, modules.load, dispatch._missing
+    load, missing = modules.load, dispatch._missing
     cuda = SimpleNamespace(
         **{name: lambda *_, n=n: launched(n) for name, n in CUDA_LAUNCHES.items()}
     )
 
-    def chosen(kernels, device, dtypes):
-        kernel, reference = choose(kernels, device, dtypes), kernels.by_backend["reference"]
-        runs = interpreted and kernel is kernels.by_backend.get("triton")
-        if not on_gpu(device) or kernel is reference or runs or hasattr(kernel, "planted"):
+    def kernel_of(kernels, backend):
+        kernel, reference = kernels.by_backend[backend], kernels.by_backend["reference"]
+        runs = backend in ("reference", "cpu") or (interpreted and backend == "triton")
+        if runs or hasattr(kernel, "planted"):
             return kernel
 
         def counted(*arguments):
@@ -83,7 +88,8 @@ def installed(backends, interpreted):
 
     with contextlib.ExitStack() as stack:
         patches = [
-            mock.patch.object(dispatch.Kernels, "choose", chosen),
+            mock.patch.object(dispatch.Kernels, "kernel", kernel_of),
+            mock.patch.object(calls, "_free_to_wait", _uncounted),
             mock.patch.object(dispatch, "_missing", absent),
             mock.patch.object(dispatch, "_warned", set()),
             mock.patch.object(modules, "load", lambda name: cuda if name == "cuda" else load(name)),
@@ -95,6 +101,7 @@ def installed(backends, interpreted):
         # These would vouch for a tensor as being on the CPU.
         for name in ("plain", "alike", "shapes", "apart", "lists"):
             patches.append(mock.patch.object(fast_checks, name, _unknown))
+        patches.append(mock.patch.object(calls, "_checked", set()))
         for kernels in dispatch.registered().values():
             patches += [
                 mock.patch.dict(state, clear=True)

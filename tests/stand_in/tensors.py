@@ -26,6 +26,9 @@ _TAKES_HOST_SCALARS = re.compile(
     r"_foreach.*|_fused.*|__.*__|(masked_|index_)?fill_?|where|.*index_put.*"
 )
 _PROPERTIES = {"device": GPU, "is_cuda": True, "is_cpu": False}
+_ONLY_ON_A_GPU = {
+    torch.ops.aten.mm.dtype_out: lambda a, b, dtype, out: out.copy_(a.to(dtype) @ b.to(dtype))
+}
 _KERNEL_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
@@ -125,7 +128,7 @@ class Ops(TorchDispatchMode):
         if moves or not given or name.startswith("new_") or name.endswith("_like"):
             there = NOW.on_gpu
         with torch._C.DisableTorchFunction():
-            result = func(*args, **kwargs)
+            result = _ONLY_ON_A_GPU.get(func, func)(*args, **kwargs)
         for storage in set(map(_storage, _tensors(result))) - set(map(_storage, given)):
             storage.on_gpu = there
         if there and not (moves or func.is_view or _FREE.fullmatch(name)):

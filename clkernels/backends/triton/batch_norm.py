@@ -16,14 +16,17 @@ from clkernels.backends.reference.batch_norm import Layer, Running
 from clkernels.backends.triton import batch_norm_kernels as kernels
 from clkernels.backends.triton.launching import launch
 
-# With four warps a thread loads 32 bytes of each fp32 tensor in a tile.
-_TILE_ELEMENTS, _WARPS = 1024, 4
+# A thread loads 32 bytes of each tensor in a tile, and does so three tiles ahead of their use.
+TILE_BYTES, _WARPS, STAGES = 4096, 4, 4
 # A tile's channels: a cache line of fp32 where they are last, and few where the positions are.
 _CHANNELS_OF_PIXELS, _CHANNELS_OF_PLANES = 32, 4
 # Every program of the second launch reads all partial sums of its segment, so they must be few.
 _MOST_PARTS = 64
 # A part has this many tiles or more, so that its work outweighs the reading of the partial sums.
 _LEAST_TILES = 4
+# The bounds are filled up to a multiple of so many segments, so that a step's first passes, which
+# replay nothing yet, need no kernels of their own.
+_SEGMENT_QUANTUM = 4
 
 
 class _Grid(NamedTuple):
@@ -38,14 +41,20 @@ def _grid(inputs: Tensor, layer: Layer) -> _Grid:
     channels, positions = inputs.shape[1], math.prod(inputs.shape[2:])
     plane = positions if inputs.is_contiguous() else 1
     width = _CHANNELS_OF_PLANES if plane > 1 else _CHANNELS_OF_PIXELS
-    height = _TILE_ELEMENTS // width
+    height = TILE_BYTES // inputs.element_size() // width
     parts = min(_MOST_PARTS, triton.cdiv(max(layer.sizes) * positions, _LEAST_TILES * height))
-    bounds = (0, *itertools.accumulate(layer.sizes))
+    sizes = *layer.sizes, *[0] * (-len(layer.sizes) % _SEGMENT_QUANTUM)
+    # Triton compiles anew for each 1 and each multiple of 16 in a tuple, whatever it is told. So
+    # the bounds travel as odd numbers from 3 on.
+    bounds = tuple([2 * bound + 3 for bound in itertools.accumulate(sizes, initial=0)])
+    group = math.gcd(channels, 8) if plane == 1 else 1
     return _Grid(
         len(layer.sizes) * parts * triton.cdiv(channels, width),
         layer.weight.new_empty(len(layer.sizes), parts, 3, channels),
-        (bounds, parts, channels, positions, plane),
+        (bounds, len(layer.sizes), parts, channels // group, positions, plane),
         {
+            "GROUP": group,
+            "STAGES": STAGES,
             "ROWS": height,
             "COLUMNS": width,
             "LONG": len(inputs) * positions >= 1 << 30,  # a 64-bit division is slow
@@ -99,7 +108,7 @@ def forward(
         TRACKS=running is not None,
         AVERAGES=momentum is None,
         PARTS=_MOST_PARTS,
-        maxnreg=128,  # left to itself, ptxas stops at 96 on sm_90 and spills
+        maxnreg=168,  # left to itself, ptxas stops at 96 on sm_90 and spills
         **constants,
     )
     return statistics

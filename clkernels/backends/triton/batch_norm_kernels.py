@@ -1,7 +1,8 @@
 """The kernels of batch normalisation over segments of a batch, which batch_norm.py launches.
 
-`bounds` holds the first sample of each segment, and then the batch size. `plane` is how many
-consecutive elements belong to one channel: a sample's positions, or 1 with the channels last.
+`bounds` holds the first sample of each segment, and then the batch size, each n as 2n + 3. `plane`
+is how many consecutive elements belong to one channel: a sample's positions, or 1 with the channels
+last. The channels come as `groups` of GROUP, from which Triton knows how many it can load at once.
 `partials` is [segments, parts, 3, channels].
 """
 
@@ -9,7 +10,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from clkernels.backends.triton.blocks import narrowed, widened
+from clkernels.backends.triton.blocks import counting, narrowed, widened
 
 
 @triton.jit
@@ -30,6 +31,7 @@ def _program(
     for index in tl.static_range(len(bounds) - 1):
         first = tl.where(slot // parts == index, bounds[index], first)
         last = tl.where(slot // parts == index, bounds[index + 1], last)
+    first, last = (first >> 1) - 1, (last >> 1) - 1
     if LONG:
         first, last = first.to(tl.int64), last.to(tl.int64)
     share = tl.cdiv((last - first) * positions, parts * ROWS) * ROWS
@@ -112,35 +114,37 @@ def _coefficients(
     return _load(moments, real), inverse, scale, _load(bias + columns, real)
 
 
-@triton.jit(do_not_specialize=["parts"])
+@triton.jit(do_not_specialize=["segments", "parts", "groups"])
 def moments_kernel(
     inputs: tensor,
     partials: tensor,
     batches: tensor,
     bounds: tl.tuple,
+    segments: tensor,
     parts: tensor,
-    channels: tensor,
+    groups: tensor,
     positions: tensor,
     plane: tensor,
     COUNTS: constexpr,
+    GROUP: constexpr,
+    STAGES: constexpr,
     ROWS: constexpr,
     COLUMNS: constexpr,
     LONG: constexpr,
 ) -> None:
     """Leaves each part's count, mean and sum of squared deviations, and counts the batches."""
+    channels = groups * GROUP
     slot, columns, begin, end = _program(bounds, parts, channels, positions, ROWS, COLUMNS, LONG)
     count = tl.maximum(end - begin, 0).to(tl.float32)
     # The sums are taken around the first tile's mean, so that their difference does not cancel.
     offsets, inside = _tile(begin, end, columns, channels, plane, ROWS)
     shift = tl.sum(_load(inputs + offsets, inside), 0) / tl.maximum(tl.minimum(count, ROWS), 1.0)
     sums, squares = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
-    top = begin
-    while top < end:
-        offsets, inside = _tile(top, end, columns, channels, plane, ROWS)
+    for tile in counting(tl.cdiv(end - begin, ROWS), num_stages=STAGES):
+        offsets, inside = _tile(begin + tile * ROWS, end, columns, channels, plane, ROWS)
         x = tl.where(inside, _load(inputs + offsets, inside) - shift[None, :], 0.0)
         sums += x
         squares += x * x
-        top += ROWS
     gap = tl.sum(sums, 0) / tl.maximum(count, 1.0)
     deviations = tl.sum(squares, 0) - gap * gap * count
     deviations = tl.where(deviations < 0, 0.0, deviations)
@@ -149,10 +153,10 @@ def moments_kernel(
     if COUNTS:  # noqa: SIM102 (the outer test is made when the kernel is compiled)
         if tl.program_id(0) == 0:
             # All of a program's threads read a scalar and one writes it, which an atomic orders.
-            tl.atomic_add(batches, len(bounds) - 1)
+            tl.atomic_add(batches, segments.to(tl.int64))
 
 
-@triton.jit(do_not_specialize=["parts"])
+@triton.jit(do_not_specialize=["segments", "parts", "groups"])
 def normalize_kernel(
     output: tensor,
     inputs: tensor,
@@ -167,8 +171,9 @@ def normalize_kernel(
     momentum: tensor,
     eps: tensor,
     bounds: tl.tuple,
+    segments: tensor,
     parts: tensor,
-    channels: tensor,
+    groups: tensor,
     positions: tensor,
     plane: tensor,
     ADDS: constexpr,
@@ -176,12 +181,15 @@ def normalize_kernel(
     TRACKS: constexpr,
     AVERAGES: constexpr,
     PARTS: constexpr,
+    GROUP: constexpr,
+    STAGES: constexpr,
     ROWS: constexpr,
     COLUMNS: constexpr,
     LONG: constexpr,
 ) -> None:
     """Writes the output. The programs of the very first part also update the running statistics."""
-    slot, columns, top, end = _program(bounds, parts, channels, positions, ROWS, COLUMNS, LONG)
+    channels = groups * GROUP
+    slot, columns, begin, end = _program(bounds, parts, channels, positions, ROWS, COLUMNS, LONG)
     segment, real = slot // parts, columns < channels
     counts, means, deviations = _load_partials(partials, segment, parts, columns, channels, PARTS)
     count, mean, variance = _moments(counts, means, deviations)
@@ -191,27 +199,26 @@ def normalize_kernel(
         tl.store(moments, mean, mask=real)
         tl.store(moments + channels, inverse, mask=real)
     scale, shift = inverse * _load(weight + columns, real), _load(bias + columns, real)
-    while top < end:
-        offsets, inside = _tile(top, end, columns, channels, plane, ROWS)
+    for tile in counting(tl.cdiv(end - begin, ROWS), num_stages=STAGES):
+        offsets, inside = _tile(begin + tile * ROWS, end, columns, channels, plane, ROWS)
         y = (_load(inputs + offsets, inside) - mean[None, :]) * scale[None, :] + shift[None, :]
         if ADDS:
             y += _load(residual + offsets, inside)
         if RELU:
             y = tl.where(y < 0, 0.0, y)  # NaN stays, as in torch
         _store(output + offsets, y, inside)
-        top += ROWS
     if TRACKS:  # noqa: SIM102
         if slot == 0:
             kept_mean = _load(running_mean + columns, real)
             kept_variance = _load(running_variance + columns, real)
-            while segment < len(bounds) - 1:
+            while segment < segments:
                 counts, means, deviations = _load_partials(
                     partials, segment, parts, columns, channels, PARTS
                 )
                 count, mean, variance = _moments(counts, means, deviations)
                 segment += 1
                 if AVERAGES:  # the first launch has already counted all segments
-                    share = 1 / (tl.load(batches) - (len(bounds) - 1) + segment).to(tl.float32)
+                    share = 1 / (tl.load(batches) - segments + segment).to(tl.float32)
                 else:
                     share = momentum
                 kept_mean = (1 - share) * kept_mean + share * mean
@@ -221,7 +228,7 @@ def normalize_kernel(
             tl.store(running_variance + columns, kept_variance, mask=real)
 
 
-@triton.jit(do_not_specialize=["parts"])
+@triton.jit(do_not_specialize=["segments", "parts", "groups"])
 def gradient_sums_kernel(
     grads: tensor,
     output: tensor,
@@ -232,12 +239,15 @@ def gradient_sums_kernel(
     statistics: tensor,
     partials: tensor,
     bounds: tl.tuple,
+    segments: tensor,
     parts: tensor,
-    channels: tensor,
+    groups: tensor,
     positions: tensor,
     plane: tensor,
     MASKS: constexpr,
     RECOMPUTES: constexpr,
+    GROUP: constexpr,
+    STAGES: constexpr,
     ROWS: constexpr,
     COLUMNS: constexpr,
     LONG: constexpr,
@@ -247,14 +257,15 @@ def gradient_sums_kernel(
     With MASKS the ReLU's mask comes from the output, and the masked gradient is stored for the
     residual. With RECOMPUTES it comes from the inputs, which saves reading the output.
     """
-    slot, columns, top, end = _program(bounds, parts, channels, positions, ROWS, COLUMNS, LONG)
+    channels = groups * GROUP
+    slot, columns, begin, end = _program(bounds, parts, channels, positions, ROWS, COLUMNS, LONG)
     mean, inverse, scale, shift = _coefficients(
         weight, bias, statistics, slot // parts, columns, channels
     )
-    counts = tl.zeros([COLUMNS], tl.float32) + tl.maximum(end - top, 0).to(tl.float32)
+    counts = tl.zeros([COLUMNS], tl.float32) + tl.maximum(end - begin, 0).to(tl.float32)
     sums, products = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
-    while top < end:
-        offsets, inside = _tile(top, end, columns, channels, plane, ROWS)
+    for tile in counting(tl.cdiv(end - begin, ROWS), num_stages=STAGES):
+        offsets, inside = _tile(begin + tile * ROWS, end, columns, channels, plane, ROWS)
         centred = _load(inputs + offsets, inside) - mean[None, :]
         grad = _load(grads + offsets, inside)
         if MASKS:
@@ -264,12 +275,11 @@ def gradient_sums_kernel(
             grad = tl.where(centred * scale[None, :] + shift[None, :] <= 0, 0.0, grad)
         sums += grad
         products += grad * centred
-        top += ROWS
     values = counts, tl.sum(sums, 0), tl.sum(products, 0) * inverse
     _store_partials(partials, slot, columns, channels, values)
 
 
-@triton.jit(do_not_specialize=["parts"])
+@triton.jit(do_not_specialize=["segments", "parts", "groups"])
 def input_gradient_kernel(
     input_grad: tensor,
     weight_grad: tensor,
@@ -281,18 +291,22 @@ def input_gradient_kernel(
     statistics: tensor,
     partials: tensor,
     bounds: tl.tuple,
+    segments: tensor,
     parts: tensor,
-    channels: tensor,
+    groups: tensor,
     positions: tensor,
     plane: tensor,
     RECOMPUTES: constexpr,
     PARTS: constexpr,
+    GROUP: constexpr,
+    STAGES: constexpr,
     ROWS: constexpr,
     COLUMNS: constexpr,
     LONG: constexpr,
 ) -> None:
     """Writes the inputs' gradient. The programs of the very first part add up the other two."""
-    slot, columns, top, end = _program(bounds, parts, channels, positions, ROWS, COLUMNS, LONG)
+    channels = groups * GROUP
+    slot, columns, begin, end = _program(bounds, parts, channels, positions, ROWS, COLUMNS, LONG)
     segment = slot // parts
     mean, inverse, scale, shift = _coefficients(
         weight, bias, statistics, segment, columns, channels
@@ -301,18 +315,17 @@ def input_gradient_kernel(
     count = tl.maximum(tl.sum(counts, 0), 1.0)
     by_bias, by_weight = tl.sum(sums, 0), tl.sum(products, 0)
     slope, offset = scale * inverse * by_weight / count, scale * by_bias / count
-    while top < end:
-        offsets, inside = _tile(top, end, columns, channels, plane, ROWS)
+    for tile in counting(tl.cdiv(end - begin, ROWS), num_stages=STAGES):
+        offsets, inside = _tile(begin + tile * ROWS, end, columns, channels, plane, ROWS)
         centred = _load(inputs + offsets, inside) - mean[None, :]
         grad = _load(grads + offsets, inside)
         if RECOMPUTES:
             grad = tl.where(centred * scale[None, :] + shift[None, :] <= 0, 0.0, grad)
         along = centred * slope[None, :] + offset[None, :]
         _store(input_grad + offsets, grad * scale[None, :] - along, inside)
-        top += ROWS
     if slot == 0:
         segment += 1
-        while segment < len(bounds) - 1:
+        while segment < segments:
             counts, sums, products = _load_partials(
                 partials, segment, parts, columns, channels, PARTS
             )

@@ -6,6 +6,16 @@ from triton.language import constexpr, tensor
 
 SMALLEST = tl.constexpr(1.1754943508222875e-38)
 LARGEST = tl.constexpr(3.4028234663852886e38)
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+def _interpreted_range(end: tensor, num_stages: int | None = None) -> range:
+    return range(end.handle.data.item())
+
+
+# A loop that Triton can pipeline, whose count is known only at run time. The interpreter of
+# Triton 3.6 cannot read such a count by itself.
+counting = _interpreted_range if _INTERPRETED else tl.range
 
 
 @triton.jit
@@ -17,10 +27,10 @@ def indices(block: tensor, SIZE: constexpr) -> tensor:
 def load_tile(
     matrix: tensor, rows: tensor, columns: tensor, strides: tl.tuple, height: tensor, width: tensor
 ) -> tensor:
-    """In fp32, with zeros past the edges."""
+    """As it is stored, with zeros past the edges."""
     inside = (rows[:, None] < height) & (columns[None, :] < width)
     offsets = rows[:, None].to(tl.int64) * strides[0] + columns[None, :].to(tl.int64) * strides[1]
-    return tl.load(matrix + offsets, mask=inside, other=0.0).to(tl.float32)
+    return tl.load(matrix + offsets, mask=inside, other=0.0)
 
 
 @triton.jit
@@ -75,3 +85,23 @@ def narrowed(values: tensor, DTYPE: constexpr) -> tensor:
     else:
         narrow = values.to(DTYPE)
     return narrow
+
+
+@triton.jit
+def _nearest_tf32(values: tensor) -> tensor:
+    """Tensor cores drop the last 13 bits, which would shrink every product. So round them first."""
+    bits = (values.to(tl.uint32, bitcast=True) + 0x1000) >> 13 << 13
+    return tl.where(values != values, float("nan"), bits.to(tl.float32, bitcast=True))
+
+
+@triton.jit
+def dot(left: tensor, right: tensor, total: tensor, PRECISION: constexpr) -> tensor:
+    """total + left @ right, for tiles as they were loaded and the `precision` of their tensors."""
+    if PRECISION == "16-bit" and not _INTERPRETED:  # the interpreter cannot multiply bf16
+        total = tl.dot(left, right, total)
+    elif PRECISION == "tf32":
+        left, right = _nearest_tf32(widened(left)), _nearest_tf32(widened(right))
+        total = tl.dot(left, right, total, input_precision="tf32")
+    else:
+        total = tl.dot(widened(left), widened(right), total, input_precision="tf32x3")
+    return total

@@ -13,6 +13,13 @@ from clkernels.backends.triton.launching import (
     strided,
     tile_for,
 )
+from clkernels.backends.triton.product import product
+
+# `classify` stores up to so many scores (64 MB). Beyond that, a kernel of ours keeps only each
+# tile's best.
+MOST_SCORES = 1 << 24
+# The scores that a program takes at a time.
+_CLASSES = 256
 
 
 def loss(
@@ -49,52 +56,62 @@ def loss(
     return losses if scale is None else losses.sum(), gradient
 
 
-def _scores(
-    features: Tensor, vertices: Tensor, mask: Tensor | None, scores: Tensor, winners: Tensor | None
-) -> None:
-    tile, (rows, width), classes = tile_for(features), features.shape, len(vertices)
-    allowed = features if mask is None else mask.view(torch.uint8).expand(rows, classes)
+def classify(features: Tensor, vertices: Tensor, mask: Tensor | None) -> Tensor:
+    rows, classes = len(features), len(vertices)
+    allowed = None if mask is None else mask.view(torch.uint8).expand(rows, classes)
+    if rows * classes <= MOST_SCORES:
+        return _winners(product(features, vertices.T), allowed, None)
+    tile = tile_for(features)
+    tiles = triton.cdiv(classes, tile.columns)
+    best = features.new_empty(rows, tiles, dtype=torch.float32)
+    candidates = torch.empty_like(best, dtype=torch.int64)
     launch(
-        kernels.scores_kernel,
-        triton.cdiv(rows, tile.rows) * triton.cdiv(classes, tile.columns),
-        *strided(features, vertices, allowed),
+        kernels.best_of_tiles_kernel,
+        triton.cdiv(rows, tile.rows) * tiles,
+        *strided(features, vertices, features if allowed is None else allowed),
         rows,
         classes,
-        scores,
-        scores if winners is None else winners,
-        WIDTH=width,
+        best,
+        candidates,
+        WIDTH=features.shape[1],
         ROWS=tile.rows,
         CLASSES=tile.columns,
         DEPTH=tile.depth,
         PRECISION=precision(features, vertices),
-        COSINES=winners is None,
-        MASKED=mask is not None,
+        MASKED=allowed is not None,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
+    return _winners(best, None, candidates)
 
 
-def classify(features: Tensor, vertices: Tensor, mask: Tensor | None) -> Tensor:
-    rows, tiles = len(features), triton.cdiv(len(vertices), tile_for(features).columns)
-    best = features.new_empty(rows * tiles, dtype=torch.float32)
-    candidates = torch.empty_like(best, dtype=torch.int64)
-    _scores(features, vertices, mask, best, candidates)
-    if tiles == 1:
-        return candidates
-    winners = candidates.new_empty(rows)
-    programs = triton.cdiv(rows, 128)
-    launch(kernels.best_tile_kernel, programs, best, candidates, rows, tiles, winners, ROWS=128)
+def _winners(scores: Tensor, allowed: Tensor | None, candidates: Tensor | None) -> Tensor:
+    winners = scores.new_empty(len(scores), dtype=torch.int64)
+    launch(
+        kernels.winner_kernel,
+        len(scores),
+        scores,
+        scores.shape[1],
+        scores if allowed is None else allowed,
+        *(scores if allowed is None else allowed).stride(),
+        winners if candidates is None else candidates,
+        winners,
+        CLASSES=_CLASSES,
+        MASKED=allowed is not None,
+        OF_TILES=candidates is not None,
+    )
     return winners
 
 
 def logits(features: Tensor, vertices: Tensor) -> Tensor:
-    cosines = features.new_empty(len(features), len(vertices), dtype=torch.float32)
-    _scores(features, vertices, None, cosines, None)
+    cosines, row = product(features, vertices.T), row_constants(features.shape[1])
+    arguments = *strided(features), cosines, len(vertices)
+    launch(kernels.cosines_kernel, len(features), *arguments, CLASSES=_CLASSES, **row)
     return cosines
 
 
 def logits_backward(grad: Tensor, features: Tensor, vertices: Tensor) -> Tensor:
-    gradient = torch.mm(grad, vertices.float(), out=grad.new_empty(features.shape))
+    gradient = product(grad, vertices)
     kernel, row = kernels.normalize_backward_kernel, row_constants(features.shape[1])
     launch(kernel, len(features), *strided(features), gradient, **row)
     return gradient

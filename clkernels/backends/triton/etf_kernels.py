@@ -10,10 +10,12 @@ from triton.language import constexpr, tensor
 
 from clkernels.backends.triton.blocks import (
     LARGEST,
+    dot,
     indices,
     inverse_norm,
     load_part,
     load_tile,
+    row_inverse_norm,
     scalar,
 )
 
@@ -88,8 +90,14 @@ def loss_kernel(
             tl.store(gradient + row * WIDTH + columns, inverse * total, mask=inside)
 
 
+@triton.jit
+def _ranked(scores: tensor) -> tensor:
+    """As in `argmax`, NaN wins. Minus infinity is left for what is not allowed."""
+    return tl.where(scores != scores, float("inf"), tl.maximum(scores, -LARGEST))
+
+
 @triton.jit(do_not_specialize=["count", "classes"])
-def scores_kernel(
+def best_of_tiles_kernel(
     features: tensor,
     feature_strides: tl.tuple,
     vertices: tensor,
@@ -99,16 +107,15 @@ def scores_kernel(
     count: tensor,
     classes: tensor,
     scores: tensor,
-    winners: tensor,
+    candidates: tensor,
     WIDTH: constexpr,
     ROWS: constexpr,
     CLASSES: constexpr,
     DEPTH: constexpr,
     PRECISION: constexpr,
-    COSINES: constexpr,
     MASKED: constexpr,
 ) -> None:
-    """A tile of features × vertices. Stores its cosines, or only each row's best."""
+    """A tile of features × vertices, of which it stores each row's best score and class."""
     # Neighbouring programs share their features, which then come from the cache.
     tiles = tl.cdiv(classes, CLASSES)
     tile = tl.program_id(0) % tiles
@@ -118,53 +125,78 @@ def scores_kernel(
         columns = start + tl.arange(0, DEPTH)
         x = load_tile(features, rows, columns, feature_strides, count, WIDTH)
         e = load_tile(vertices, class_ids, columns, vertex_strides, classes, WIDTH)
-        products = tl.dot(x, tl.trans(e), products, input_precision=PRECISION)
+        products = dot(x, tl.trans(e), products, PRECISION)
 
     inside = (rows[:, None] < count) & (class_ids[None, :] < classes)
-    if COSINES:
-        # A loop of its own: given a second reader of the product's operand, Triton 3.6 on sm_90
-        # refills its shared memory while the asynchronous product may still be reading it.
-        squares = tl.zeros([ROWS, DEPTH], tl.float32)
-        for start in range(0, WIDTH, DEPTH):
-            part = load_tile(
-                features, rows, start + tl.arange(0, DEPTH), feature_strides, count, WIDTH
-            )
-            squares += part * part
-        cosines = products * inverse_norm(tl.sum(squares, 1))[:, None]
-        tl.store(scores + rows[:, None] * classes + class_ids[None, :], cosines, mask=inside)
-    else:
-        if MASKED:
-            inside &= load_tile(mask, rows, class_ids, mask_strides, count, classes) != 0
-        # As in `argmax`, NaN wins. Only what is not allowed may be minus infinity.
-        products = tl.where(products != products, float("inf"), tl.maximum(products, -LARGEST))
-        products = tl.where(inside, products, -float("inf"))
-        best, place = tl.max(products, 1, return_indices=True, return_indices_tie_break_left=True)
-        winner = tl.where(best == -float("inf"), -1, tile.to(tl.int64) * CLASSES + place)
-        tl.store(scores + rows * tiles + tile, best, mask=rows < count)
-        tl.store(winners + rows * tiles + tile, winner, mask=rows < count)
+    if MASKED:
+        inside &= load_tile(mask, rows, class_ids, mask_strides, count, classes) != 0
+    products = tl.where(inside, _ranked(products), -float("inf"))
+    best, place = tl.max(products, 1, return_indices=True, return_indices_tie_break_left=True)
+    tl.store(scores + rows * tiles + tile, best, mask=rows < count)
+    tl.store(candidates + rows * tiles + tile, tile.to(tl.int64) * CLASSES + place, rows < count)
 
 
-@triton.jit(do_not_specialize=["count", "tiles"])
-def best_tile_kernel(
+@triton.jit(do_not_specialize=["count", "mask_row_stride"])
+def winner_kernel(
     scores: tensor,
-    candidates: tensor,
     count: tensor,
-    tiles: tensor,
+    mask: tensor,
+    mask_row_stride: tensor,
+    mask_stride: tensor,
+    candidates: tensor,
     winners: tensor,
-    ROWS: constexpr,
+    CLASSES: constexpr,
+    MASKED: constexpr,
+    OF_TILES: constexpr,
 ) -> None:
-    """From each tile's best class to each row's. The earlier tile wins a tie."""
-    rows = indices(tl.program_id(0), ROWS)
-    best = tl.full([ROWS], -float("inf"), tl.float32)
-    winner = tl.full([ROWS], -1, tl.int64)
-    tile = 0
-    while tile < tiles:
-        score = tl.load(scores + rows * tiles + tile, mask=rows < count, other=0.0)
-        candidate = tl.load(candidates + rows * tiles + tile, mask=rows < count, other=0)
-        winner = tl.where(score > best, candidate, winner)
-        best = tl.maximum(best, score)
-        tile += 1
-    tl.store(winners + rows, winner, mask=rows < count)
+    """One program a sample: the first best of its `count` scores, or −1 if none is allowed.
+
+    With OF_TILES the scores are those of `best_of_tiles_kernel`, and `candidates` their classes.
+    """
+    row = tl.program_id(0).to(tl.int64)
+    best = tl.full([CLASSES], -float("inf"), tl.float32)
+    places = tl.full([CLASSES], -1, tl.int64)
+    start = row * 0
+    while start < count:
+        columns = start + tl.arange(0, CLASSES)
+        allowed = columns < count
+        if MASKED:
+            allowed &= (
+                tl.load(mask + row * mask_row_stride + columns * mask_stride, allowed, 0) != 0
+            )
+        values = tl.load(scores + row * count + columns, mask=allowed, other=0.0)
+        if not OF_TILES:
+            values = _ranked(values)
+        better = allowed & (values > best)
+        best, places = tl.where(better, values, best), tl.where(better, columns, places)
+        start += CLASSES
+    winner = tl.min(tl.where(best == tl.max(best), places, count))
+    if OF_TILES:
+        winner = tl.load(candidates + row * count + winner, mask=winner >= 0, other=-1)
+    tl.store(winners + row, winner)
+
+
+@triton.jit(do_not_specialize=["classes"])
+def cosines_kernel(
+    features: tensor,
+    feature_strides: tl.tuple,
+    products: tensor,
+    classes: tensor,
+    WIDTH: constexpr,
+    BLOCK: constexpr,
+    CLASSES: constexpr,
+) -> None:
+    """One program a sample: from its products with the vertices to their cosines, in place."""
+    row = tl.program_id(0).to(tl.int64)
+    features += row * feature_strides[0]
+    inverse = row_inverse_norm(features, feature_strides[1], WIDTH, BLOCK)
+    products += row * classes
+    start = 0
+    while start < classes:
+        columns = start + tl.arange(0, CLASSES)
+        inside = columns < classes
+        tl.store(products + columns, inverse * load_part(products, columns, 1, inside), mask=inside)
+        start += CLASSES
 
 
 @triton.jit

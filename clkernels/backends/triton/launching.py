@@ -17,7 +17,7 @@ class Tile(NamedTuple):
 
 # Chosen to spill no registers from sm_80 to sm_120; bench/sweep_tiles.py times the alternatives.
 TILES = {
-    "small": Tile(16, 32, 32, 4, 2),  # so that a training batch still makes several programs
+    "small": Tile(16, 32, 32, 4, 2),
     "large": Tile(64, 64, 16, 4, 4),
 }
 _MOST_ROWS_OF_SMALL = 256
@@ -51,10 +51,8 @@ def row_constants(width: int) -> dict[str, int]:
     return {"WIDTH": width, "BLOCK": block, "num_warps": max(1, block // 256)}
 
 
-def precision(*loaded: Tensor) -> str:
-    """TF32 holds 16-bit values exactly. Three TF32 products come close to one in fp32.
-
-    Operands that a kernel computes, and does not just load, count as fp32: name none then.
-    """
-    exact = {operand.element_size() for operand in loaded} == {2}
-    return "tf32" if exact or torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+def precision(left: Tensor, right: Tensor) -> str:
+    """How `blocks.dot` multiplies tiles of these. Three TF32 products come close to one in fp32."""
+    if left.element_size() == right.element_size() == 2:
+        return "16-bit" if left.dtype is right.dtype else "tf32"  # TF32 holds both kinds exactly
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"

@@ -5,6 +5,7 @@ import itertools
 import torch
 from torch import Tensor
 
+from clkernels.backends.reference.ova import differences
 from clkernels.backends.triton import ova_kernels as kernels
 from clkernels.backends.triton.launching import launch, passed, row_constants, strided
 from clkernels.backends.triton.product import product
@@ -15,8 +16,7 @@ _LOSS_CLASSES = 256
 
 
 def _products(features: Tensor, weight: Tensor) -> Tensor:
-    out = features.new_empty(len(features), len(weight), dtype=torch.float32)
-    return product(features, weight[:, 0], out, less=weight[:, 1])
+    return product(features, differences(weight).T)
 
 
 def _boundaries(task_sizes: list[int], device: torch.device) -> Tensor:

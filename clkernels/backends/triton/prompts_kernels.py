@@ -1,4 +1,4 @@
-"""The kernels of `prompt_mix`, around its three plain products."""
+"""The kernels of `prompt_mix`, around its plain products."""
 
 import triton
 import triton.language as tl
@@ -10,119 +10,118 @@ from clkernels.backends.triton.blocks import (
     load_part,
     load_tile,
     row_inverse_norm,
+    widened,
 )
 
 
-@triton.jit
-def _rows(
-    matrix: tensor, rows: tensor, wanted: tensor, columns: tensor, WIDTH: constexpr
-) -> tensor:
-    """Some rows of a dense matrix, with zeros for those that are not wanted."""
-    inside = wanted[:, None] & (columns[None, :] < WIDTH)
-    tile = tl.load(matrix + rows[:, None] * WIDTH + columns[None, :], mask=inside, other=0.0)
-    return tile.to(tl.float32)
-
-
-@triton.jit(do_not_specialize=["batch", "layers", "components", "frozen"])
-def cosines_kernel(
+@triton.jit(do_not_specialize=["batch", "components", "frozen"])
+def operands_kernel(
     queries: tensor,
     query_strides: tl.tuple,
     keys: tensor,
     fresh: tensor,
     attention: tensor,
-    cosines: tensor,
+    operands: tensor,
     inverses: tensor,
     batch: tensor,
-    layers: tensor,
     components: tensor,
     frozen: tensor,
     WIDTH: constexpr,
-    ROWS: constexpr,
-    KEYS: constexpr,
-    DEPTH: constexpr,
-    PRECISION: constexpr,
+    BLOCK: constexpr,
     ATTENDS: constexpr,
 ) -> None:
-    """A tile of queries × the keys of all layers. A key that is not frozen comes from `fresh`."""
-    count = layers * components
-    tiles = tl.cdiv(count, KEYS)
-    rows, key_ids = (
-        indices(tl.program_id(0) // tiles, ROWS),
-        indices(tl.program_id(0) % tiles, KEYS),
-    )
-    old = (key_ids < count) & (key_ids % components < frozen)
-    new = (key_ids < count) & (key_ids % components >= frozen)
-    among_fresh = key_ids - (key_ids // components + 1) * frozen
+    """One program a row of `operands`, which holds the queries and then the keys of all layers.
 
-    # No load feeds both a product and other arithmetic in one loop: see `etf_kernels`.
-    dots = tl.zeros([ROWS, KEYS], tl.float32)
-    key_squares = tl.zeros([KEYS, DEPTH], tl.float32)
-    for start in range(0, WIDTH, DEPTH):
-        columns = start + tl.arange(0, DEPTH)
-        key = _rows(keys, key_ids, old, columns, WIDTH) + _rows(
-            fresh, among_fresh, new, columns, WIDTH
-        )
-        key_squares += key * key
-        if ATTENDS:
-            key *= _rows(attention, key_ids, key_ids < count, columns, WIDTH)
-        query = load_tile(queries, rows, columns, query_strides, batch, WIDTH)
-        dots = tl.dot(query, tl.trans(key), dots, input_precision=PRECISION)
-
-    squares = tl.zeros([ROWS, KEYS if ATTENDS else DEPTH], tl.float32)
-    for start in range(0, WIDTH, DEPTH):
-        columns = start + tl.arange(0, DEPTH)
-        part = load_tile(queries, rows, columns, query_strides, batch, WIDTH)
-        if ATTENDS:
-            weights = _rows(attention, key_ids, key_ids < count, columns, WIDTH)
-            squares = tl.dot(
-                part * part, tl.trans(weights * weights), squares, input_precision=PRECISION
+    Without attention they are unit vectors. With it they are q and A ⊙ k/‖k‖, and a second matrix
+    holds q² and A². A key that is not frozen comes from `fresh`.
+    """
+    row = tl.program_id(0).to(tl.int64)
+    targets = operands + row * WIDTH
+    squares = targets + tl.num_programs(0).to(tl.int64) * WIDTH
+    if row < batch:
+        query = queries + row * query_strides[0]
+        if not ATTENDS:
+            inverse = row_inverse_norm(query, query_strides[1], WIDTH, BLOCK)
+            tl.store(inverses + row, inverse)
+        for start in range(0, WIDTH, BLOCK):
+            columns = start + tl.arange(0, BLOCK)
+            part = load_part(query, columns, query_strides[1], columns < WIDTH)
+            if ATTENDS:
+                tl.store(squares + columns, part * part, mask=columns < WIDTH)
+            else:
+                part *= inverse
+            tl.store(targets + columns, part, mask=columns < WIDTH)
+    else:
+        key = row - batch
+        if key % components < frozen:
+            _store_key(
+                keys + key * WIDTH, attention + key * WIDTH, targets, squares, WIDTH, BLOCK, ATTENDS
             )
         else:
-            squares += part * part
-
-    places = rows[:, None] * count + key_ids[None, :]
-    inside = (rows[:, None] < batch) & (key_ids[None, :] < count)
-    if ATTENDS:
-        inverse = inverse_norm(squares)
-        tl.store(inverses + places, inverse, mask=inside)
-    else:
-        inverse = inverse_norm(tl.sum(squares, 1))[:, None]
-        if tl.program_id(0) % tiles == 0:
-            tl.store(inverses + rows[:, None], inverse, mask=rows[:, None] < batch)
-    dots *= inverse_norm(tl.sum(key_squares, 1))[None, :]
-    tl.store(cosines + places, dots * inverse, mask=inside)
+            source = fresh + (key - (key // components + 1) * frozen) * WIDTH
+            _store_key(source, attention + key * WIDTH, targets, squares, WIDTH, BLOCK, ATTENDS)
 
 
-@triton.jit(do_not_specialize=["batch", "trained"])
+@triton.jit
+def _store_key(
+    key: tensor,
+    attention: tensor,
+    targets: tensor,
+    squares: tensor,
+    WIDTH: constexpr,
+    BLOCK: constexpr,
+    ATTENDS: constexpr,
+) -> None:
+    inverse = row_inverse_norm(key, 1, WIDTH, BLOCK)
+    for start in range(0, WIDTH, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        unit = inverse * load_part(key, columns, 1, columns < WIDTH)
+        if ATTENDS:
+            weights = load_part(attention, columns, 1, columns < WIDTH)
+            tl.store(squares + columns, weights * weights, mask=columns < WIDTH)
+            unit *= weights
+        tl.store(targets + columns, unit, mask=columns < WIDTH)
+
+
+@triton.jit(do_not_specialize=["count"])
+def cosines_kernel(
+    products: tensor, cosines: tensor, inverses: tensor, count: tensor, BLOCK: constexpr
+) -> None:
+    """With attention: from the two products of `operands` to the cosines and 1/‖q ⊙ A‖."""
+    places = indices(tl.program_id(0), BLOCK)
+    inside = places < count
+    inverse = inverse_norm(load_part(products + count, places, 1, inside))
+    tl.store(inverses + places, inverse, mask=inside)
+    tl.store(cosines + places, inverse * load_part(products, places, 1, inside), mask=inside)
+
+
+@triton.jit(do_not_specialize=["batch", "layers", "components", "frozen"])
 def key_gradients_kernel(
     queries: tensor,
     query_strides: tl.tuple,
     by_cosines: tensor,
-    by_strides: tl.tuple,
     cosines: tensor,
-    cosine_strides: tl.tuple,
     inverses: tensor,
-    inverse_strides: tl.tuple,
     attention: tensor,
-    attention_strides: tl.tuple,
     fresh: tensor,
     by_keys: tensor,
     by_attention: tensor,
     batch: tensor,
-    trained: tensor,
+    layers: tensor,
+    components: tensor,
+    frozen: tensor,
     WIDTH: constexpr,
     SAMPLES: constexpr,
     BLOCK: constexpr,
     ATTENDS: constexpr,
 ) -> None:
     """One program for a block of one trained key's dimensions. It sums over the whole batch."""
-    blocks = tl.cdiv(WIDTH, BLOCK)
+    blocks, trained, count = tl.cdiv(WIDTH, BLOCK), components - frozen, layers * components
     row = (tl.program_id(0) // blocks).to(tl.int64)
     layer, component = row // trained, row % trained
+    key = layer * components + frozen + component
     columns = indices(tl.program_id(0) % blocks, BLOCK)
-    by_cosines += layer * by_strides[1] + component * by_strides[2]
-    cosines += layer * cosine_strides[1] + component * cosine_strides[2]
-    inverses += layer * inverse_strides[1] + component * inverse_strides[2]
+    by_cosines += layer * batch * trained + component
 
     pulls = tl.zeros([SAMPLES, BLOCK], tl.float32)
     shrinks = tl.zeros([SAMPLES, BLOCK], tl.float32)
@@ -131,10 +130,14 @@ def key_gradients_kernel(
     start = 0
     while start < batch:
         samples = start + tl.arange(0, SAMPLES)
-        gradient = load_part(by_cosines, samples, by_strides[0], samples < batch)
-        weighted = gradient * load_part(cosines, samples, cosine_strides[0], samples < batch)
-        inverse = load_part(inverses, samples, inverse_strides[0], samples < batch)
-        query = load_tile(queries, samples, columns, query_strides, batch, WIDTH) * inverse[:, None]
+        gradient = load_part(by_cosines, samples, trained, samples < batch)
+        weighted = gradient * load_part(cosines + key, samples, count, samples < batch)
+        if ATTENDS:
+            inverse = load_part(inverses + key, samples, count, samples < batch)
+        else:
+            inverse = load_part(inverses, samples, 1, samples < batch)
+        query = widened(load_tile(queries, samples, columns, query_strides, batch, WIDTH))
+        query *= inverse[:, None]
         along += weighted
         pulls += gradient[:, None] * query
         if ATTENDS:
@@ -146,8 +149,7 @@ def key_gradients_kernel(
     unit = key_inverse * load_part(fresh + row * WIDTH, columns, 1, inside)
     by_unit = tl.sum(pulls, 0)
     if ATTENDS:
-        attention += layer * attention_strides[0] + component * attention_strides[1]
-        weights = load_part(attention, columns, attention_strides[2], inside)
+        weights = load_part(attention + key * WIDTH, columns, 1, inside)
         total = by_unit * unit - tl.sum(shrinks, 0) * weights
         tl.store(by_attention + row * WIDTH + columns, total, mask=inside)
         by_unit *= weights

@@ -26,6 +26,7 @@ from cltrain.store import checkpoint, results
 from cltrain.strategy.base import CLASSIFYING_HOOKS, overridden_outside
 from cltrain.training import task_loop
 from cltrain.training.frozen import FrozenScoring
+from cltrain.training.gpu import kernel_check
 from cltrain.training.learner import Learner, Plan, Seeds
 from cltrain.training.process import Deferred
 from cltrain.training.record import Record
@@ -146,7 +147,8 @@ class Experiment:
             watch = watching(self, out, signals, backends, bar, logs)
             for task in self.tasks[len(self.learned) :]:
                 try:
-                    self._learn(task, watch)
+                    with kernel_check.at_own_shapes(self.record.note_failures):
+                        self._learn(task, watch)
                 except DivergedError as error:
                     error.results = watch.publish(watch.outcome("diverged") | {"error": str(error)})
                     raise

@@ -1,5 +1,6 @@
 """Whole runs on the stand-in GPU."""
 
+import contextlib
 import json
 import warnings
 
@@ -58,6 +59,7 @@ def unchecked(monkeypatch):
         return []
 
     monkeypatch.setattr(ck, "check_kernels", note)
+    monkeypatch.setattr(ck, "check_calls", lambda: contextlib.nullcontext([]))
     return covered
 
 
@@ -227,6 +229,27 @@ def test_a_wrong_kernel_is_replaced_before_training(
     }
     for backend, line in zip(broken, stored["kernel_failures"], strict=True):
         assert f"the {backend} kernel of reservoir_update_" in line
+
+
+def test_a_binary_that_only_the_runs_own_shapes_get_is_replaced(arrays, tmp_path, monkeypatch):
+    options = BASE | {"dataset": arrays, "method": "derpp", "model": "convnet"}
+    reference = dispatch.registered()["segment_batch_norm"].by_backend["reference"]
+
+    def wrong_for_the_run(output, inputs, *arguments):
+        statistics = reference(output, inputs, *arguments)
+        output *= 1 if len(inputs) == 9 else 1.1  # the batch of `check_kernels`
+        return statistics
+
+    plant(monkeypatch, "segment_batch_norm", "triton", wrong_for_the_run)
+    with stand_in.gpu() as device, pytest.warns(ck.FallbackWarning, match="of shape.*differs"):
+        cltrain.run(out=tmp_path / "gpu", **options)
+    cltrain.run(out=tmp_path / "cpu", **options | {"device": "cpu"})
+    cpu, gpu = (checkpoint.read(tmp_path / name) for name in ("cpu", "gpu"))
+    (line,) = gpu["results"]["kernel_failures"]
+    assert "the triton kernel of segment_batch_norm, for torch.float32 of shape" in line
+    weights = (flat(own["learner"]["descent"]["model"].values()) for own in (gpu, cpu))
+    assert relative_error(*weights) < 1e-4
+    assert not [wait for step in device.steps for wait in step.waits]
 
 
 def test_code_of_the_users_has_all_kernels_checked():

@@ -1,4 +1,7 @@
-"""Checking the kernels that a run on a GPU will use, before it trains."""
+"""Checking the kernels that a run on a GPU will use, before it trains and while it does."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import nn
@@ -8,7 +11,6 @@ from cltrain.data.augment import PRECISIONS
 from cltrain.models import factory
 from cltrain.options.settings import Settings
 from cltrain.strategy.base import is_built_in
-from cltrain.training import devices
 
 # Those of batches, of the replay memory, and of every kind of curvature.
 _BASIC = "assemble_batch", "reservoir_update_", "reservoir_draw"
@@ -48,12 +50,23 @@ def before_training(settings: Settings, device: torch.device, model: nn.Module |
     ops, config = needed(settings, model), settings.config
     dtypes = dict.fromkeys([torch.float32, PRECISIONS[config.precision]])
     checks = ck.check_kernels(device, ops, dtypes)
-    if config.tf32:  # a step's products are then other kernels than those of scoring
-        with devices.tf32(device, True):
-            checks += ck.check_kernels(device, ops)
     failed = {(check.op, check.backend): check for check in checks if check.verdict == "failed"}
     serving = ck.explain_backends(device)
     return [
         f"{check.reason}, so the {serving[check.op].backend} backend took its place"
         for check in failed.values()
     ]
+
+
+@contextlib.contextmanager
+def at_own_shapes(note: Callable[[Iterable[str]], None]) -> Iterator[None]:
+    """Checks the very binaries that the block calls. `note` gets a line for each that failed."""
+    with ck.check_calls() as checks:
+        try:
+            yield
+        finally:
+            note(
+                f"{check.reason}, so the reference backend took its place"
+                for check in checks
+                if check.verdict == "failed"
+            )
