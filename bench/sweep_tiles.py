@@ -12,7 +12,7 @@ import torch
 import clkernels as ck
 from bench import timing, workloads
 from clkernels.backends.native.table import Tile
-from clkernels.backends.triton import launching, lists
+from clkernels.backends.triton import etf, launching, lists
 
 DEVICE = torch.device("cuda")
 LIST_TILES = [
@@ -72,7 +72,7 @@ def sweep_lists(backend: str, package: str, tiles: Sequence[object]) -> Iterator
 def sweep_products(size: str, rows: int) -> Sweep:
     features, vertices = (torch.randn(count, 768, device=DEVICE) for count in (rows, 1000))
     title, tiles = f"`etf_classify`, {rows} × 768, 1,000 classes", PRODUCT_TILES[size]
-    with ck.use_backend("triton"):
+    with ck.use_backend("triton"), mock.patch.object(etf, "MOST_SCORES", 0):
         return sweep(
             title, launching.TILES, size, tiles, lambda: ck.etf_classify(features, vertices)
         )

@@ -121,6 +121,16 @@ def test_a_row_is_printed_while_its_step_still_runs(tmp_path, capsys):
     assert seen.read_text() == "| job | first | 1 ms |  |  |\n"
 
 
+def test_the_whole_runs_are_held_against_their_targets(monkeypatch):
+    def figures(code, seconds):
+        times = {"train_seconds": seconds, "run_seconds": seconds}
+        return SimpleNamespace(code=code, peak_mib=1, class_il=None, **times)
+
+    monkeypatch.setattr(steps.compare, "compare", lambda *_: [figures("ours", 1), figures("", 4)])
+    rows = [(row.target, row.verdict) for row in steps.STEPS["runs"](GPU)]
+    assert rows == [("5×", "missed"), ("", ""), ("2×", "met"), ("", "")]
+
+
 def job_rows(monkeypatch, with_module, without_module):
     def main_job(_function, _machine, backend):
         served = with_module if backend == "cuda" else without_module

@@ -22,6 +22,8 @@ ROOT = Path(__file__).resolve().parents[2]
 FIRST_STEPS = ["check", "runs", "job", "bandwidth"]
 STEPS = [
     *FIRST_STEPS,
+    "kernels",
+    "pipeline",
     "op-tests",
     "run-tests",
     "more-runs",
@@ -151,7 +153,7 @@ def main() -> int:
         print(f"{step}: {'passed' if passed else FAILED} after {time.monotonic() - start:.0f} s")
     print(f"The table is in {table.page}.")
     if left := [step for step in STEPS if step not in table.steps()]:
-        print(f"Not run yet, and each needs a command of its own: {' '.join(left)}")
+        print(f"Not run yet, and one or two fit into a command: {' '.join(left)}")
     return int(failed)
 
 

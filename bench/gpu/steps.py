@@ -4,14 +4,13 @@ import collections
 import importlib.metadata
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from xml.etree import ElementTree
 
 import torch
@@ -19,14 +18,15 @@ import torch
 import clkernels as ck
 import cltrain
 from bench import sweep_tiles, timing, workloads
-from bench.gpu import benchmarks
-from bench.gpu.table import Row, Table, checked
+from bench.gpu import benchmarks, kernels, pipeline
+from bench.gpu.machine import Machine
+from bench.gpu.table import Row, Rows, Table, aimed, checked
 from bench.runs import compare, protocol
 from bench.runs.cases import CASES
 from clkernels.ops import dispatch
 
-Rows = Iterator[Row]
-
+# The speed that a run should have, over that of the plain eager loop.
+TARGETS = {"derpp": 5, "koppa": 2}
 # All batches are full, and there are two tasks, so that a run has few captures among its steps.
 _CONVOLUTIONAL: dict[str, Any] = {"classes": 100, "tasks": 2, "test_per_class": 20}
 _PROMPTED: dict[str, Any] = _CONVOLUTIONAL | {"test_per_class": 2, "weights": "random"}
@@ -41,19 +41,6 @@ GPU_CASES = {
         for name in ("koppa", "coda")
     },
 }
-
-
-class Machine(NamedTuple):
-    device: torch.device
-    dataset: str
-
-    @property
-    def is_gpu(self) -> bool:
-        return self.device.type == "cuda"
-
-    @property
-    def backends(self) -> list[str]:
-        return ["cuda", "triton"] if self.is_gpu else ["cpu"]
 
 
 def check(machine: Machine) -> Rows:
@@ -103,7 +90,8 @@ def runs(machine: Machine, *names: str, further: Sequence[str] = ()) -> Rows:
             if own.class_il is not None:
                 result += f"; Class-IL {own.class_il:.1f}"
             row = Row(f"{case.method} on {case.model}: {own.code}", result)
-            yield _aimed(row, "3×", speedup >= 3) if name == "derpp" and own is found[0] else row
+            target = TARGETS.get(name) if own is found[0] else None
+            yield aimed(row, f"{target}×", speedup >= target) if target else row
 
 
 def more_runs(machine: Machine) -> Rows:
@@ -135,10 +123,6 @@ def _fallbacks(served: dict[str, str], backend: str) -> Iterator[str]:
         yield f"no op ran on {backend}"
 
 
-def _aimed(row: Row, target: str, met: bool) -> Row:
-    return row._replace(target=target, verdict="met" if met else "missed")
-
-
 def _main_job(machine: Machine, backend: str) -> dict[str, Any]:
     if backend == "triton":
         sys.modules["clkernels._cuda"] = None  # type: ignore[assignment]  # as without nvcc
@@ -167,11 +151,7 @@ def bandwidth(machine: Machine) -> Rows:
     source, target = torch.zeros(2, size // 2, device=device)
     rows = [grad[None] for grad in grads]
 
-    def seconds(call: timing.Contender) -> float:
-        call = timing.replayed(call) if machine.is_gpu else call
-        return statistics.median(timing.time_once(call, device, 10) for _ in range(7))
-
-    peak = 2 * source.nbytes / seconds(lambda: target.copy_(source))
+    peak = 2 * source.nbytes / machine.seconds(lambda: target.copy_(source))
     yield Row("Floor: one copy, bytes read and written", f"{peak / 1e9:.0f} GB/s")
     # Each with the number of times that it reads or writes as many bytes as the parameters hold.
     calls: dict[str, tuple[int, timing.Contender]] = {
@@ -184,10 +164,10 @@ def bandwidth(machine: Machine) -> Rows:
     for op, (passes, call) in calls.items():
         for backend in machine.backends:
             with ck.use_backend(backend):
-                rate = passes * size / seconds(call)
+                rate = passes * size / machine.seconds(call)
             result = f"{rate / 1e9:.0f} GB/s, {rate / peak:.0%} of the copy"
             row = Row(f"`{op}` on {name}, {backend}", result)
-            yield _aimed(row, "80%", rate >= 0.8 * peak) if op == "fisher_ascent_" else row
+            yield aimed(row, "80%", rate >= 0.8 * peak) if op == "fisher_ascent_" else row
 
 
 def _pytest(*arguments: str, files_may_skip: bool = False) -> Row:
@@ -263,6 +243,8 @@ STEPS: dict[str, Callable[[Machine], Rows]] = {
     "runs": lambda machine: runs(machine, "derpp", "koppa"),
     "job": job,
     "bandwidth": bandwidth,
+    "kernels": kernels.rows,
+    "pipeline": pipeline.rows,
     "op-tests": lambda machine: tests(machine, "tests/ops", rehearsal="philox and reference"),
     "run-tests": lambda machine: tests(
         machine, "tests", "--ignore=tests/ops", rehearsal="test_the_default_run"

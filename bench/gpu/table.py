@@ -1,6 +1,7 @@
 """The table of results. Each row is saved at once, so a step that is cut short keeps its rows."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,13 @@ class Row(NamedTuple):
     def line(self, step: str) -> str:
         cells = (" ".join(cell.replace("|", "\\|").split()) for cell in (step, *self))
         return f"| {' | '.join(cells)} |"
+
+
+Rows = Iterator[Row]
+
+
+def aimed(row: Row, target: str, met: bool) -> Row:
+    return row._replace(target=target, verdict="met" if met else "missed")
 
 
 def checked(what: str, result: object, holds: bool) -> Row:
