@@ -49,7 +49,7 @@ def _normalizing(
 
     def plain() -> object:
         """The whole batch as one segment, which is the least that torch's own layer could take."""
-        output = F.batch_norm(inputs, None, None, *vectors, training=True).relu_()
+        output = F.batch_norm(inputs, None, None, vectors[0], vectors[1], training=True).relu_()
         return torch.autograd.grad(output, leaves, grad)
 
     return ours, plain, 8 * inputs.nbytes

@@ -73,11 +73,12 @@ def streaming(machine: Machine) -> Rows:
             Image.fromarray(image.numpy()).save(path)
         _timed(machine, dataset=folder, **options | {"epochs": 1})
         workers = 8 if machine.is_gpu else 1
-        for name, reading in {
+        readings: dict[str, dict[str, Any]] = {
             "held in memory": {"stream": False},
             "streamed by the run's own process": {"stream": True, "workers": 0},
             f"streamed with `--workers {workers}`": {"stream": True, "workers": workers},
-        }.items():
+        }
+        for name, reading in readings.items():
             with mock.patch("os.fork", wraps=os.fork) as fork:
                 seconds, results = _timed(machine, dataset=folder, **options, **reading)
             epoch = 1e3 * results["train_seconds"] / (epochs * classes // 2)
