@@ -32,7 +32,7 @@ from cltrain.store import checkpoint, results
 from cltrain.store.checkpoint import Checkpoint, Origin, Position
 from cltrain.training import devices, lifecycle, process
 from cltrain.training.frozen import FrozenScoring
-from cltrain.training.gpu import graphs
+from cltrain.training.gpu import graphs, kernel_check
 from cltrain.training.learner import Learner, Plan, Seeds
 from cltrain.training.optimizers import Rate, Schedule
 from cltrain.training.record import Record
@@ -157,7 +157,8 @@ class Trainer:
         ):
             for task in left:
                 try:
-                    self._learn(task)
+                    with kernel_check.at_own_shapes(self.record.note_failures):
+                        self._learn(task)
                 except DivergedError as error:
                     error.results = self._publish(self.results("diverged") | {"error": str(error)})
                     raise
@@ -248,13 +249,14 @@ class Trainer:
         """Sets a task's steps up. It gives what takes one, and what sets its learning rate."""
         stepper, config, strategy = self.stepper, self.config, self.strategy
         captures = config.graph and graphs.Recorder.suits(strategy.device)
+        if captures:  # also for eager steps, since a buffer that was once captured cannot grow
+            offered = schedule.epochs * len(samples) if strategy.memory.is_reservoir else 0
+            strategy.memory.buffer.reserve(offered)
         if captures and (reason := graphs.capture_blocker(stepper, config)):
             captures = False
             self._note_eager(reason)
         step: Callable[..., Tensor] = stepper.step
         if captures:
-            offered = schedule.epochs * len(samples) if strategy.memory.is_reservoir else 0
-            strategy.memory.buffer.reserve(offered)
             step = graphs.CapturedSteps(stepper, self._note_eager)
         if config.compile:
             step = self._compiled(step)
