@@ -44,6 +44,7 @@ class CSReL(KeepsFirstWeights):
 
     name = "csrel"
     fills_memory = True
+    pretrained_defaults = {"alpha": 1.0}
 
     def __init__(self, context: StrategyContext, options: Options) -> None:
         super().__init__(context, options)

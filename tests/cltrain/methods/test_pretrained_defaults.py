@@ -15,6 +15,7 @@ DINO = {"model": "facebook/dinov2-small"}
 @pytest.mark.parametrize(
     ("options", "read", "usual", "pretrained"),
     [
+        ({"method": "csrel"}, lambda s: s.method.alpha, 4, 1),
         ({"method": "gdumb"}, lambda s: s.config.epochs, 128, 8),
         (
             {"method": "pass"},
