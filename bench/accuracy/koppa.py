@@ -17,10 +17,10 @@ from torch import Tensor
 
 from bench.accuracy.study import Options, Results, Study, figures
 from bench.rows import Table
+from clkernels.analysis import FeatureShift
 from cltrain.data.read import sources
 from cltrain.data.tasks import Task, split
 from cltrain.evaluation.accuracy import percentages
-from cltrain.evaluation.diagnostics import FeatureShift
 from cltrain.methods.ova import OVAPlugin
 from cltrain.models.network import Outputs
 from cltrain.strategy.resolving import resolve
@@ -75,7 +75,7 @@ def train_and_score(options: Options) -> Results:
     tasks = split(dataset, config, torch.device("cpu"), config.seed)
     torch.manual_seed(config.seed)
     experiment = Trainer.start(settings, tasks, None)
-    strategy, shift = experiment.stepper.strategy, FeatureShift({})
+    strategy, shift = experiment.stepper.strategy, FeatureShift()
     routers = {
         n: OVAPlugin(strategy, OVAPlugin.Options(**o)) for n, o in options["routers"].items()
     }
@@ -86,7 +86,7 @@ def train_and_score(options: Options) -> Results:
     for task in tasks:
         experiment.train_task(task)
         if task.index == 0:
-            shift.measure([0], strategy.features(task.test), [len(task.test)])
+            shift.remember(0, strategy.features(task.test))
     with torch.no_grad():
         outputs = [next(strategy.outputs(task.test, len(task.test))) for task in tasks]
     (moved,) = shift.measure([0], outputs[0].features, [len(tasks[0].test)])

@@ -6,7 +6,7 @@ from statistics import fmean
 
 
 def accuracy_metrics(
-    rows: Sequence[Sequence[float]],
+    rows: Sequence[Sequence[float] | None],
     *,
     before: Sequence[float] | None = None,
     untrained: Sequence[float] | None = None,
@@ -22,13 +22,16 @@ def accuracy_metrics(
 
     Args:
         rows: row t holds the accuracies on tasks 0..t after task t. Further entries are ignored.
+            A row that was not scored is None, and so is every figure that needs it.
         before, untrained: for each task, the accuracy just before its training, and that of the
             untrained model. Forward transfer needs both.
     """
     for number, row in enumerate(rows):
-        if len(row) <= number:
+        if row is not None and len(row) <= number:
             raise ValueError(f"row {number} has {len(row)} accuracies, but needs {number + 1}")
-    rows = [[float(value) for value in row[: number + 1]] for number, row in enumerate(rows)]
+    known = [list(map(float, row[: t + 1])) for t, row in enumerate(rows) if row is not None]
+    last = known[-1] if known and rows[-1] is not None else []
+    whole = known if len(known) == len(rows) else []
     gains = []
     if before is not None and untrained is not None:
         if not len(before) == len(untrained) == len(rows):
@@ -36,11 +39,11 @@ def accuracy_metrics(
                 f"before and untrained need one accuracy for each of {len(rows)} tasks"
             )
         gains = [float(now - then) for now, then in zip(before, untrained, strict=True)][1:]
-    histories = [[row[task] for row in rows[task:]] for task in range(len(rows) - 1)]
-    drops = (fmean(old) - fmean(new[:-1]) for old, new in itertools.pairwise(rows))
+    histories = [[row[task] for row in whole[task:]] for task in range(len(whole) - 1)]
+    drops = (fmean(old) - fmean(new[:-1]) for old, new in itertools.pairwise(whole))
     return {
-        "final_accuracy": _mean(rows[-1] if rows else []),
-        "average_accuracy": _mean(map(fmean, rows)),
+        "final_accuracy": _mean(last),
+        "average_accuracy": _mean(map(fmean, whole)),
         "backward_transfer": _mean(history[-1] - history[0] for history in histories),
         "forward_transfer": _mean(gains),
         "forgetting": _mean(max(history[:-1]) - history[-1] for history in histories),

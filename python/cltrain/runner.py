@@ -369,6 +369,6 @@ def _restored(trainer: Trainer, stored: Checkpoint, loaded: list[stages.Stage]) 
     """The trainer, where the checkpoint left off."""
     options, source = stored["options"], stored["model_source"]
     trainer.origin = Origin(options=options, model_source=source, stages=loaded)
-    trainer.calibration = stored["calibration"]
+    trainer.scoring.calibration = stored["calibration"]
     trainer.restore(stored["position"])
     return trainer

@@ -21,6 +21,7 @@ from cltrain.sweep import study
 
 _SWITCHES = [f.name for f in dataclasses.fields(Config) if f.type in (bool, bool | None)]
 _OPTIONAL_VALUE: dict[str, Any] = {"nargs": "?", "const": "true"}
+_WORDS = dict.fromkeys(_SWITCHES, _OPTIONAL_VALUE) | {"score_after": {"nargs": "+"}}
 _OF_FOLDERS = {
     "--out": ("DIR", "For results.json and checkpoints. Default: a new one in runs/."),
     "--overwrite": (None, "Replace the results in --out."),
@@ -53,7 +54,7 @@ def accept_options(
     parser.allow_abbrev = False
     for name in vars(Config()):
         if name not in taken:
-            parser.add_argument(fields.flag(name), **_OPTIONAL_VALUE if name in _SWITCHES else {})
+            parser.add_argument(fields.flag(name), **_WORDS.get(name, {}))
     dotted = (re.match(r"--([^=\s]+)\.([^=.\s]+)(=|$)", word) for word in words)
     for group, name in {found.group(1, 2) for found in dotted if found}:
         key = f"{group}.{name.replace('-', '_')}"
@@ -83,8 +84,8 @@ def _explain(parser: argparse.ArgumentParser, words: list[str]) -> None:
     for title, prefix, options in sections:
         group = parser.add_argument_group(title.removesuffix("."))
         for name, text in fields.help_texts(options, {} if prefix else defaults).items():
-            switch = _OPTIONAL_VALUE if prefix + name in _SWITCHES else {}
-            group.add_argument(fields.flag(prefix + name), metavar="X", help=text, **switch)
+            taken = _WORDS.get(prefix + name, {})
+            group.add_argument(fields.flag(prefix + name), metavar="X", help=text, **taken)
     parser.epilog = (
         "For a method's own options, and those of its plug-ins: clkernels run --method NAME --help."
         f" Methods: {', '.join(registry.built_in(METHOD) | registry.installed())}."

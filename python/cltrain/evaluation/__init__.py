@@ -1,1 +1,1 @@
-"""What a run measures: accuracy, neural collapse, feature shift and the analysis of forgetting."""
+"""What a run measures: accuracy, its calibration, and the analysis of forgetting."""

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from clkernels.analysis import Collapse, FeatureShift
 from cltrain.data.samples import Streamed
 from cltrain.data.tasks import Task
-from cltrain.evaluation.diagnostics import MOST_SAMPLES, Collapse, FeatureShift
 from cltrain.models.network import Outputs
 from cltrain.strategy.base import Strategy, has_scores, predictions, scores_of
 from cltrain.strategy.cache import Pooled
@@ -71,7 +71,7 @@ class _Group:
 
 
 class Scorer:
-    """Scores the tasks that have been learned. The `Trainer` calls it after each task.
+    """Scores the tasks that have been learned.
 
     Small tasks are pooled into full batches, or a run of T tasks would make T²/2 small passes.
     """
@@ -87,7 +87,7 @@ class Scorer:
     def evaluate(
         self, tasks: Sequence[Task], shift: FeatureShift, note: Note | None = None
     ) -> Evaluation:
-        """`tasks` are all that have been learned, of which those of earlier calls come first."""
+        """`tasks` are all that have been learned, in order. The last one has just ended."""
         strategy, classes = self.strategy, self.strategy.past_classes
         collapse = Collapse(classes)
         rows: dict[str, list[Any]] = {"class_il": [], "task_il": [], "routing": []}
@@ -103,6 +103,8 @@ class Scorer:
             (among_all, within_task), features = torch.cat(answers, 1), torch.cat(parts)
             for measure, values in group.percentages(among_all, within_task).items():
                 rows[measure] += values
+            if group.tasks[-1] is tasks[-1]:
+                shift.remember(tasks[-1].index, features[-group.sizes[-1] :])
             shifts += shift.measure([task.index for task in group.tasks], features, group.sizes)
             collapse.add(features, group.samples.labels)
             pairs.append(group.samples.labels * classes + among_all)
@@ -111,7 +113,7 @@ class Scorer:
         return Evaluation(rows | {"feature_shift": shifts}, collapse, confusion)
 
     def _groups(self, tasks: Sequence[Task]) -> Iterator[_Group]:
-        room = min(self.batch_size, MOST_SAMPLES) if has_scores(self.strategy) else 0
+        room = min(self.batch_size, FeatureShift.MOST_SAMPLES) if has_scores(self.strategy) else 0
         for task in tasks[self._count :]:
             waiting = sum(group.sizes[0] for group in self._open)
             if self._open and (waiting + len(task.test) > room or isinstance(task.test, Streamed)):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from cltrain.options.fields import Count, Fraction, Positive, Share, Size, Weight
+from cltrain.options.scored_tasks import ScoredTasks
 
 Curvature = Literal["diagonal", "kfac", "ekfac"]
 FisherKind = Literal["sampled", "empirical", "weighted", "exact"]
@@ -236,6 +237,12 @@ class ReplayOptions:
 class ScoringOptions:
     """What is measured, and when."""
 
+    score_after: tuple[str, ...] = ("all",)
+    """The tasks after which all tasks so far are scored: all, last, every N, or numbers, as in
+    1,5,10. The last task is always among them. Forgetting and the averages over tasks need all."""
+    forward_transfer: bool | None = None
+    """Score each task before any training, and again before its own, which takes two more passes.
+    If not given: on under --score-after all, for a method that can score unseen classes."""
     eval_batch_size: Count = 256
     """Samples scored at a time. It does not change the predictions."""
     eval_every: Count | None = None
@@ -244,6 +251,11 @@ class ScoringOptions:
     """Decompose the forgetting, and measure the gradients' alignment. Training stays the same."""
     analyze_every: Count = 1
     """Measure the alignment at every so many steps."""
+
+    @property
+    def scored_tasks(self) -> ScoredTasks:
+        """What --score-after says."""
+        return ScoredTasks.parse(self.score_after)
 
 
 @dataclass(frozen=True)

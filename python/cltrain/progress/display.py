@@ -73,11 +73,12 @@ class TaskProgress:
         description = f"{self.title}  loss {loss:.3f}"
         self.bar.update(self.row, completed=done, total=total, description=description)
 
-    def end(self, accuracies: dict[str, float], scenario: str) -> None:
+    def end(self, accuracies: dict[str, float | None], scenario: str) -> None:
         self.bar.remove_task(self.row)
-        titles = accuracy_titles(scenario).items()
-        figures = ", ".join(f"{title} {accuracies[key]:.1f}" for key, title in titles)
-        self.say(f"{self.title}: {figures}")
+        if None not in accuracies.values():
+            titles = accuracy_titles(scenario).items()
+            figures = ", ".join(f"{title} {accuracies[key]:.1f}" for key, title in titles)
+            self.say(f"{self.title}: {figures}")
 
     def say(self, line: str) -> None:
         self.bar.console.print(line, soft_wrap=True)
@@ -96,13 +97,12 @@ def accuracy_titles(scenario: str) -> dict[str, str]:
 def show_results(results: dict[str, Any], folder: Path) -> None:
     """Prints a run's accuracy matrices and its summary."""
     output = console()
-    if results["accuracy"]["class_il"]:
-        titles = accuracy_titles(results["config"]["scenario"])
-        if len(results["accuracy"]["class_il"]) <= _MOST_COLUMNS:
-            for key, title in titles.items():
-                heading = f"{title} accuracy (%) on each task's {results['scored_on']} samples"
-                _show_matrix(heading, results["accuracy"][key])
-        summary = results["summary"]
+    titles, summary = accuracy_titles(results["config"]["scenario"]), results["summary"]
+    if any(rows := results["accuracy"]["class_il"]) and len(rows) <= _MOST_COLUMNS:
+        for key, title in titles.items():
+            heading = f"{title} accuracy (%) on each task's {results['scored_on']} samples"
+            _show_matrix(heading, results["accuracy"][key])
+    if summary["class_il"] is not None:
         forgetting = estimate([summary["forgetting"]])
         output.print(
             "".join(f"{title} {summary[key]:.2f}   " for key, title in titles.items())
@@ -150,13 +150,13 @@ def show_sweep(
     output.print(f"To compare them: clkernels report {shlex.quote(str(folder))}", soft_wrap=True)
 
 
-def _show_matrix(heading: str, rows: list[list[float]]) -> None:
+def _show_matrix(heading: str, rows: list[list[float] | None]) -> None:
     table = Table("after task", box=BOX, pad_edge=False, collapse_padding=True)
     for column in [*range(1, len(rows) + 1), "mean"]:
         table.add_column(str(column), justify="right")
-    for number, row in enumerate(rows, 1):
+    for row in filter(None, rows):
         cells = [f"{value:.1f}" for value in row] + [""] * (len(rows) - len(row))
-        table.add_row(str(number), *cells, f"{sum(row) / len(row):.1f}")
+        table.add_row(str(len(row)), *cells, f"{sum(row) / len(row):.1f}")
     output = console()
     output.print(f"\n{heading}")
     # A wide table wraps in the terminal, where rich would cut its figures short.

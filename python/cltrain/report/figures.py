@@ -158,6 +158,12 @@ def _anytime(groups: Sequence[Group]) -> Figure:
     return figure
 
 
+def _scored_in_all(matrices: Sequence[list[Any]]) -> dict[int, tuple[Any, ...]]:
+    """By the task's index, each run's row, for the tasks after which all of them were scored."""
+    by_task = enumerate(zip(*matrices, strict=True))
+    return {after: rows for after, rows in by_task if None not in rows}
+
+
 def _curves(
     groups: Sequence[Group], titles: Mapping[str, str], matrix: Callable[[Any, str], Any]
 ) -> Figure:
@@ -165,13 +171,9 @@ def _curves(
     panels = figure.subplots(1, len(titles), squeeze=False)[0]
     for axes, (key, title) in zip(panels, titles.items(), strict=True):
         for group, style in _styled(groups):
-            curves = np.array(
-                [
-                    [np.array(row, float).mean() for row in matrix(run, key)]
-                    for run in group.outcomes
-                ]
-            )
-            tasks, mean = np.arange(1, curves.shape[1] + 1), curves.mean(0)
+            rows = _scored_in_all([matrix(run, key) for run in group.outcomes])
+            curves = np.array([np.array(row, float).mean(1) for row in rows.values()]).T
+            tasks, mean = np.array(list(rows)) + 1, curves.mean(0)
             axes.plot(tasks, mean, label=_label(group, 48), **style)
             if len(curves) > 1:
                 spread = curves.std(0, ddof=1)
@@ -192,10 +194,8 @@ def _matrices(groups: Sequence[Group], key: str) -> Figure:
     panels = figure.subplots(rows, columns, squeeze=False)
     for axes, group in zip(panels.flat, groups, strict=False):
         matrix = np.full((tasks, tasks), np.nan)
-        for after in range(tasks):
-            matrix[after, : after + 1] = np.mean(
-                [outcome["accuracy"][key][after] for outcome in group.outcomes], 0
-            )
+        for after, row in _scored_in_all([run["accuracy"][key] for run in group.outcomes]).items():
+            matrix[after, : after + 1] = np.mean(row, 0)
         edges = (0.5, tasks + 0.5, tasks + 0.5, 0.5)
         image = axes.imshow(matrix, cmap="Blues", vmin=0, vmax=100, extent=edges)
         axes.set(xlabel="Task", ylabel="After task")

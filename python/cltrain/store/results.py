@@ -48,7 +48,7 @@ def _keyed(keys: Iterable[str], kind: Any) -> Any:
     return TypedDict("Keyed", dict.fromkeys(keys, kind))  # type: ignore[operator]
 
 
-_Matrices: Any = _keyed(_KINDS, list[list[_Percent]])
+_Matrices: Any = _keyed(_KINDS, list[list[_Percent] | None])
 _OneForEachTask: Any = _keyed(_KINDS, list[_Percent])
 _Metrics: Any = _keyed(_KINDS, _keyed(METRICS, float | None))
 _Parts: Any = _keyed(DECOMPOSITION, float | None)
@@ -115,9 +115,10 @@ def _of_wrong_size(results: dict[str, Any]) -> str | None:
     tasks, done = len(results["classes"]), len(results["accuracy"]["class_il"])
     if not tasks:
         return "classes"
-    rows = list(range(1, (tasks if results["status"] == "finished" else done) + 1))
-    if any(list(map(len, results["accuracy"][kind])) != rows for kind in _KINDS):
-        return "accuracy"
+    finished = results["status"] == "finished"
+    for rows in (results["accuracy"][kind] for kind in _KINDS):
+        if not _is_triangle(rows, tasks if finished else done) or (finished and not rows[-1]):
+            return "accuracy"
     for key in ("accuracy_before", "accuracy_untrained"):
         if results.get(key) and any(len(results[key][kind]) != done for kind in _KINDS):
             return key
@@ -133,6 +134,12 @@ def _of_wrong_size(results: dict[str, Any]) -> str | None:
     if names and any(len(row) != 3 or max(row[:2]) >= len(names) for row in counts):
         return "confusion"
     return None
+
+
+def _is_triangle(rows: list[Any], count: int) -> bool:
+    """Whether there are so many rows, and each that was scored has the tasks up to its own."""
+    fits = (row is None or len(row) == number for number, row in enumerate(rows, 1))
+    return len(rows) == count and all(fits)
 
 
 def metrics(results: Mapping[str, Any]) -> dict[str, dict[str, float | None]]:
@@ -154,24 +161,27 @@ def metrics(results: Mapping[str, Any]) -> dict[str, dict[str, float | None]]:
 def summarize(results: Mapping[str, Any]) -> dict[str, float | None]:
     """The figures after the last task. What is undefined is None."""
     accuracy, counts = results["accuracy"], results["test_samples"]
-    summary: dict[str, float | None] = {
-        kind: statistics.fmean(accuracy[kind][-1]) if accuracy[kind] else None for kind in _KINDS
-    }
+    summary: dict[str, float | None] = {kind: mean_of_last(accuracy[kind]) for kind in _KINDS}
     rows = accuracy["class_il"] if counts else []
-    shares = [statistics.fmean(row, counts[: len(row)]) for row in rows]
+    shares = [row and statistics.fmean(row, counts[: len(row)]) for row in rows]
     summary |= {
         "forgetting": results["metrics"]["class_il"]["forgetting"],
         "accuracy": shares[-1] if shares else None,
-        "average_incremental_accuracy": statistics.fmean(shares) if shares else None,
+        "average_incremental_accuracy": estimate(shares).mean,
     }
     if curve := results.get("anytime"):
         summary["auc"] = statistics.fmean(curve["accuracy"]) if curve["accuracy"] else None
     return summary
 
 
+def mean_of_last(rows: list[list[float] | None]) -> float | None:
+    """The mean of a matrix's last row, or None if the latest task was not scored."""
+    return statistics.fmean(rows[-1]) if rows and rows[-1] else None
+
+
 def base_and_new(results: Mapping[str, Any]) -> dict[str, float | None]:
     """The accuracy on the first task, that on all later ones, and their harmonic mean."""
-    if len(counts := results["test_samples"] or []) < 2:
+    if len(counts := results["test_samples"] or []) < 2 or not results["accuracy"]["class_il"][-1]:
         return dict.fromkeys(["base_accuracy", "new_accuracy", "harmonic_mean"])
     base, *later = results["accuracy"]["class_il"][-1]
     new = statistics.fmean(later, counts[1:])

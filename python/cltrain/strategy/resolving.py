@@ -8,6 +8,7 @@ from typing import Any
 from cltrain.errors import InputError, check_known
 from cltrain.options import defaults, fields, importing, limits
 from cltrain.options.run import Config, FisherOptions, NaturalOptions, RefreshOptions
+from cltrain.options.scored_tasks import ScoredTasks
 from cltrain.options.settings import Settings, with_preset
 from cltrain.strategy import registry
 from cltrain.strategy.registry import METHOD, PLUGIN
@@ -161,6 +162,7 @@ def _check_run(config: Config) -> None:
         raise InputError("--disjoint and --blur have no effect without --scenario blurry")
     if config.scenario != "classes" and config.tasks[1:]:
         raise InputError(f"under --scenario {config.scenario}, --tasks is one number")
+    ScoredTasks.parse(config.score_after)
     if config.analyze_every > 1 and not config.analyze:
         raise InputError("--analyze-every has no effect without --analyze")
     if config.changes_domain and config.augment:

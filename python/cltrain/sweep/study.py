@@ -247,6 +247,9 @@ def _check_tuning(runs: Sequence[PlannedRun], grids: Sequence[Grid], options: Tu
         if key in _OF_THE_PROBLEM:
             hint = f": give tune.{key} beside tune" if key in ("validation", "seeds") else ""
             raise InputError(f"{key} cannot be tuned, since it changes what is scored{hint}")
+    scores_all = all(run.settings.config.scored_tasks.are_all for run in runs)
+    if options.metric == "average-incremental" and not scores_all:
+        raise InputError("tune.metric average-incremental needs --score-after all")
     if not all(grid.keys() - {"method"} for grid in grids) or not grids:
         raise InputError("tune needs options and their values, as in `lr: [0.01, 0.1]`")
     if options.validation >= 1:

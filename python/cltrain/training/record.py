@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from cltrain.data.tasks import Task
-from cltrain.evaluation.accuracy import Note, Scorer
-from cltrain.evaluation.diagnostics import FeatureShift
+from cltrain.evaluation.accuracy import Evaluation
 from cltrain.store import results
 
-Matrices = dict[str, list[list[Any]]]
+Matrices = dict[str, list[Any]]
+"""Row t has a figure for each of the tasks 0..t, or is None if task t was not scored."""
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Record:
     """Of every task, also of earlier ones whose data is gone."""
     accuracy: Matrices = field(default_factory=lambda: {"class_il": [], "task_il": []})
     measures: Matrices = field(default_factory=lambda: {"routing": [], "feature_shift": []})
-    collapse: list[dict[str, float | None]] = field(default_factory=list)
+    collapse: list[dict[str, float | None] | None] = field(default_factory=list)
     ahead: dict[str, list[dict[str, float]]] = field(default_factory=dict)
     first_features: dict[int, Tensor] = field(default_factory=dict)
     earlier_etf: Tensor | None = None
@@ -53,7 +53,8 @@ class Record:
     def keep_tasks(self, kept: list[bool]) -> None:
         """Drops the figures of the tasks whose data is gone. `kept` masks the scored tasks."""
         for rows in (self.accuracy | self.measures).values():
-            rows[:] = [[*itertools.compress(row, kept)] for row in itertools.compress(rows, kept)]
+            left = itertools.compress(rows, kept)
+            rows[:] = [row and [*itertools.compress(row, kept)] for row in left]
         self.collapse = list(itertools.compress(self.collapse, kept))
 
     def rename(self, names: list[str]) -> None:
@@ -65,18 +66,14 @@ class Record:
     def note_failures(self, lines: Iterable[str]) -> None:
         self.kernel_failures = list(dict.fromkeys([*self.kernel_failures, *lines]))
 
-    def score(self, scorer: Scorer, seen: list[Task], note: Note | None = None) -> None:
-        """Adds the figures after a task."""
-        strategy = scorer.strategy
-        figures, collapse, self.confusion = scorer.evaluate(
-            seen, FeatureShift(self.first_features), note
-        )
-        etfs = (part.etf() for part in (strategy, *strategy.plugins))
-        etf = next((vertices for vertices in etfs if vertices is not None), None)
-        self.collapse.append(collapse.measures(etf, self.earlier_etf))
+    def add_scores(self, found: Evaluation | None, etf: Tensor | None) -> None:
+        """Adds the figures after a task, or a gap if it was not scored."""
+        self.confusion = None if found is None else found.confusion
+        collapse = None if found is None else found.collapse.measures(etf, self.earlier_etf)
+        self.collapse.append(collapse)
         self.earlier_etf = etf
         for key, rows in (self.accuracy | self.measures).items():
-            rows.append(figures[key])
+            rows.append(None if found is None else found.rows[key])
 
     def note_backends(self, used: dict[str, str]) -> None:
         for op, names in used.items():

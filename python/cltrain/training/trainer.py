@@ -5,7 +5,6 @@ import itertools
 import json
 import math
 import shlex
-import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -22,8 +21,7 @@ from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.distributed import Ranks
 from cltrain.errors import DivergedError, InputError, NearChance, notify
-from cltrain.evaluation import calibration
-from cltrain.evaluation.accuracy import Anytime, Scorer, advice_if_near_chance, evaluate_ahead
+from cltrain.evaluation.accuracy import Anytime, advice_if_near_chance
 from cltrain.evaluation.analysis import Analysis
 from cltrain.options.defaults import is_pretrained, is_users_model
 from cltrain.options.settings import Settings
@@ -36,6 +34,7 @@ from cltrain.training.gpu import graphs, kernel_check
 from cltrain.training.learner import Learner, Plan, Seeds
 from cltrain.training.optimizers import Rate, Schedule
 from cltrain.training.record import Record
+from cltrain.training.scoring import Scoring
 
 # At most so much of the first task is read for the statistics that standardize the inputs.
 _MOST_SAMPLES, _MOST_ELEMENTS = 2000, 1 << 26
@@ -56,7 +55,7 @@ class Stopped(KeyboardInterrupt):
 
 
 class Trainer:
-    """Trains a `Learner` task by task, scores it after each, and saves it.
+    """Trains a `Learner` task by task, has it scored, and saves it.
 
     A run comes from `start` or from `restore`, and `train` takes it to its end.
     """
@@ -73,11 +72,10 @@ class Trainer:
         """The steps taken of the current task, and None between tasks."""
         self.origin: Origin | None = None
         """What the run was made from, which a checkpoint needs."""
-        self.calibration: calibration.Calibration | None = None
         self.owns_process = False
         """Whether it may tune the allocator."""
 
-        self.scorer = Scorer(self.strategy, config.eval_batch_size)
+        self.scoring = Scoring(self.strategy, self.tasks, record, config)
         self.frozen = FrozenScoring(self.strategy)
         self.anytime, self.analysis = None, None
         if config.eval_every:
@@ -112,10 +110,8 @@ class Trainer:
         learner.stepper.broadcast_state()
         trainer = cls(learner, tasks, Record([]))
         trainer.record.add_tasks(tasks)
-        if lifecycle.can_score_ahead(learner.stepper.objective):
-            untrained = trainer._score_ahead(trainer.tasks)
-            trainer.record.ahead = {"accuracy_untrained": untrained}
-            trainer.record.ahead["accuracy_before"] = untrained[:1]
+        can = lifecycle.can_score_ahead(learner.stepper.objective)
+        trainer.scoring.start(trainer._scoring, can_score_ahead=can)
         if ranks.rank:  # Otherwise dropout would drop the same units on every rank.
             torch.manual_seed(settings.config.seed + ranks.rank)
         return trainer
@@ -133,7 +129,7 @@ class Trainer:
 
     @property
     def learned(self) -> list[Task]:
-        """The tasks that have been trained and scored."""
+        """The tasks that have ended."""
         return self.tasks[: len(self.record.accuracy["class_il"])]
 
     @property
@@ -177,13 +173,11 @@ class Trainer:
         return outcome
 
     def _learn(self, task: Task) -> None:
-        record = self.record
-        if record.ahead and len(record.ahead["accuracy_before"]) == task.index:
-            record.ahead["accuracy_before"] += self._score_ahead([task])
+        self.scoring.before_task(task, self._scoring)
         steps_before = self.stepper.steps - (self.steps_in_task or 0)
         self.train_task(task)
         if self.stepper.steps == steps_before:
-            record.idle_tasks += 1
+            self.record.idle_tasks += 1
         if self.analysis is not None:
             self.analysis.end_task(task)
         self._score(task)
@@ -326,21 +320,11 @@ class Trainer:
     # Scoring.
 
     def _score(self, task: Task) -> None:
-        with self._scoring():
-            tasks, scored = [*self.learned, task], None
-            if self.out is not None:
-                scored = calibration.Scored(self.strategy, tasks, is_last=task is self.tasks[-1])
-            self.record.score(self.scorer, tasks, scored.add if scored else None)
-            if scored is not None:
-                self.calibration = calibration.fit(scored, self.scorer.batch_size, self.calibration)
-        if self.loggers.active:
+        self.scoring.after_task(task, self._scoring, calibrates=self.out is not None)
+        means = {kind: results.mean_of_last(rows) for kind, rows in self.record.accuracy.items()}
+        if self.loggers.active and None not in means.values():
             self.loggers.log(self.logged_steps, self.results("unfinished")["summary"])
-        means = {kind: statistics.fmean(rows[-1]) for kind, rows in self.record.accuracy.items()}
         self.bar.end(means, self.config.scenario)
-
-    def _score_ahead(self, tasks: list[Task]) -> list[dict[str, float]]:
-        with self._scoring():
-            return [evaluate_ahead(self.strategy, task, self.scorer.batch_size) for task in tasks]
 
     def _score_anytime(self, anytime: Anytime, labels: Tensor) -> None:
         if anytime.is_due_after(labels, self.config.eval_every or 1):
@@ -429,7 +413,7 @@ class Trainer:
             learner=self.learner.state_dict(),
             position=position,
             record=vars(self.record),
-            calibration=self.calibration,
+            calibration=self.scoring.calibration,
             results=outcome,
         )
 

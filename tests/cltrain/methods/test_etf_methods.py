@@ -9,7 +9,6 @@ from torch.nn.utils.parametrizations import weight_norm
 import clkernels as ck
 import cltrain
 from clkernels.nn import herd
-from cltrain.evaluation.diagnostics import Collapse
 from cltrain.training.objective import Objective
 from tests.cltrain.experiments import experiment, trained
 from tests.helpers import flat, relative_error
@@ -184,7 +183,7 @@ def test_ncm_on_a_pretrained_model_changes_no_weight(arrays):
 def test_the_collapse_measures():
     vertices, labels = ck.etf_vertices(torch.eye(4, 6)), torch.arange(40) % 4
     aside = 0.5 * torch.eye(6)[5] * torch.where(torch.arange(40) < 20, 1, -1)[:, None]
-    collapse = Collapse(4)
+    collapse = ck.analysis.Collapse(4)
     collapse.add(7 * (vertices[labels] + aside), labels)
     expected = {
         "within_class_spread": 0.25,

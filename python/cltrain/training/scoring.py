@@ -1,0 +1,78 @@
+"""When a run is scored, and on what. Nothing here changes what the run learns."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+
+import clkernels as ck
+from cltrain.data.tasks import Task
+from cltrain.errors import InputError
+from cltrain.evaluation import calibration
+from cltrain.evaluation.accuracy import Evaluation, Scorer, evaluate_ahead
+from cltrain.options.run import ScoringOptions
+from cltrain.strategy.base import Strategy
+from cltrain.training import devices
+from cltrain.training.record import Record
+
+Passing = Callable[[], AbstractContextManager[None]]
+"""Makes the context of the passes between two tasks."""
+
+
+class Scoring:
+    """Makes the passes that the options ask for, and adds their figures to the record."""
+
+    def __init__(
+        self, strategy: Strategy, tasks: list[Task], record: Record, options: ScoringOptions
+    ) -> None:
+        self.strategy, self.tasks, self.record, self.options = strategy, tasks, record, options
+        self.scored_tasks = options.scored_tasks
+        self.scorer = Scorer(strategy, options.eval_batch_size)
+        self.calibration: calibration.Calibration | None = None
+
+    def start(self, passing: Passing, *, can_score_ahead: bool) -> None:
+        """Checks a new run's options, and scores its untrained model for forward transfer."""
+        if (highest := max(self.scored_tasks.listed, default=0)) > len(self.tasks):
+            raise InputError(f"--score-after names task {highest}, of only {len(self.tasks)}")
+        asked = self.options.forward_transfer
+        if asked and not can_score_ahead:
+            raise InputError("--forward-transfer needs a method that can score unseen classes")
+        if can_score_ahead and (self.scored_tasks.are_all if asked is None else asked):
+            untrained = self._ahead(self.tasks, passing)
+            self.record.ahead = {"accuracy_untrained": untrained, "accuracy_before": untrained[:1]}
+        self.strategy.context.whole.eval()
+
+    def before_task(self, task: Task, passing: Passing) -> None:
+        if (ahead := self.record.ahead) and len(ahead["accuracy_before"]) == task.index:
+            ahead["accuracy_before"] += self._ahead([task], passing)
+
+    def after_task(self, task: Task, passing: Passing, *, calibrates: bool) -> None:
+        """Scores the tasks so far, if that is due."""
+        strategy, found = self.strategy, None
+        strategy.context.whole.eval()  # The next task's hooks find this mode in either case.
+        if task is self.tasks[-1] or self.scored_tasks.has(task.index + 1):
+            with self._aside(), passing():
+                found = self._evaluate(calibrates=calibrates)
+        elif self.calibration is not None:
+            self.calibration.pop("interim", None)  # It knows neither these classes nor weights.
+        etfs = (part.etf() for part in (strategy, *strategy.plugins))
+        self.record.add_scores(found, next((etf for etf in etfs if etf is not None), None))
+
+    def _evaluate(self, *, calibrates: bool) -> Evaluation:
+        tasks = self.tasks[: len(self.record.accuracy["class_il"]) + 1]
+        shift = ck.analysis.FeatureShift(self.record.first_features)
+        if not calibrates:
+            return self.scorer.evaluate(tasks, shift)
+        scored = calibration.Scored(self.strategy, tasks, is_last=len(tasks) == len(self.tasks))
+        found = self.scorer.evaluate(tasks, shift, scored.add)
+        self.calibration = calibration.fit(scored, self.scorer.batch_size, self.calibration)
+        return found
+
+    def _ahead(self, tasks: list[Task], passing: Passing) -> list[dict[str, float]]:
+        with self._aside(), passing():
+            return [evaluate_ahead(self.strategy, task, self.scorer.batch_size) for task in tasks]
+
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[None]:
+        """A model may draw random numbers in eval mode too, which training would then miss."""
+        with devices.forked_random_state(self.strategy.device):
+            yield
