@@ -13,8 +13,9 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 PACKAGES = (
-    "cattrs charset-normalizer cmake hypothesis matplotlib ninja pybind11 pytest pytest-benchmark "
-    "pytest-xdist pyyaml rich safetensors scipy setuptools timm torch torchvision triton"
+    "cattrs charset-normalizer cmake hypothesis lazy-loader matplotlib ninja pybind11 pytest "
+    "pytest-benchmark pytest-xdist pyyaml rich safetensors scipy setuptools timm torch torchvision "
+    "triton"
 )
 
 
