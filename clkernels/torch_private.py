@@ -4,10 +4,12 @@ A new version of torch may change any of them. `torch._foreach_*` is left out, s
 documented and every optimizer is built on it. Nothing here is public API of clkernels.
 """
 
+import collections
 import contextlib
+import functools
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -83,6 +85,34 @@ def call_as_usual(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 def key_after_autograd(keys: Any) -> str:
     """The name of the dispatch key that follows autograd in an op's key set, such as "CPU"."""
     return (keys & torch._C._after_autograd_keyset).highestPriorityTypeId().name
+
+
+# Another thread may be waiting for the interpreter within a kernel that has just been removed.
+_recent_kernels: collections.deque[list[Any]] = collections.deque(maxlen=64)
+
+
+@contextlib.contextmanager
+def around_dense_kernels(calls: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """In the block, `calls[op](kernel, *args, **kwargs)` makes each such aten op's dense calls.
+
+    That is the dispatcher's last stop. Unlike a dispatch mode, it costs other ops nothing, and no
+    code can see it and take another path.
+    """
+    key = torch._C.DispatchKey
+    select, dense = key.BackendSelect, (key.CPU, key.CUDA)
+
+    def stop(op: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        kernel = functools.partial(op.redispatch, keys := keys.remove(select))
+        if keys.highestPriorityTypeId() in dense:
+            return calls[op](kernel, *args, **kwargs)
+        return kernel(*args, **kwargs)
+
+    untraced = torch.compiler.disable(stop) if compiler_is_loaded() else stop
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for op in calls:
+            library.impl(op, functools.partial(untraced, op), "BackendSelect", with_keyset=True)
+        _recent_kernels.append([torch.library.get_kernel(op, select) for op in calls])
+        yield
 
 
 def in_forward_mode() -> bool:

@@ -4,6 +4,8 @@ CPU, and must not wait for the device within a step."""
 import copy
 import warnings
 
+import math
+
 import pytest
 import timm
 import torch
@@ -217,10 +219,30 @@ def tracker(loop):
     return lambda: [figures]
 
 
+def measures(loop):
+    inputs, labels = loop.batches[0]
+    peak, stream = ck.analysis.PeakMemory(inputs.device), ck.analysis.Prequential()
+    collapse, shift = ck.analysis.Collapse(int(labels.max()) + 1), ck.analysis.FeatureShift()
+    shift.remember(0, loop.model(inputs))
+    for _ in range(2):
+        stream.add(loop.model(inputs), labels)
+        loop.sgd.step(loop.backward)
+    collapse.add(outputs := loop.model(inputs), labels)
+    figures = [stream.accuracy / 100, *shift.measure([0], outputs, [len(outputs)])]
+    figures += [collapse.measures()["within_class_spread"], float(peak.bytes() != 0)]
+
+    def step():
+        with ck.analysis.FlopCounter() as counter:
+            loop.sgd.step(loop.backward)
+        return [torch.tensor([*figures, math.log(counter.total)])]
+
+    return step
+
+
 CURVATURES = "diagonal", "kfac", "ekfac", "low rank"
 USES = [(use, kind) for use in (refresh, natural_gradient, weight_penalty) for kind in CURVATURES]
 USES += [(use,) for use in (schedules, potentials, replay_buffer, progressive_etf, koppa, tracker)]
-USES += [(streaming_lda,), (class_statistics,), (frozen_casts,), (familiarity,)]
+USES += [(streaming_lda,), (class_statistics,), (frozen_casts,), (familiarity,), (measures,)]
 
 
 def test_every_public_class_is_used_here():

@@ -62,6 +62,21 @@ def test_calls_are_watched():
     assert found == [False, False, True, True, True]
 
 
+def test_around_dense_kernels():
+    shapes, eye = [], torch.eye(2)
+
+    def noting(kernel, left, right):
+        shapes.append(right.shape)
+        return kernel(left, right)
+
+    with torch_private.around_dense_kernels({torch.ops.aten.mm.default: noting}):
+        assert not torch_private.ops_are_intercepted()
+        assert torch.equal(eye @ torch.ones(2, 3), torch.ones(2, 3))
+        assert (eye.to("meta") @ eye.to("meta")).is_meta
+    assert torch.equal(eye @ eye, eye)
+    assert shapes == [(2, 3)]
+
+
 def test_is_profiling():
     with torch.profiler.profile():
         assert torch_private.is_profiling()

@@ -1,6 +1,7 @@
 """The usual summaries of an accuracy matrix."""
 
 import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
@@ -51,6 +52,32 @@ def accuracy_metrics(
         "forgetting_from_first": _mean(history[0] - history[-1] for history in histories),
         "forgetting_stepwise": _mean(drops),
     }
+
+
+def stability_curves(rows: Iterable[Sequence[float]]) -> dict[str, list[float | None]]:
+    """What scoring during training shows (De Lange et al., 2023), with a figure for each row.
+
+    `min_accuracy` is the mean over the earlier tasks of each one's lowest accuracy since its
+    training ended. `worst_case_accuracy` is the mean of those minima and the current task's
+    accuracy. `stability_gap` is how far the earlier tasks now lie above their minima: what was
+    lost and then regained. The first and the last are None in the first task.
+
+    Args:
+        rows: one for each evaluation, in order. During task k it has the accuracies on tasks 0..k.
+    """
+    lowest: list[float] = []
+    curves: dict[str, list[float | None]] = {
+        key: [] for key in ("min_accuracy", "worst_case_accuracy", "stability_gap")
+    }
+    for number, row in enumerate(rows):
+        if len(row) <= len(lowest):
+            raise ValueError(f"row {number} has {len(row)} accuracies, but needs {len(lowest) + 1}")
+        *earlier, current = map(float, row)
+        lowest = [*map(min, lowest, earlier), *earlier[len(lowest) :]]
+        curves["min_accuracy"].append(_mean(lowest))
+        curves["worst_case_accuracy"].append(fmean([*lowest, current]))
+        curves["stability_gap"].append(_mean(map(operator.sub, earlier, lowest)))
+    return curves
 
 
 def _mean(values: Iterable[float]) -> float | None:

@@ -35,6 +35,7 @@ class Choice(NamedTuple):
 # Process-wide and not per thread, because autograd runs a GPU's backward on a thread of its own.
 _forced: str | None = None
 _through: Callable[..., Any] | None = None
+_wrap: Callable[[str, Callable[..., Any]], Callable[..., Any]] | None = None
 _records: list[dict[str, str]] = []
 _warned: set[str] = set()
 _ops: dict[str, "Kernels"] = {}
@@ -63,8 +64,8 @@ class Kernels:
             backend = _forced
         self._record(backend)
         if backend == "triton" and _through is not None:
-            return functools.partial(_through, self)
-        return self.kernel(backend)
+            return self._wrapped(functools.partial(_through, self))
+        return self._wrapped(self.kernel(backend))
 
     def kernel(self, backend: str) -> Callable[..., Any]:
         return self.by_backend[backend]
@@ -87,7 +88,7 @@ class Kernels:
     def on_cpu(self) -> Callable[..., Any]:
         """The C++ kernel, for a caller that has found that it serves."""
         self._record("cpu")
-        return self.by_backend["cpu"]
+        return self._wrapped(self.by_backend["cpu"])
 
     def is_forced_for(self, tensor: torch.Tensor) -> bool:
         """Whether `use_backend` has named one of this op's backends, for a call on the CPU.
@@ -128,6 +129,9 @@ class Kernels:
         if (backend := self._defaults.get(key := (device, *dtypes))) is None:
             backend = self._defaults[key] = self._fastest(device, dtypes)
         return backend
+
+    def _wrapped(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
+        return kernel if _wrap is None else _wrap(self.op, kernel)
 
     def _record(self, backend: str) -> None:
         for record in _records:
@@ -241,6 +245,19 @@ def triton_through(function: Callable[..., Any] | None) -> Iterator[None]:
         yield
     finally:
         _through = previous
+
+
+@contextlib.contextmanager
+def wrapping_kernels(
+    wrap: Callable[[str, Callable[..., Any]], Callable[..., Any]],
+) -> Iterator[None]:
+    """In the block, `wrap(op, kernel)` takes the place of each kernel that is no shortcut."""
+    global _wrap
+    previous, _wrap = _wrap, wrap
+    try:
+        yield
+    finally:
+        _wrap = previous
 
 
 @contextlib.contextmanager

@@ -164,6 +164,7 @@ def _execute(
     with devices.forked_random_state(device), devices.configured(settings.config, device):
         # First, since building the model already calls kernels.
         failures = kernel_check.before_training(settings, device, request.model)
+        peak_memory = ck.analysis.PeakMemory(device, resets=request.owns_process)
         torch.manual_seed(settings.config.seed)
         with needing_memory("the data", _LESS_DATA):
             if stored is None:
@@ -171,7 +172,7 @@ def _execute(
             else:
                 restored = _resumed if resumes else _continued
                 trainer = restored(request, settings, device, ranks, stored)
-        trainer.owns_process = request.owns_process
+        trainer.owns_process, trainer.peak_memory = request.owns_process, peak_memory
         trainer.record.note_failures(line for lines in ranks.gathered(failures) for line in lines)
         if ranks.writes:
             if out is not None and request.lock is not None:
@@ -307,7 +308,7 @@ def _continued(
     if wanted is None:
         loaded, tasks = relearned_tasks(review, device, config.seed, tasks_given=given)
         notify(f"{review.changes or 'a class has another name'}, so all classes are learned again")
-        added, record, stored["calibration"] = tasks, Record([]), None
+        added, record, stored["calibration"] = tasks, Record([], flops=record.flops), None
     else:
         loaded, tasks = stages.load(wanted, dataset, config, device, config.seed, forgiving=True)
         added = tasks[-len(loaded[-1]["plan"]) :]

@@ -88,6 +88,8 @@ def gpu(installed=WITH_NVCC, *, interpreted=False, capability=(9, 0)):
         "torch.cuda.get_device_properties": card,
         "torch.cuda.current_stream": SimpleNamespace(cuda_stream=0),
         "torch.cuda.device_of": contextlib.nullcontext(),
+        "torch.cuda.max_memory_allocated": 0,
+        "torch.cuda.reset_peak_memory_stats": None,
         "torch.cuda.get_rng_state": None,
         "torch.cuda.set_rng_state": None,
         "torch.cuda.is_current_stream_capturing": False,

@@ -1,4 +1,4 @@
-"""Accuracy after a task and at any time, and telling a user that it is near chance."""
+"""Accuracy after a task, and telling a user that it is near chance."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from clkernels.analysis import Collapse, FeatureShift
+from clkernels.analysis import Collapse, FeatureShift, in_top_k
 from cltrain.data.samples import Streamed
 from cltrain.data.tasks import Task
 from cltrain.models.network import Outputs
@@ -31,6 +31,8 @@ class Evaluation(NamedTuple):
     collapse: Collapse
     confusion: Tensor
     """Rows of (true class, predicted class, count)."""
+    top5: float | None
+    """The percentage of all samples whose class is among the five best, if there are scores."""
 
 
 class _Group:
@@ -49,15 +51,21 @@ class _Group:
         count = self.tasks[-1].new_classes.stop + 1
         return torch.stack([mask_of(task.classes, count, self.device) for task in self.tasks])
 
-    def predicted(self, strategy: Strategy, outputs: Outputs) -> list[Tensor]:
-        """Each sample's class among all classes so far, and among those of its own task."""
-        seen = range(strategy.past_classes)
-        if not self.tasks[1:]:
+    def answers(self, strategy: Strategy, outputs: Outputs, rows: slice) -> list[Tensor]:
+        """For some of its samples: their classes among all so far, and among their own task's.
+
+        A method with scores gives a third row, of whether the label is among the five best.
+        """
+        if not has_scores(strategy):
+            seen = range(strategy.past_classes)
             return predictions(strategy, outputs, [seen, self.tasks[0].classes])
-        allowed = self.membership[self.owners, :-1]
-        scores = scores_of(strategy, outputs)[:, : allowed.shape[1]]
-        within_task = scores.masked_fill(~allowed, -torch.inf).argmax(1)
-        return [*predictions(strategy, outputs, [seen]), within_task]
+        scores = scores_of(strategy, outputs)
+        if self.tasks[1:]:
+            allowed = self.membership[self.owners[rows], :-1]
+            within_task = scores[:, : allowed.shape[1]].masked_fill(~allowed, -torch.inf).argmax(1)
+        else:
+            (within_task,) = best_within(scores, [self.tasks[0].classes])
+        return [scores.argmax(1), within_task, in_top_k(scores, self.samples.labels[rows]).long()]
 
     def percentages(self, among_all: Tensor, within_task: Tensor) -> dict[str, list[float]]:
         labels, last = self.samples.labels, self.membership.shape[1] - 1
@@ -91,16 +99,17 @@ class Scorer:
         strategy, classes = self.strategy, self.strategy.past_classes
         collapse = Collapse(classes)
         rows: dict[str, list[Any]] = {"class_il": [], "task_il": [], "routing": []}
-        shifts, pairs = [], []
+        shifts, pairs, top5 = [], [], []
         for group in self._groups(tasks):
             answers, parts, done = [], [], 0
             for outputs in strategy.outputs(group.samples, self.batch_size):
-                answers.append(torch.stack(group.predicted(strategy, outputs)))
+                batch = slice(done, done := done + len(outputs.logits))
+                answers.append(torch.stack(group.answers(strategy, outputs, batch)))
                 parts.append(outputs.features.cpu())
                 if note is not None:
-                    note(outputs, group.samples.labels[done : done + len(parts[-1])])
-                done += len(parts[-1])
-            (among_all, within_task), features = torch.cat(answers, 1), torch.cat(parts)
+                    note(outputs, group.samples.labels[batch])
+            (among_all, within_task, *in_top5), features = torch.cat(answers, 1), torch.cat(parts)
+            top5 += in_top5
             for measure, values in group.percentages(among_all, within_task).items():
                 rows[measure] += values
             if group.tasks[-1] is tasks[-1]:
@@ -110,7 +119,8 @@ class Scorer:
             pairs.append(group.samples.labels * classes + among_all)
         codes, counts = torch.cat(pairs).cpu().unique(return_counts=True)
         confusion = torch.stack([codes // classes, codes % classes, counts], 1)
-        return Evaluation(rows | {"feature_shift": shifts}, collapse, confusion)
+        share = 100 * int(torch.cat(top5).sum()) / int(counts.sum()) if top5 else None
+        return Evaluation(rows | {"feature_shift": shifts}, collapse, confusion, share)
 
     def _groups(self, tasks: Sequence[Task]) -> Iterator[_Group]:
         room = min(self.batch_size, FeatureShift.MOST_SAMPLES) if has_scores(self.strategy) else 0
@@ -145,43 +155,6 @@ def evaluate_ahead(strategy: Strategy, task: Task, batch_size: int) -> dict[str,
     parts = (best_within(part.logits, allowed) for part in strategy.outputs(task.test, batch_size))
     scores = percentages(list(torch.cat(list(map(torch.stack, parts)), 1)), task)
     return {kind: scores[kind] for kind in ("class_il", "task_il")}
-
-
-class Anytime:
-    """Counts the training samples, and scores the model when that is due."""
-
-    def __init__(
-        self, strategy: Strategy, tasks: Sequence[Task], state: dict[str, Any], batch_size: int
-    ) -> None:
-        """`state` is part of the run's record, and is updated in place."""
-        self.strategy, self.tasks, self.state, self.batch_size = strategy, tasks, state, batch_size
-        met = torch.arange(tasks[-1].new_classes.stop) < tasks[0].new_classes.start
-        if "met" in state:
-            met[: len(state["met"])] |= state["met"].cpu()
-        state |= {"count": 0, "samples": [], "accuracy": []} | state
-        state["met"] = met.to(strategy.device)
-
-    def is_due_after(self, labels: Tensor, every: int) -> bool:
-        """Notes a step's samples, and says whether they have passed a multiple of `every`."""
-        self.state["met"].index_fill_(0, labels, True)
-        self.state["count"] += len(labels)
-        return self.state["count"] % every < len(labels)
-
-    @torch.no_grad()
-    def score(self) -> None:
-        """Adds a point to the curve. It leaves the model in the mode that it had."""
-        strategy, met = self.strategy, self.state["met"]
-        allowed, hits = [met.nonzero()[:, 0].tolist()], []
-        with strategy.context.whole.keeping_modes():
-            for task in self.tasks:
-                if (known := met[task.test.labels]).any():
-                    samples = task.test if known.all() else task.test[known]
-                    parts = strategy.outputs(samples, self.batch_size)
-                    answers = torch.cat([predictions(strategy, part, allowed)[0] for part in parts])
-                    hits.append(answers == samples.labels)
-        if hits:
-            self.state["samples"].append(self.state["count"])
-            self.state["accuracy"].append(100 * int(torch.cat(hits).sum()) / sum(map(len, hits)))
 
 
 # With fewer steps than this in a task, a network from random weights has hardly moved.

@@ -246,7 +246,12 @@ class ScoringOptions:
     eval_batch_size: Count = 256
     """Samples scored at a time. It does not change the predictions."""
     eval_every: Count | None = None
-    """Also score the classes seen so far after every so many training samples."""
+    """Also score the classes seen so far after every so many training samples. That also gives
+    each task's curve, the stability gap and the worst-case accuracy."""
+    prequential: bool = False
+    """Also score each batch of a task's first epoch before it is learned."""
+    count_flops: bool = True
+    """Count the FLOPs of training. Training stays the same."""
     analyze: bool = False
     """Decompose the forgetting, and measure the gradients' alignment. Training stays the same."""
     analyze_every: Count = 1

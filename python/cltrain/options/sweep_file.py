@@ -67,7 +67,20 @@ class SlurmOptions:
 
 
 Metric = Literal[
-    "class-il", "task-il", "accuracy", "average-incremental", "auc", "forgetting", "time", "memory"
+    "class-il",
+    "task-il",
+    "accuracy",
+    "average-incremental",
+    "auc",
+    "forgetting",
+    "top-5",
+    "prequential",
+    "worst-case",
+    "stability-gap",
+    "time",
+    "memory",
+    "flops",
+    "peak-memory",
 ]
 
 

@@ -10,11 +10,13 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column, Table
 
-from cltrain.store.results import DECOMPOSITION, estimate
+from cltrain.store.results import DECOMPOSITION, STABILITY, estimate
 
 BOX = box.SIMPLE_HEAD
 _FURTHER = {
     "auc": "Area under the curve of accuracy at any time",
+    **STABILITY,
+    "prequential_accuracy": "Prequential accuracy",
     "base_accuracy": "Base classes",
     "new_accuracy": "New classes",
     "harmonic_mean": "Their harmonic mean",
@@ -108,6 +110,8 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
             "".join(f"{title} {summary[key]:.2f}   " for key, title in titles.items())
             + f"forgetting {forgetting}   training {results['train_seconds']:.1f} s"
         )
+        if summary.get("top5_accuracy") is not None and len(results["class_names"]) > 5:
+            output.print(f"Top-5: {summary['top5_accuracy']:.2f}")
         for key, title in _FURTHER.items():
             if summary.get(key) is not None:
                 output.print(f"{title}: {summary[key]:.2f}")

@@ -18,7 +18,7 @@ from cltrain.store import notes, results, upgrade
 MOST_GROUPS = 100
 # These options change what a run learns at most by rounding, so they form no new group.
 _INCIDENTAL = INCIDENTAL | {"seed", "analyze", "compile", "fused", "channels_last", *ORDER}
-_INCIDENTAL |= {"score_after", "forward_transfer"}
+_INCIDENTAL |= {"score_after", "forward_transfer", "prequential", "count_flops"}
 _CHOOSING_PARTS = "method", "add", "refresh", "optimizer"
 
 

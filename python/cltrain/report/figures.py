@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from cltrain.report import classes, loop_scores, tables
 from cltrain.report.comparing import Group
+from cltrain.report.costs import COSTS
 from cltrain.store.results import DECOMPOSITION, estimate
 
 _WIDTH = 10
@@ -32,6 +33,7 @@ _STYLE: Any = {
 # Okabe and Ito's colours, which those with a colour-vision deficiency can tell apart.
 _COLOURS = ["#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#000000"]
 _MOST_NUMBERED = 12
+_DRAWN_COSTS = "flops", "memory", "peak-memory"
 # The names of more classes could not be read, and more matrices would take long to draw.
 _MOST_CLASSES, _MOST_CONFUSIONS = 30, 6
 
@@ -77,6 +79,18 @@ def _drawn(groups: Sequence[Group]) -> Iterator[tuple[str, str, Figure]]:
     if any(run.get("anytime") for group in groups for run in group.outcomes):
         caption = "The accuracy on the classes seen so far, during training. Each line is a seed."
         yield "anytime", caption, _anytime(groups)
+    if watched := [group for group in groups if _watched(group)]:
+        caption = (
+            "The first task's accuracy during training, where a dip after a task's start is the "
+            "stability gap, and the worst case over all tasks so far. Each line is a seed, and the "
+            "grey lines are the first run's last points of each task."
+        )
+        yield "stability", caption, _stability(watched)
+    caption = (
+        "The final accuracy against each cost that was measured. A bar is one standard deviation."
+    )
+    if costs := [m for m in _DRAWN_COSTS if any(COSTS[m].of(g.outcomes).mean for g in groups)]:
+        yield "costs", caption, _against_costs(groups, costs)
     for key, title in tables.titles(groups).items():
         caption = f"{title} accuracy (%) on each task after each task, averaged over seeds."
         yield f"matrix-{title.lower()}", caption, _matrices(groups, key)
@@ -102,8 +116,9 @@ def _saved(figure: Figure) -> tuple[bytes, bytes]:
     return png.getvalue(), pdf.getvalue()
 
 
-def _figure(height: float) -> Figure:
-    return Figure(figsize=(_WIDTH, height), layout="constrained")
+def _figure(height: float, *, of_squares: bool = False) -> Figure:
+    """Square panels that leave room are packed in the middle, with their colour bar beside them."""
+    return Figure(figsize=(_WIDTH, height), layout="compressed" if of_squares else "constrained")
 
 
 def _label(group: Group, width: int = 60) -> str:
@@ -158,6 +173,53 @@ def _anytime(groups: Sequence[Group]) -> Figure:
     return figure
 
 
+def _watched(group: Group) -> list[dict[str, Any]]:
+    """The curves of those runs that have one for each task."""
+    curves = (run.get("anytime") or {} for run in group.outcomes)
+    return [c for c in curves if c.get("worst_case") and None not in c.get("by_task", [None])]
+
+
+def _stability(groups: Sequence[Group]) -> Figure:
+    figure = _figure(5.4)
+    first, worst = panels = figure.subplots(2, sharex=True)
+    for group, style in _styled(groups):
+        for seed, curve in enumerate(_watched(group)):
+            style.update(marker=None, alpha=0.7, lw=1, label=None if seed else _label(group))
+            first.plot(curve["samples"], [row[0] for row in curve["by_task"]], **style)
+            worst.plot(curve["samples"], curve["worst_case"], **style)
+    curve = _watched(groups[0])[0]
+    *ends, _ = dict(zip(map(len, curve["by_task"]), curve["samples"], strict=True)).values()
+    for axes in panels:
+        axes.vlines(ends, 0, 1, "#b0b0b0", lw=0.8, transform=axes.get_xaxis_transform(), zorder=1)
+        axes.grid(axis="y")
+    first.set_ylabel("Accuracy on task 1 (%)")
+    worst.set(xlabel="Training samples", ylabel="Worst-case accuracy (%)")
+    _legend_below(figure, first, len(groups))
+    return figure
+
+
+def _against_costs(groups: Sequence[Group], metrics: Sequence[str]) -> Figure:
+    figure = _figure(3.2)
+    panels = figure.subplots(1, len(metrics), sharey=True, squeeze=False)[0]
+    for axes, cost in zip(panels, map(COSTS.__getitem__, metrics), strict=True):
+        # A cost of zero, or one that was not measured, has no place on a logarithmic axis.
+        amounts = [cost.of(group.outcomes).mean or math.nan for group in groups]
+        for amount, (group, style) in zip(amounts, _styled(groups), strict=True):
+            mean, spread, *_ = estimate(tables.final(run, "class_il") for run in group.outcomes)
+            style.update(linestyle="", markersize=6, capsize=3, label=_label(group, 48))
+            axes.errorbar(amount, mean, yerr=spread, **style)
+        axes.set(xscale="log", xlabel=cost.title)
+        axes.set_xlim(np.nanmin(amounts) / 2, np.nanmax(amounts) * 2)
+        is_narrow = np.nanmax(amounts) < 30 * np.nanmin(amounts)
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if is_narrow else (1,)))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.grid()
+    panels[0].set_ylabel(f"{tables.titles(groups)['class_il']} accuracy (%)")
+    _legend_below(figure, panels[0], len(groups))
+    return figure
+
+
 def _scored_in_all(matrices: Sequence[list[Any]]) -> dict[int, tuple[Any, ...]]:
     """By the task's index, each run's row, for the tasks after which all of them were scored."""
     by_task = enumerate(zip(*matrices, strict=True))
@@ -190,7 +252,7 @@ def _curves(
 def _matrices(groups: Sequence[Group], key: str) -> Figure:
     tasks, columns = len(groups[0].outcomes[0]["classes"]), min(len(groups), 3)
     rows = math.ceil(len(groups) / columns)
-    figure = _figure(3.2 * rows)
+    figure = _figure(3.2 * rows, of_squares=True)
     panels = figure.subplots(rows, columns, squeeze=False)
     for axes, group in zip(panels.flat, groups, strict=False):
         matrix = np.full((tasks, tasks), np.nan)
@@ -212,7 +274,7 @@ def _matrices(groups: Sequence[Group], key: str) -> Figure:
 def _confusions(groups: Sequence[Group]) -> Figure:
     columns = min(len(groups), 2)
     rows = math.ceil(len(groups) / columns)
-    figure = _figure(4.8 * rows)
+    figure = _figure(4.8 * rows, of_squares=True)
     panels = figure.subplots(rows, columns, squeeze=False)
     for axes, group in zip(panels.flat, groups, strict=False):
         names, matrix = classes.confusion(group, _MOST_CLASSES)

@@ -16,6 +16,7 @@ from cltrain.options.sweep_file import Layout
 from cltrain.progress.display import accuracy_titles
 from cltrain.report import loop_scores, tables
 from cltrain.report.comparing import Comparison, Group, shown
+from cltrain.report.costs import COSTS
 from cltrain.store import results
 from cltrain.store.results import Estimate, estimate
 
@@ -30,10 +31,12 @@ _TITLES = {
     "average-incremental": "Average incremental",
     "auc": "Area under the curve",
     "forgetting": "Forgetting",
-    "time": "Time (s)",
-    "memory": "Memory (MiB)",
-}
-_LOWER_IS_BETTER = "forgetting", "time", "memory"
+    "top-5": "Top-5",
+    "prequential": "Prequential",
+    "worst-case": "Worst-case accuracy",
+    "stability-gap": "Stability gap",
+} | {metric: cost.title for metric, cost in COSTS.items()}
+_LOWER_IS_BETTER = "forgetting", "stability-gap", *COSTS
 _MOST_SECONDS = 120
 _DOCUMENT = r"""\documentclass{article}
 \begin{document}
@@ -64,6 +67,8 @@ class PaperTable:
     note: str
     columns: list[tuple[str, list[str]]]
     rows: list[tuple[str, list[Cell]]]
+    figures: frozenset[str]
+    """The titles of the figures that it has, before any renaming."""
     stem: str = "table"
 
     def files(self) -> dict[str, bytes]:
@@ -112,15 +117,17 @@ def build(
     by_row = _rows(columns)
     headings: list[tuple[str, list[str]]] = []
     cells: dict[str, list[Cell]] = {row: [] for row in by_row}
+    figures: set[str] = set()
     for number, column in enumerate(columns):
         titles = _metrics([run for group in column.groups for run in group.outcomes], layout)
+        figures |= set(titles.values())
         headings.append((_renamed(column.name, names), [names.get(t, t) for t in titles.values()]))
         for metric in titles:
             groups = [groups.get(number) for groups in by_row.values()]
             for row, cell in zip(by_row, _cells(groups, metric), strict=True):
                 cells[row].append(cell)
     rows = [(_renamed(row, names), found) for row, found in cells.items()]
-    return PaperTable(_note(columns), headings, rows)
+    return PaperTable(_note(columns), headings, rows, frozenset(figures))
 
 
 def _varying(settings: Sequence[Mapping[str, Any]], keys: Iterable[str]) -> list[str]:
@@ -212,14 +219,6 @@ def _metrics(outcomes: list[dict[str, Any]], layout: Layout) -> dict[str, str]:
     return {metric: titles[metric] for metric in layout.metrics or usual}
 
 
-def _figure(outcome: dict[str, Any], metric: str) -> float | None:
-    if metric == "time":
-        return float(outcome["train_seconds"])
-    if metric == "memory":
-        return None if outcome.get("state_bytes") is None else outcome["state_bytes"] / 2**20
-    return results.summarize(outcome).get(results.SUMMARY_KEYS[metric])
-
-
 def _cells(groups: Sequence[Group | None], metric: str) -> list[Cell]:
     """One figure of one column. Rows whose printed means are equal are all the best."""
     figures: list[Estimate | None] = []
@@ -232,10 +231,11 @@ def _cells(groups: Sequence[Group | None], metric: str) -> list[Cell]:
         if loop_scores.is_of_a_loop(group.outcomes[0]):
             figure = loop_scores.summary(group.outcomes, metric)
             is_cost = loop_scores.is_cost(metric)
+        elif metric in COSTS:
+            figure = COSTS[metric].of(group.outcomes)
         else:
-            figure = estimate(_figure(outcome, metric) for outcome in group.outcomes)
-        if metric in ("time", "memory"):
-            figure = Estimate(figure.mean, None, 1)
+            key = results.SUMMARY_KEYS[metric]
+            figure = estimate(results.summarize(outcome).get(key) for outcome in group.outcomes)
         figures.append(figure)
         if figure.mean is not None and group.options["method"] != _UPPER_BOUND:
             rivals[row] = round(figure.mean, figure.digits)

@@ -4,19 +4,22 @@ import csv
 import io
 import re
 import statistics
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cltrain.progress.display import accuracy_titles
 from cltrain.report import bounds, classes, loop_scores
 from cltrain.report.comparing import Comparison, Group
+from cltrain.report.costs import COSTS
 from cltrain.store import results
-from cltrain.store.results import DECOMPOSITION, METRICS, Estimate, estimate
+from cltrain.store.results import DECOMPOSITION, METRICS, STABILITY, Estimate, estimate
 
 _OF_TUNING = "lr", "backbone_lr", "weight_decay", "momentum"
 _OF_SAMPLES = {"accuracy": "Right answers", "average_incremental_accuracy": "Average incremental"}
 _OF_FEW_SHOTS = {"base_accuracy": "Base", "new_accuracy": "New", "harmonic_mean": "Harmonic mean"}
+_WHERE_MEASURED = {"top5_accuracy": "Top-5", "prequential_accuracy": "Prequential"}
+_TRAINING = "Training (s)"
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -96,6 +99,14 @@ class Table:
         return {
             f"{self.stem}.{suffix}": text.encode(errors="replace") for suffix, text in forms.items()
         }
+
+    def beyond(self, shown: Collection[str]) -> "Table | None":
+        """The table without the figures of these titles, or None if it has no others."""
+        hidden = {*shown, _TRAINING} if COSTS["time"].title in shown else shown
+        kept = [place for place, title in enumerate(self.head) if title not in hidden]
+        head, *rows = ([row[place] for place in kept] for row in (self.head, *self.rows))
+        is_bare = set(head) <= {"Setting", "Seeds"}
+        return None if is_bare else replace(self, head=list(map(str, head)), rows=rows)
 
     def _csv(self) -> str:
         """The table as CSV, where each estimate becomes two columns of plain numbers."""
@@ -177,6 +188,9 @@ def _of_loops(groups: Sequence[Group]) -> list[Table]:
 
 def _of_accuracies(groups: Sequence[Group], constants: bounds.Constants | None) -> list[Table]:
     tables = [_side_by_side(groups), *(_metrics(groups, *item) for item in titles(groups).items())]
+    tables.append(_costs(groups))
+    if any(run.get("stability") for group in groups for run in group.outcomes):
+        tables.append(_stability(groups))
     if analysed := [group for group in groups if analyses(group)]:
         tables.append(_decomposition(analysed))
         if (table := _bounds(analysed, constants or bounds.Constants())).rows:
@@ -216,6 +230,11 @@ def _side_by_side(groups: Sequence[Group]) -> Table:
         of_samples["auc"] = "Area under the curve"
     if any(group.outcomes[0]["config"]["shots"] for group in groups):
         of_samples |= _OF_FEW_SHOTS
+    for key, title in _WHERE_MEASURED.items():
+        if any(_of_samples(run, key) is not None for group in groups for run in group.outcomes):
+            of_samples[key] = title
+    if len(baseline.outcomes[0]["class_names"] or ()) <= 5:
+        of_samples.pop("top5_accuracy", None)
     rows: list[list[str | Estimate]] = [
         [
             group.name,
@@ -243,12 +262,40 @@ def _side_by_side(groups: Sequence[Group]) -> Table:
             "of that share after each task."
         )
     differences = (f"Δ {title}" for title in compared.values())
-    head = ["Setting", "Seeds", *keys.values(), *differences, *of_samples.values(), "Training (s)"]
+    head = ["Setting", "Seeds", *keys.values(), *differences, *of_samples.values(), _TRAINING]
     return Table("methods", note, head, rows)
 
 
 def _of_samples(outcome: dict[str, Any], key: str) -> float | None:
     return (results.summarize(outcome) | results.base_and_new(outcome)).get(key)
+
+
+def _costs(groups: Sequence[Group]) -> Table:
+    rows: list[list[str | Estimate]] = [
+        [group.name, *(cost.of(group.outcomes) for cost in COSTS.values())] for group in groups
+    ]
+    note = (
+        "Compute counts the products, convolutions and attention of training, without scoring. "
+        "Peak memory is that of the whole process, or on a GPU that of its tensors."
+    )
+    return Table("costs", note, ["Setting", *(cost.title for cost in COSTS.values())], rows)
+
+
+def _stability(groups: Sequence[Group]) -> Table:
+    rows: list[list[str | Estimate]] = [
+        [
+            group.name,
+            str(group.options["eval_every"] or ""),
+            *(estimate(_of_samples(run, key) for run in group.outcomes) for key in STABILITY),
+        ]
+        for group in groups
+    ]
+    note = (
+        "Minimum accuracy is the mean over the earlier tasks of each one's lowest accuracy since "
+        "its training ended. The worst case also counts the last task's final accuracy. The gap is "
+        "how far the earlier tasks end above their minima. A longer period misses more of the dips."
+    )
+    return Table("stability", note, ["Setting", "Period (samples)", *STABILITY.values()], rows)
 
 
 def _by_class(groups: Sequence[Group]) -> Table:

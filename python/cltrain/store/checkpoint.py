@@ -75,7 +75,7 @@ class Pace:
     # Writing a frozen backbone again and again could otherwise take longer than training.
     WORK_PER_WRITE = 20
     SMALL_BYTES = 1 << 24
-    """A checkpoint up to this size is written after each of the first tasks."""
+    """A checkpoint up to this size is written after each of the first tasks that is scored."""
     FEW_TASKS = 50
     """The results grow with the square of the tasks, so after these they too are paced."""
 
@@ -88,8 +88,9 @@ class Pace:
             return self.every > 0 and epochs % self.every == 0
         return self._has_worked()
 
-    def due_after_task(self, tasks: int) -> bool:
-        is_small = self.size <= self.SMALL_BYTES and tasks <= self.FEW_TASKS
+    def due_after_task(self, *, is_news: bool) -> bool:
+        """`is_news` says whether the task was scored, and is among the first few."""
+        is_small = self.size <= self.SMALL_BYTES and is_news
         return self.every is not None or is_small or self._has_worked()
 
     def wrote(self, folder: Path, seconds: float) -> None:

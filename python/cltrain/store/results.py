@@ -19,6 +19,10 @@ SUMMARY_KEYS = {
     "average-incremental": "average_incremental_accuracy",
     "auc": "auc",
     "forgetting": "forgetting",
+    "top-5": "top5_accuracy",
+    "prequential": "prequential_accuracy",
+    "worst-case": "worst_case_accuracy",
+    "stability-gap": "stability_gap",
 }
 """For the name of a figure in a sweep file, its key in `summarize`."""
 DECOMPOSITION = {
@@ -38,6 +42,11 @@ METRICS = {
     "forgetting_from_first": "From first",
     "forgetting_stepwise": "Stepwise",
 }
+STABILITY = {
+    "min_accuracy": "Minimum accuracy",
+    "worst_case_accuracy": "Worst-case accuracy",
+    "stability_gap": "Stability gap",
+}
 
 _Percent = Annotated[float, "between 0 and 100", lambda value: 0 <= value <= 100]
 _Samples = Annotated[float, "at least 1", lambda value: value >= 1]
@@ -51,6 +60,7 @@ def _keyed(keys: Iterable[str], kind: Any) -> Any:
 _Matrices: Any = _keyed(_KINDS, list[list[_Percent] | None])
 _OneForEachTask: Any = _keyed(_KINDS, list[_Percent])
 _Metrics: Any = _keyed(_KINDS, _keyed(METRICS, float | None))
+_Stability: Any = _keyed(STABILITY, float | None)
 _Parts: Any = _keyed(DECOMPOSITION, float | None)
 _PartsByTask: Any = _keyed(DECOMPOSITION, list[float | None])
 
@@ -63,6 +73,13 @@ class _Analysis(_Parts):
 class _Curve(TypedDict):
     samples: list[_Samples]
     accuracy: list[_Percent]
+    by_task: NotRequired[list[list[_Percent] | None]]
+    worst_case: NotRequired[list[_Percent] | None]
+
+
+class _Prequential(TypedDict):
+    hits: Size
+    samples: Size
 
 
 class ConfigLayout(TypedDict):
@@ -95,7 +112,12 @@ class _Layout(TypedDict):
     test_samples: list[Count] | None
     train_seconds: Weight
     state_bytes: NotRequired[Weight | None]
+    flops: NotRequired[Weight | None]
+    peak_memory_bytes: NotRequired[Weight | None]
+    top5: NotRequired[list[_Percent | None]]
+    prequential: NotRequired[_Prequential]
     anytime: NotRequired[_Curve | None]
+    stability: NotRequired[_Stability | None]
     analysis: NotRequired[_Analysis]
 
 
@@ -125,7 +147,7 @@ def _of_wrong_size(results: dict[str, Any]) -> str | None:
     for key, count in (("train_samples", tasks), ("test_samples", done)):
         if results[key] is not None and len(results[key]) != count:
             return key
-    if (curve := results.get("anytime")) and len(curve["samples"]) != len(curve["accuracy"]):
+    if (curve := results.get("anytime")) and not _has_each_point(curve):
         return "anytime"
     analysis = results.get("analysis")
     if analysis and any(len(analysis["per_task"][key]) != tasks - 1 for key in DECOMPOSITION):
@@ -134,6 +156,12 @@ def _of_wrong_size(results: dict[str, Any]) -> str | None:
     if names and any(len(row) != 3 or max(row[:2]) >= len(names) for row in counts):
         return "confusion"
     return None
+
+
+def _has_each_point(curve: dict[str, Any]) -> bool:
+    columns = (curve.get(key) for key in ("accuracy", "by_task", "worst_case"))
+    fit = all(column is None or len(column) == len(curve["samples"]) for column in columns)
+    return fit and [] not in curve.get("by_task", ())
 
 
 def _is_triangle(rows: list[Any], count: int) -> bool:
@@ -168,9 +196,14 @@ def summarize(results: Mapping[str, Any]) -> dict[str, float | None]:
         "forgetting": results["metrics"]["class_il"]["forgetting"],
         "accuracy": shares[-1] if shares else None,
         "average_incremental_accuracy": estimate(shares).mean,
+        "top5_accuracy": (results.get("top5") or [None])[-1],
     }
     if curve := results.get("anytime"):
         summary["auc"] = statistics.fmean(curve["accuracy"]) if curve["accuracy"] else None
+        summary |= {key: (results.get("stability") or {}).get(key) for key in STABILITY}
+    if stream := results.get("prequential"):
+        hits, samples = stream["hits"], stream["samples"]
+        summary["prequential_accuracy"] = 100 * hits / samples if samples else None
     return summary
 
 

@@ -75,6 +75,9 @@ def checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
     if not record.get("class_names"):  # Past the last class, the tasks' names only repeat.
         sizes, _ = stored["learner"]["plans"][-1]
         record["class_names"] = [name for task in record["classes"] for name in task][: sum(sizes)]
+    record.setdefault("top5", [None] * len(record["accuracy"]["class_il"]))
+    if curve := record.get("anytime"):
+        curve.setdefault("by_task", [None] * len(curve["samples"]))
     descent = stored["learner"]["descent"]
     if "owned" not in descent:  # The method's own state has all its modules.
         nothing: dict[str, Any] = {key: {} for key in ("modules", "trains", "figures")}

@@ -204,7 +204,8 @@ def _check_method(
             raise InputError(
                 f"{name} needs new classes in each task, which {config.scenario} tasks lack"
             )
-        if config.eval_every and kind.has_class_state:
+        if (config.eval_every or config.prequential) and kind.has_class_state:
+            flag = "--eval-every" if config.eval_every else "--prequential"
             raise InputError(
-                f"{name} knows a class only when its task has ended, so it takes no --eval-every"
+                f"{name} knows a class only when its task has ended, so it takes no {flag}"
             )

@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+import clkernels as ck
 from cltrain.data.augment import Transform
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
@@ -40,6 +42,13 @@ class Encoder:
         return Samples(
             torch.cat([self.network(batch).features for batch in batches]), samples.labels
         )
+
+    @functools.cached_property
+    def flops_of_a_sample(self) -> int:
+        """What encoding one sample takes."""
+        with ck.analysis.FlopCounter() as counter:
+            self.network.example_features()
+        return counter.total // len(self.network.example)
 
     def encoded_tasks(self, tasks: list[Task]) -> list[Task]:
         """The tasks with encoded samples."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cltrain.data.tasks import Task
 from cltrain.evaluation.accuracy import Evaluation
+from cltrain.evaluation.online import anytime_figures
 from cltrain.store import results
 
 Matrices = dict[str, list[Any]]
@@ -43,6 +44,12 @@ class Record:
     """Under --eval-every, the state of `Anytime`."""
     idle_tasks: int = 0
     """How many tasks took no step. The logs count each as one, so that their points lie apart."""
+    top5: list[float | None] = field(default_factory=list)
+    prequential: dict[str, Any] | None = None
+    """Under --prequential, the state of a `ck.analysis.Prequential`. It is empty if undefined."""
+    flops: int | None = None
+    """Those of training, or None if any were not counted."""
+    peak_memory_bytes: int | None = None
 
     def add_tasks(self, tasks: Iterable[Task]) -> None:
         """Notes the classes of tasks that are still to be learned."""
@@ -56,6 +63,9 @@ class Record:
             left = itertools.compress(rows, kept)
             rows[:] = [row and [*itertools.compress(row, kept)] for row in left]
         self.collapse = list(itertools.compress(self.collapse, kept))
+        self.top5 = list(itertools.compress(self.top5, kept))
+        if self.anytime and not all(kept):
+            self.anytime["by_task"] = [None] * len(self.anytime["samples"])
 
     def rename(self, names: list[str]) -> None:
         """Gives the classes these names."""
@@ -71,9 +81,14 @@ class Record:
         self.confusion = None if found is None else found.confusion
         collapse = None if found is None else found.collapse.measures(etf, self.earlier_etf)
         self.collapse.append(collapse)
+        self.top5.append(None if found is None else found.top5)
         self.earlier_etf = etf
         for key, rows in (self.accuracy | self.measures).items():
             rows.append(None if found is None else found.rows[key])
+
+    def note_peak_memory(self, peak: int | None) -> None:
+        if peak is not None:
+            self.peak_memory_bytes = max(peak, self.peak_memory_bytes or 0)
 
     def note_backends(self, used: dict[str, str]) -> None:
         for op, names in used.items():
@@ -93,10 +108,15 @@ class Record:
             "metrics": results.metrics(accuracies),
             **self.measures,
             "collapse": self.collapse,
+            "top5": self.top5,
             "train_seconds": self.train_seconds,
+            "flops": self.flops,
+            "peak_memory_bytes": self.peak_memory_bytes,
             "backends": self.backends,
             "kernel_failures": self.kernel_failures,
         }
         if self.anytime:
-            figures["anytime"] = {key: self.anytime[key] for key in ("samples", "accuracy")}
+            figures |= anytime_figures(self.anytime, self.accuracy["class_il"])
+        if (stream := self.prequential) is not None:
+            figures["prequential"] = {key: stream.get(key, 0) for key in ("hits", "samples")}
         return {"summary": results.summarize(figures)} | figures

@@ -4,18 +4,23 @@ import contextlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
+import torch
+from torch import Tensor
+
 import clkernels as ck
+from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
-from cltrain.errors import InputError
+from cltrain.errors import InputError, notify
 from cltrain.evaluation import calibration
 from cltrain.evaluation.accuracy import Evaluation, Scorer, evaluate_ahead
+from cltrain.evaluation.online import Anytime, score_incoming
 from cltrain.options.run import ScoringOptions
 from cltrain.strategy.base import Strategy
 from cltrain.training import devices
 from cltrain.training.record import Record
 
 Passing = Callable[[], AbstractContextManager[None]]
-"""Makes the context of the passes between two tasks."""
+"""Makes the context of the passes that score."""
 
 
 class Scoring:
@@ -28,6 +33,9 @@ class Scoring:
         self.scored_tasks = options.scored_tasks
         self.scorer = Scorer(strategy, options.eval_batch_size)
         self.calibration: calibration.Calibration | None = None
+        self.anytime = None
+        if options.eval_every:
+            self.anytime = Anytime(strategy, tasks, record.anytime, options.eval_batch_size)
 
     def start(self, passing: Passing, *, can_score_ahead: bool) -> None:
         """Checks a new run's options, and scores its untrained model for forward transfer."""
@@ -39,11 +47,35 @@ class Scoring:
         if can_score_ahead and (self.scored_tasks.are_all if asked is None else asked):
             untrained = self._ahead(self.tasks, passing)
             self.record.ahead = {"accuracy_untrained": untrained, "accuracy_before": untrained[:1]}
+        if self.options.prequential:
+            self.record.prequential = ck.analysis.Prequential().state_dict()
         self.strategy.context.whole.eval()
 
     def before_task(self, task: Task, passing: Passing) -> None:
         if (ahead := self.record.ahead) and len(ahead["accuracy_before"]) == task.index:
             ahead["accuracy_before"] += self._ahead([task], passing)
+
+    def check_stream(self, task: Task, samples: Samples) -> None:
+        """Prequential accuracy is defined only if the steps' samples are the task's own."""
+        if self.record.prequential and not torch.equal(samples.labels, task.train.labels):
+            self.record.prequential = {}
+            if self.strategy.ranks.writes:
+                notify(
+                    f"{type(self.strategy).__name__} trains on other samples than those of task "
+                    f"{task.index + 1}, so it has no prequential accuracy"
+                )
+
+    def before_first_visit(self, batch: tuple[Tensor, ...], passing: Passing) -> None:
+        """Scores a batch of a task's first epoch, if that was asked for."""
+        if state := self.record.prequential:
+            with self._aside(), passing():
+                score_incoming(self.strategy, Samples(*batch), state, self.scorer.batch_size)
+
+    def after_step(self, labels: Tensor, passing: Passing) -> None:
+        """Scores the test samples, if --eval-every makes that due."""
+        if self.anytime and self.anytime.is_due_after(labels, self.options.eval_every or 1):
+            with self._aside(), passing():
+                self.anytime.score(len(self.record.accuracy["class_il"]) + 1)
 
     def after_task(self, task: Task, passing: Passing, *, calibrates: bool) -> None:
         """Scores the tasks so far, if that is due."""

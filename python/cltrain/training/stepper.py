@@ -103,10 +103,12 @@ class Stepper:
         whole = self.config.accumulate == 1
         step = self.objective.draw(*columns) if whole else self._drawn_in_parts(columns)
         if self.tracker is not None:
-            self.tracker.before_step()
+            with ck.analysis.FlopCounter.paused():
+                self.tracker.before_step()
         loss = self.descend(step)
         if self.tracker is not None:
-            self.tracker.after_step()
+            with ck.analysis.FlopCounter.paused():
+                self.tracker.after_step()
         if whole:
             self.strategy.record(step, loss.logits.detach())
         for part, logits in zip(step.parts, loss.parts, strict=True):

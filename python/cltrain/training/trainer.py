@@ -21,7 +21,7 @@ from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.distributed import Ranks
 from cltrain.errors import DivergedError, InputError, NearChance, notify
-from cltrain.evaluation.accuracy import Anytime, advice_if_near_chance
+from cltrain.evaluation.accuracy import advice_if_near_chance
 from cltrain.evaluation.analysis import Analysis
 from cltrain.options.defaults import is_pretrained, is_users_model
 from cltrain.options.settings import Settings
@@ -29,6 +29,7 @@ from cltrain.progress import display, loggers
 from cltrain.store import checkpoint, results
 from cltrain.store.checkpoint import Checkpoint, Origin, Position
 from cltrain.training import devices, lifecycle, process
+from cltrain.training.compute import Compute
 from cltrain.training.frozen import FrozenScoring
 from cltrain.training.gpu import graphs, kernel_check
 from cltrain.training.learner import Learner, Plan, Seeds
@@ -74,13 +75,12 @@ class Trainer:
         """What the run was made from, which a checkpoint needs."""
         self.owns_process = False
         """Whether it may tune the allocator."""
+        self.peak_memory: ck.analysis.PeakMemory | None = None
 
         self.scoring = Scoring(self.strategy, self.tasks, record, config)
         self.frozen = FrozenScoring(self.strategy)
-        self.anytime, self.analysis = None, None
-        if config.eval_every:
-            size = config.eval_batch_size
-            self.anytime = Anytime(self.strategy, self.tasks, record.anytime, size)
+        self.compute = Compute(self.stepper, enabled=record.flops is not None)
+        self.analysis = None
         if config.analyze:
             self.analysis = Analysis(self.strategy, config.analyze_every, seeds.analysis)
             self.stepper.tracker = self.analysis.tracker
@@ -108,7 +108,7 @@ class Trainer:
         some = first[:: len(first) // most + 1].inputs
         learner = Learner(settings, some, plan_of(tasks), model, ranks)
         learner.stepper.broadcast_state()
-        trainer = cls(learner, tasks, Record([]))
+        trainer = cls(learner, tasks, Record([], flops=0 if settings.config.count_flops else None))
         trainer.record.add_tasks(tasks)
         can = lifecycle.can_score_ahead(learner.stepper.objective)
         trainer.scoring.start(trainer._scoring, can_score_ahead=can)
@@ -186,23 +186,34 @@ class Trainer:
         """Trains one task, or the rest of one that was paused. It does not score it."""
         self.bar.begin(f"task {task.index + 1}/{len(self.record.classes)}")
         stepper, self._since = self.stepper, time.perf_counter()
-        with needing_memory(f"the start of task {task.index + 1}", _SMALLER_STATE):
-            if self.steps_in_task is None:
+        begins, compute = self.steps_in_task is None, self.compute
+        if begins and compute.enabled and self.learner.encoder is not None:
+            compute.add(len(task.stored) * self.learner.encoder.flops_of_a_sample)
+        with (
+            needing_memory(f"the start of task {task.index + 1}", _SMALLER_STATE),
+            compute.counting(begins),
+        ):
+            if begins:
                 stepper.begin_task(task)
                 stepper.broadcast_state()
             else:
                 lifecycle.enter_task(self.strategy, task)
             samples = self.strategy.training_samples(task)
+        self.scoring.check_stream(task, samples)
         if len(samples):
             with needing_memory("a training step", _SMALLER_STEP):
                 self._train_epochs(task, samples)
         else:
             lifecycle.check_steps_are_not_needed(stepper.objective)
-        with needing_memory(f"the end of task {task.index + 1}", _SMALLER_STATE):
+        with (
+            needing_memory(f"the end of task {task.index + 1}", _SMALLER_STATE),
+            compute.counting(),
+        ):
             stepper.broadcast_state()  # BatchNorm's statistics differ between ranks.
             stepper.end_task(task)
             stepper.broadcast_state()
         self.steps_in_task = None
+        self._note_flops()
         self.record.train_seconds += time.perf_counter() - self._since
 
     # The steps.
@@ -213,19 +224,22 @@ class Trainer:
             raise InputError("the model has no parameter that requires a gradient")
         schedule = Schedule(self.config, len(samples), first=task.index == 0)
         done = self.steps_in_task or 0
+        self.compute.forget_kinds()
         with self._stepping(schedule, samples) as (step, rate):
             while done < schedule.steps:
                 epoch, skip = divmod(done, len(schedule.sizes))
                 last = min(schedule.steps, (epoch + 1) * len(schedule.sizes))
-                stepper.begin_epoch(epoch, schedule.epochs)
+                with self.compute.beginning_epoch(counts=not skip):
+                    stepper.begin_epoch(epoch, schedule.epochs)
                 order = self.order.get_state()
                 batches = samples.batches(schedule.sizes, self.order, skip)
                 for batch in itertools.islice(batches, last - done):
                     rate.set(schedule.rate(done, stepper.steps))
-                    self._losses.append(step(*batch))
+                    if not epoch:
+                        self.scoring.before_first_visit(batch, self._scoring_within_task)
+                    self._losses.append(self.compute.step(step, batch))
                     self.steps_in_task = done = done + 1
-                    if self.anytime is not None:
-                        self._score_anytime(self.anytime, batch[1])
+                    self.scoring.after_step(batch[1], self._scoring_within_task)
                     # Several ranks agree on whether to stop only when they read the losses.
                     reads = done == last or len(self._losses) == _STEPS_BETWEEN_UPDATES
                     if reads:
@@ -311,6 +325,10 @@ class Trainer:
             f"{what} at step {step} of task {task.index + 1}. The likely cause is {cause}"
         )
 
+    def _note_flops(self) -> None:
+        if self.record.flops is not None:
+            self.record.flops += self.compute.take()
+
     @contextlib.contextmanager
     def _off_the_clock(self) -> Iterator[None]:
         self.record.train_seconds += time.perf_counter() - self._since
@@ -326,10 +344,10 @@ class Trainer:
             self.loggers.log(self.logged_steps, self.results("unfinished")["summary"])
         self.bar.end(means, self.config.scenario)
 
-    def _score_anytime(self, anytime: Anytime, labels: Tensor) -> None:
-        if anytime.is_due_after(labels, self.config.eval_every or 1):
-            with self._off_the_clock(), devices.tf32(labels.device, False):
-                anytime.score()
+    @contextlib.contextmanager
+    def _scoring_within_task(self) -> Iterator[None]:
+        with self._off_the_clock(), devices.tf32(self.strategy.device, False):
+            yield
 
     @contextlib.contextmanager
     def _scoring(self) -> Iterator[None]:
@@ -355,6 +373,7 @@ class Trainer:
     def _pause(self, task: Task, done: int, total: int, order: Tensor) -> None:
         self._read_losses(task, done, total)
         self._check_weights(task, done)
+        self._note_flops()
         with self._off_the_clock():
             self._save(order)
 
@@ -367,8 +386,9 @@ class Trainer:
             return
         stops, tasks = self._must_stop(), len(self.learned)
         within_task = self.steps_in_task is not None
-        due = stops or within_task or self._is_due(self.pace.due_after_task(tasks))
-        if not due and tasks > self.pace.FEW_TASKS:
+        is_news = 0 < tasks <= self.pace.FEW_TASKS and bool(self.record.accuracy["class_il"][-1])
+        due = stops or within_task or self._is_due(self.pace.due_after_task(is_news=is_news))
+        if not due and not is_news:
             return
         start, outcome = time.perf_counter(), self.results("unfinished")
         if due:
@@ -422,6 +442,7 @@ class Trainer:
         record, scored = self.record, {task.index for task in self.tasks}
         unscored = [names for index, names in enumerate(record.classes) if index not in scored]
         record.note_backends(self.backends)
+        record.note_peak_memory(self.peak_memory and self.peak_memory.bytes())
         contents: dict[str, Any] = {
             "format": results.FORMAT,
             "status": status,

@@ -35,10 +35,14 @@ CASES = [{"method": name} for name in METHODS] + [
 
 
 def ending(folder):
-    """All that a run leaves but its time: the results, and every tensor and count of its state."""
+    """All that a run leaves but time and memory: the results, and each tensor and count."""
     stored, results = checkpoint.read(folder), json.loads((folder / "results.json").read_bytes())
     assert results == stored["results"]
-    state = [stored["learner"], stored["position"], results | {"train_seconds": 0}]
+    state = [
+        stored["learner"],
+        stored["position"],
+        results | {"train_seconds": 0, "peak_memory_bytes": 0},
+    ]
     leaves, structure = torch.utils._pytree.tree_flatten(state)
     return [own.tolist() if torch.is_tensor(own) else own for own in leaves], str(structure)
 

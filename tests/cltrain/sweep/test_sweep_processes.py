@@ -68,7 +68,7 @@ def left_in(folder):
     """Each run's results but for the time, and its weights."""
     return {
         str(file.parent.relative_to(folder)): (
-            json.loads(file.read_bytes()) | {"train_seconds": 0},
+            json.loads(file.read_bytes()) | {"train_seconds": 0, "peak_memory_bytes": 0},
             [
                 t.tolist()
                 for t in checkpoint.read(file.parent)["learner"]["descent"]["model"].values()
