@@ -2,9 +2,8 @@
 CPU, and must not wait for the device within a step."""
 
 import copy
-import warnings
-
 import math
+import warnings
 
 import pytest
 import timm
@@ -220,16 +219,17 @@ def tracker(loop):
 
 
 def measures(loop):
-    inputs, labels = loop.batches[0]
+    inputs, labels = loop.inputs, loop.labels
     peak, stream = ck.analysis.PeakMemory(inputs.device), ck.analysis.Prequential()
-    collapse, shift = ck.analysis.Collapse(int(labels.max()) + 1), ck.analysis.FeatureShift()
+    collapse, shift = ck.analysis.Collapse(4), ck.analysis.FeatureShift()
     shift.remember(0, loop.model(inputs))
     for _ in range(2):
         stream.add(loop.model(inputs), labels)
         loop.sgd.step(loop.backward)
     collapse.add(outputs := loop.model(inputs), labels)
     figures = [stream.accuracy / 100, *shift.measure([0], outputs, [len(outputs)])]
-    figures += [collapse.measures()["within_class_spread"], float(peak.bytes() != 0)]
+    figures += [collapse.measures()["within_class_spread"]]
+    assert peak.bytes() != 0
 
     def step():
         with ck.analysis.FlopCounter() as counter:

@@ -59,6 +59,11 @@ def _prompt_mix(pool: Any) -> int:
     return _matching(pool, 0) + pool.queries.shape[0] * pool.prompts.numel()
 
 
+def _prompt_mix_backward(_grad: Tensor, pool: Any, _saved: Any, of_keys: bool, out: Any) -> int:
+    mixing = pool.queries.shape[0] * pool.prompts[:, pool.frozen :].numel()
+    return of_keys * (mixing + _matching(pool, pool.frozen)) + (out is not None) * mixing
+
+
 def _gradient_squares(total: Tensor, _inputs: Tensor, grads: Tensor, *_: Any) -> int:
     return grads.numel() * total.shape[1:].numel()
 
@@ -101,7 +106,7 @@ OF_KERNELS: dict[str, Formula] = {
         "etf_logits_backward": lambda _grad, *more: _against_classes(*more),
         "project_keys": _projection,
         "prompt_mix": _prompt_mix,
-        "prompt_mix_backward": lambda _grad, pool, _saved: _matching(pool, pool.frozen),
+        "prompt_mix_backward": _prompt_mix_backward,
     }
     | dict.fromkeys(["etf_classify", "etf_logits"], _against_classes)
     | dict.fromkeys(["ova_scores", "ova_predict", "ova_loss"], _against_classes)

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clkernels.analysis import accuracy_metrics
+from clkernels.analysis import accuracy_metrics, stability_curves
 
 
 def test_the_four_meanings_of_forgetting_differ():
@@ -43,3 +43,27 @@ def test_they_are_ordered_on_any_square_matrix(tasks):
 def test_a_short_row_is_named():
     with pytest.raises(ValueError, match="row 1 has 1 accuracies"):
         accuracy_metrics([[1], [1]])
+
+
+def test_figures_that_need_a_skipped_row_are_undefined():
+    found = accuracy_metrics([[60], None, [85, 70, 100]])
+    assert {key: value for key, value in found.items() if value is not None} == {
+        "final_accuracy": 85
+    }
+
+
+def test_a_dip_stays_in_the_minimum_after_it_has_been_regained():
+    assert stability_curves([[10], [90], [40, 50], [70, 80], [60, 90, 20]]) == {
+        "min_accuracy": [None, None, 40, 40, 65],
+        "worst_case_accuracy": [10, 90, 45, 60, 50],
+        "stability_gap": [None, None, 0, 30, 10],
+    }
+    with pytest.raises(ValueError, match="row 1 has 1 accuracies, but needs 2"):
+        stability_curves([[1, 2], [3]])
+
+
+@given(st.lists(st.lists(st.integers(0, 100), min_size=1, max_size=4), min_size=1))
+def test_the_worst_case_never_exceeds_the_mean(rows):
+    rows.sort(key=len)
+    for row, worst in zip(rows, stability_curves(rows)["worst_case_accuracy"], strict=True):
+        assert worst <= sum(row) / len(row) + 1e-9

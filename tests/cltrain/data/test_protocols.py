@@ -118,7 +118,12 @@ def test_accuracy_at_any_time_changes_no_weight_and_resumes(arrays, tmp_path, in
 
 def test_a_class_counts_at_any_time_only_once_it_has_been_met(arrays):
     results = cltrain.run(dataset=arrays, method="er", batch_size=1, steps=1, eval_every=1, tasks=1)
-    assert results["anytime"] == {"samples": [1], "accuracy": [100]}
+    assert results["anytime"] == {
+        "samples": [1],
+        "accuracy": [100],
+        "by_task": [[100 / 6]],
+        "worst_case": [100 / 6],
+    }
 
 
 @pytest.mark.parametrize(
