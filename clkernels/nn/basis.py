@@ -5,6 +5,7 @@ from torch import Tensor
 
 from clkernels import distributed
 from clkernels.nn.geometry import like, widened
+from clkernels.ops.linear import linear
 
 
 def extend_basis(
@@ -13,6 +14,7 @@ def extend_basis(
     *,
     energy: float,
     update: str = "residual",
+    moments: bool = False,
     group: distributed.Group = None,
 ) -> Tensor:
     """The basis with the fewest rows added that make it hold `energy` of the queries' squared norm.
@@ -24,6 +26,8 @@ def extend_basis(
         update: "residual" keeps the old rows and adds singular vectors of what they miss, as GPM
             does. "svd" is KOPPA's: the leading singular vectors of the old rows and the queries
             together, in which large queries can push old directions out.
+        moments: `queries` is their matrix of second moments [d, d], in any scale, which is all
+            that the residual update reads. That is several times as quick for many queries.
         group: the process group whose ranks each pass their own queries, and all get one basis.
 
     Returns:
@@ -37,8 +41,11 @@ def extend_basis(
         raise ValueError(f"energy must be above 0 and at most 1, not {energy}")
     if update not in ("residual", "svd"):
         raise ValueError(f"unknown update {update!r}: choose residual or svd")
+    if moments and (update != "residual" or len(rows) != rows.shape[1]):
+        raise ValueError("moments=True needs a square matrix, and the residual update")
     if group is not None:
-        rows = torch.cat(distributed.gathered(rows.cpu(), group)).to(rows.device)
+        parts = distributed.gathered(rows.cpu(), group)
+        rows = (torch.stack(parts).sum(0) if moments else torch.cat(parts)).to(rows.device)
     shape = rows.shape
     if not rows.isfinite().all():
         raise ValueError("queries holds NaN or infinity")
@@ -46,14 +53,21 @@ def extend_basis(
         old, rows = rows[:0], torch.cat([old, rows])
     if len(rows) > rows.shape[1]:  # the triangle has the same singular values and vectors
         rows = torch.linalg.qr(rows, mode="r").R
-    total = rows.square().sum()
-    _, values, vectors = torch.linalg.svd(_outside(rows, old), full_matrices=False)
-    missed_without = values.square().flip(0).cumsum(0).flip(0)
     # A direction this weak is what rounding left of the queries or of the stored basis.
     # That spreads over all directions, so each gets only a part of it.
     epsilon = max(torch.finfo(t.dtype).eps for t in (queries, basis) if t is not None)
     spread = sum(max(size, 1) ** -0.5 for size in shape) / 2
-    real = values > max(epsilon * spread, 8 * min(epsilon, 2.0**-23)) * total.sqrt()
+    if moments:
+        total = rows.trace()
+        squares, vectors = torch.linalg.eigh(_outside(_outside(rows, old).T, old))
+        squares, vectors = squares.flip(0).clamp_min(0), vectors.T.flip(0)
+        real = squares > epsilon * total
+    else:
+        total = rows.square().sum()
+        _, values, vectors = torch.linalg.svd(_outside(rows, old), full_matrices=False)
+        squares = values.square()
+        real = values > max(epsilon * spread, 8 * min(epsilon, 2.0**-23)) * total.sqrt()
+    missed_without = squares.flip(0).cumsum(0).flip(0)
     new = vectors[real & (missed_without > (1 - energy) * total)][: old.shape[1] - len(old)]
     new = torch.linalg.qr(_outside(new, old).T).Q.T
     return distributed.first(like(torch.cat([old, new]), queries), group)
@@ -62,5 +76,5 @@ def extend_basis(
 def _outside(rows: Tensor, basis: Tensor) -> Tensor:
     """Twice, since a stored basis is orthonormal only up to its rounding."""
     for _ in range(2):
-        rows = rows - rows @ basis.T @ basis
+        rows = rows - linear(linear(rows, basis), basis.T)
     return rows

@@ -97,7 +97,9 @@ class NegativeEntropy(Potential):
         if _are_labels(targets, logits):
             if reverse:
                 raise ValueError("KL(output ‖ a one-hot label) is not finite: do not reverse it")
-            return F.cross_entropy(self._cooled(logits).flatten(0, -2), targets.long().flatten())
+            if logits.dim() != 2:
+                logits, targets = logits.flatten(0, -2), targets.flatten()
+            return F.cross_entropy(self._cooled(logits), targets.long())
         pair = (logits, targets) if reverse else (targets, logits)
         log_p, log_q = (self._cooled(side).log_softmax(-1) for side in pair)
         # A class that p masks with −∞ adds nothing.
@@ -146,7 +148,8 @@ class GaussianEntropy(Potential):
     def between(mean: Tensor, log_variance: Tensor, old_mean: Tensor, old_log: Tensor) -> Tensor:
         """KL(new ‖ old) from means and log-variances. Moments would round a small variance away."""
         ratio = log_variance - old_log
-        return 0.5 * (ratio.expm1() - ratio + (mean - old_mean).square() / old_log.exp()).sum(-1)
+        growth = (ratio / 2).tanh() * (ratio.exp() + 1)  # expm1, whose own CPU kernel is slow
+        return 0.5 * (growth - ratio + (mean - old_mean).square() / old_log.exp()).sum(-1)
 
     @staticmethod
     def _parameters(points: Tensor) -> tuple[Tensor, Tensor]:

@@ -131,6 +131,11 @@ def _fake(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return input.new_empty(*input.shape[:-1], weight.shape[0])
 
 
+def _as_rows(tensor: Tensor) -> Tensor:
+    shape = tensor.shape
+    return tensor if len(shape) == 2 else tensor.reshape(shape[:-1].numel(), shape[-1])
+
+
 class _Gradient(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -146,7 +151,7 @@ class _Gradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = ctx.saved_tensors
-        rows = grad.reshape(grad.shape[:-1].numel(), grad.shape[-1])
+        rows = _as_rows(grad)
         by_input = by_weight = by_bias = None
         # While torch 2.11 compiles a backward pass, `linear` cannot tell, and would be torch's.
         ours = linear if ctx.is_direct else _OP
@@ -155,7 +160,7 @@ class _Gradient(torch.autograd.Function):
             by_input = multiply(grad, weight.T, None)
         if input is not None:
             # A gradient in the weight's own memory order is not copied when it is stored.
-            pair = rows.T, input.reshape(rows.shape[0], input.shape[-1]).T
+            pair = rows.T, _as_rows(input).T
             by_weight = (
                 multiply(*pair[::-1], None).T if ctx.is_transposed else multiply(*pair, None)
             )

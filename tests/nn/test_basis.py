@@ -24,6 +24,15 @@ def test_it_adds_the_fewest_rows_that_hold_the_energy(rows, energy, first):
     assert first or torch.equal(basis[:3], old)
 
 
+@given(rows=st.integers(1, 30), energy=st.sampled_from([0.5, 0.9, 0.99, 1]), first=st.booleans())
+def test_the_moments_give_the_space_that_the_queries_give(rows, energy, first):
+    old = None if first else ck.extend_basis(None, torch.randn(3, 12), energy=1.0)
+    queries = torch.randn(rows, 12) + 1
+    wanted = ck.extend_basis(old, queries, energy=energy)
+    found = ck.extend_basis(old, 7 * queries.T @ queries, energy=energy, moments=True)
+    torch.testing.assert_close(found.T @ found, wanted.T @ wanted, atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize("update", ["residual", "svd"])
 @pytest.mark.parametrize("energy", [0.975, 1.0])
 def test_it_stays_orthonormal_over_50_tasks(energy, update):
@@ -59,6 +68,7 @@ def test_a_full_basis_and_empty_queries_add_nothing():
         ({"basis": torch.eye(3)}, "queries has width 4, but basis has 3"),
         ({"queries": torch.full((1, 4), torch.nan)}, "NaN"),
         ({"queries": torch.ones(4)}, "queries must be"),
+        ({"moments": True}, "square matrix"),
         ({"update": "qr"}, "unknown update"),
     ],
 )

@@ -81,11 +81,9 @@ class GPM(Strategy):
         for name, (moments, _) in factors.items():
             names = tuple(filter(None, factors.layers[name]))
             if self.params[names[0]] not in self.free:
-                # These rows have the inputs' second moments, which are all that the basis reads.
-                values, vectors = torch.linalg.eigh(moments.cpu().double())
-                rows = (vectors * values.clamp_min(0).sqrt()).T.to(moments)
-                energy = self.options.energy
-                self.bases[names] = ck.extend_basis(self.bases.get(names), rows, energy=energy)
+                self.bases[names] = ck.extend_basis(
+                    self.bases.get(names), moments, energy=self.options.energy, moments=True
+                )
 
     def state_dict(self) -> dict[str, Any]:
         return {"bases": dict(self.bases)}
