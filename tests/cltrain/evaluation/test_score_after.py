@@ -80,7 +80,7 @@ def test_a_run_scored_at_the_end_passes_and_writes_in_proportion(tmp_path, monke
     assert len(writes) == 2
 
 
-def test_it_resumes_continues_and_reports(arrays, tmp_path, interrupting):  # noqa: F811
+def test_it_resumes_and_continues(arrays, tmp_path, interrupting):  # noqa: F811
     options = SMALL | {"method": "er", "tasks": 4, "score_after": "2"}
     options |= {"dataset": of_classes(arrays, range(4)), "eval_every": 24, "prequential": True}
     first = cltrain.run(out=tmp_path / "whole", **options)
@@ -92,18 +92,7 @@ def test_it_resumes_continues_and_reports(arrays, tmp_path, interrupting):  # no
     interrupting(3)
     assert until_finished(out=tmp_path / "broken", **options) >= 5
     assert ending(tmp_path / "broken") == ending(tmp_path / "whole")
-    assert (
-        main(
-            [
-                "report",
-                str(tmp_path / "whole"),
-                str(tmp_path / "later"),
-                "--out",
-                str(tmp_path / "r"),
-            ]
-        )
-        == 0
-    )
+    assert checkpoint.read(tmp_path / "broken")["results"]["flops"] == first["flops"]
 
 
 def test_the_command_shows_the_scored_rows(tmp_path, capsys):

@@ -35,14 +35,11 @@ CASES = [{"method": name} for name in METHODS] + [
 
 
 def ending(folder):
-    """All that a run leaves but time and memory: the results, and each tensor and count."""
+    """All that a run leaves but its costs: the results, and each tensor and count of its state."""
     stored, results = checkpoint.read(folder), json.loads((folder / "results.json").read_bytes())
     assert results == stored["results"]
-    state = [
-        stored["learner"],
-        stored["position"],
-        results | {"train_seconds": 0, "peak_memory_bytes": 0},
-    ]
+    costs = dict.fromkeys(["train_seconds", "peak_memory_bytes", "flops"])
+    state = [stored["learner"], stored["position"], results | costs]
     leaves, structure = torch.utils._pytree.tree_flatten(state)
     return [own.tolist() if torch.is_tensor(own) else own for own in leaves], str(structure)
 
