@@ -79,17 +79,16 @@ def _drawn(groups: Sequence[Group]) -> Iterator[tuple[str, str, Figure]]:
     if any(run.get("anytime") for group in groups for run in group.outcomes):
         caption = "The accuracy on the classes seen so far, during training. Each line is a seed."
         yield "anytime", caption, _anytime(groups)
-    if watched := [group for group in groups if _watched(group)]:
+    if any(map(_watched, groups)):
         caption = (
             "The first task's accuracy during training, where a dip after a task's start is the "
             "stability gap, and the worst case over all tasks so far. Each line is a seed, and the "
             "grey lines are the first run's last points of each task."
         )
-        yield "stability", caption, _stability(watched)
-    caption = (
-        "The final accuracy against each cost that was measured. A bar is one standard deviation."
-    )
-    if costs := [m for m in _DRAWN_COSTS if any(COSTS[m].of(g.outcomes).mean for g in groups)]:
+        yield "stability", caption, _stability(groups)
+    costs = [name for name in _DRAWN_COSTS if any(COSTS[name].of(g.outcomes).mean for g in groups)]
+    if costs and groups[1:]:
+        caption = "The final accuracy against each measured cost. A bar is one standard deviation."
         yield "costs", caption, _against_costs(groups, costs)
     for key, title in tables.titles(groups).items():
         caption = f"{title} accuracy (%) on each task after each task, averaged over seeds."
@@ -187,7 +186,7 @@ def _stability(groups: Sequence[Group]) -> Figure:
             style.update(marker=None, alpha=0.7, lw=1, label=None if seed else _label(group))
             first.plot(curve["samples"], [row[0] for row in curve["by_task"]], **style)
             worst.plot(curve["samples"], curve["worst_case"], **style)
-    curve = _watched(groups[0])[0]
+    curve = next(filter(None, map(_watched, groups)))[0]
     *ends, _ = dict(zip(map(len, curve["by_task"]), curve["samples"], strict=True)).values()
     for axes in panels:
         axes.vlines(ends, 0, 1, "#b0b0b0", lw=0.8, transform=axes.get_xaxis_transform(), zorder=1)
@@ -255,12 +254,16 @@ def _matrices(groups: Sequence[Group], key: str) -> Figure:
     figure = _figure(3.2 * rows, of_squares=True)
     panels = figure.subplots(rows, columns, squeeze=False)
     for axes, group in zip(panels.flat, groups, strict=False):
-        matrix = np.full((tasks, tasks), np.nan)
-        for after, row in _scored_in_all([run["accuracy"][key] for run in group.outcomes]).items():
-            matrix[after, : after + 1] = np.mean(row, 0)
-        edges = (0.5, tasks + 0.5, tasks + 0.5, 0.5)
-        image = axes.imshow(matrix, cmap="Blues", vmin=0, vmax=100, extent=edges)
+        scored = _scored_in_all([run["accuracy"][key] for run in group.outcomes])
+        matrix = np.full((len(scored), tasks), np.nan)
+        for place, (after, by_seed) in enumerate(scored.items()):
+            matrix[place, : after + 1] = np.mean(by_seed, 0)
+        edges = (0.5, tasks + 0.5, len(scored) + 0.5, 0.5)
+        aspect = max(1, tasks / max(len(scored), _MOST_NUMBERED))  # A row must not be a hairline.
+        image = axes.imshow(matrix, cmap="Blues", vmin=0, vmax=100, extent=edges, aspect=aspect)
         axes.set(xlabel="Task", ylabel="After task")
+        numbers = {place: after + 1 for place, after in enumerate(scored, 1)}
+        axes.yaxis.set_major_formatter(lambda place, _, numbers=numbers: numbers.get(place, ""))
         axes.set_title(_label(group, 38), fontsize=9)
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -294,7 +297,7 @@ def _confusions(groups: Sequence[Group]) -> Figure:
 
 def _write_values(axes: Any, matrix: np.ndarray, *, first: int) -> None:
     """Writes each percentage into its cell, if there is room."""
-    if len(matrix) > _MOST_NUMBERED:
+    if matrix.shape[1] > _MOST_NUMBERED:
         return
     for row, column in np.argwhere(~np.isnan(matrix)):
         value = matrix[row, column]

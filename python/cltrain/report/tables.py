@@ -261,6 +261,8 @@ def _side_by_side(groups: Sequence[Group]) -> Table:
             "Right answers is the share of all scored samples, and average incremental is the mean "
             "of that share after each task."
         )
+    if "prequential_accuracy" in of_samples:
+        note += " Prequential is the accuracy on each incoming batch before it was learned."
     differences = (f"Δ {title}" for title in compared.values())
     head = ["Setting", "Seeds", *keys.values(), *differences, *of_samples.values(), _TRAINING]
     return Table("methods", note, head, rows)
