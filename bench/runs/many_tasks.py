@@ -34,7 +34,7 @@ def seconds(tasks: int, method: str, scenario: str, score_after: str) -> float:
     for count in (16, 4):
         labels = torch.arange(count * classes) % classes
         data += centres[labels] + 0.3 * torch.randn(len(labels), 32, generator=generator), labels
-    options = {
+    options: dict[str, Any] = {
         "method": method,
         "tasks": tasks,
         "scenario": scenario,

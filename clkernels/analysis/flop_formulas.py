@@ -107,8 +107,8 @@ OF_KERNELS: dict[str, Formula] = {
         "project_keys": _projection,
         "prompt_mix": _prompt_mix,
         "prompt_mix_backward": _prompt_mix_backward,
+        **dict.fromkeys(["etf_classify", "etf_logits"], _against_classes),
+        **dict.fromkeys(["ova_scores", "ova_predict", "ova_loss"], _against_classes),
     }
-    | dict.fromkeys(["etf_classify", "etf_logits"], _against_classes)
-    | dict.fromkeys(["ova_scores", "ova_predict", "ova_loss"], _against_classes)
 )
 """The same by the name of our op. Each gives what the op's reference would be counted as."""

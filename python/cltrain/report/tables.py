@@ -104,9 +104,9 @@ class Table:
         """The table without the figures of these titles, or None if it has no others."""
         hidden = {*shown, _TRAINING} if COSTS["time"].title in shown else shown
         kept = [place for place, title in enumerate(self.head) if title not in hidden]
-        head, *rows = ([row[place] for place in kept] for row in (self.head, *self.rows))
-        is_bare = set(head) <= {"Setting", "Seeds"}
-        return None if is_bare else replace(self, head=list(map(str, head)), rows=rows)
+        head = [self.head[place] for place in kept]
+        rows = [[row[place] for place in kept] for row in self.rows]
+        return None if set(head) <= {"Setting", "Seeds"} else replace(self, head=head, rows=rows)
 
     def _csv(self) -> str:
         """The table as CSV, where each estimate becomes two columns of plain numbers."""

@@ -442,7 +442,8 @@ class Trainer:
         record, scored = self.record, {task.index for task in self.tasks}
         unscored = [names for index, names in enumerate(record.classes) if index not in scored]
         record.note_backends(self.backends)
-        record.note_peak_memory(self.peak_memory and self.peak_memory.bytes())
+        if self.peak_memory is not None:
+            record.note_peak_memory(self.peak_memory.bytes())
         contents: dict[str, Any] = {
             "format": results.FORMAT,
             "status": status,
