@@ -21,8 +21,8 @@ VIT = {"model": "vit_tiny_patch16_224", "weights": "random"}
 # The options, the images' side, each class's samples, and the rounds of timing.
 CASES: list[tuple[dict[str, Any], int, int, int]] = [
     ({"method": "derpp", "model": "mlp"}, 16, 1000, 9),
-    ({"method": "derpp", "model": "resnet18"}, 32, 16, 2),
-    ({"method": "finetune", **VIT}, 224, 4, 2),
+    ({"method": "derpp", "model": "resnet18"}, 32, 12, 5),
+    ({"method": "finetune", **VIT}, 224, 2, 5),
 ]
 
 
