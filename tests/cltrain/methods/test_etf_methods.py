@@ -54,7 +54,7 @@ def in_second_task(arrays, **options):
 def test_each_remembers_and_classifies_through_the_kernel(arrays, options):
     outcome = cltrain.run(dataset=arrays, **QUICK | options)
     assert outcome["summary"]["class_il"] > 80
-    assert outcome["backends"]["etf_classify"] == "cpu"
+    assert outcome["backends"]["etf_logits"] == "cpu"
     assert len(outcome["collapse"]) == 3
 
 
@@ -120,7 +120,7 @@ def test_the_ablations(arrays):
         return cltrain.run(dataset=arrays, method="pronc", method_options=options, **QUICK)
 
     whole, linear = run(), run(classifier="linear")
-    assert "etf_classify" not in linear["backends"]
+    assert "etf_logits" not in linear["backends"]
     assert linear["collapse"] == whole["collapse"]
     assert run(align=0)["collapse"][-1]["etf_distance"] > 2 * whole["collapse"][-1]["etf_distance"]
     assert run(distill=0)["collapse"] != whole["collapse"]
