@@ -187,6 +187,23 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def can_pack_bf16() -> bool:
+    """Whether oneDNN multiplies bf16 on this processor, in a call that nothing is watching."""
+    mkldnn: Any = torch.backends.mkldnn
+    is_on = mkldnn.is_available() and mkldnn.enabled and not calls_are_watched()
+    return bool(is_on and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def packed(weight: Tensor) -> Tensor:
+    """A linear layer's weight in oneDNN's own layout, which `F.linear` makes anew in each call."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024)
+
+
+def packed_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` with a `packed` weight, and no gradient."""
+    return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+
+
 def has_unscaled(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> bool:
     """Whether the scaler has unscaled the optimizer's gradients since its last update."""
     state = scaler._per_optimizer_states.get(id(optimizer))

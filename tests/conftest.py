@@ -2,6 +2,8 @@ import contextlib
 import functools
 import importlib.util
 import os
+import tempfile
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -40,6 +42,24 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _away_from_the_users_cache(tmp_path_factory):
+    """For fixtures that outlive a test. The hub's cache stays where it was."""
+    with pytest.MonkeyPatch.context() as patch:
+        usual = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", os.path.join(usual, "huggingface")))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cache_home(_away_from_the_users_cache):
+    """Each test starts with an empty store of features."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", folder)
+        yield Path(folder)
 
 
 @pytest.fixture

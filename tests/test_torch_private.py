@@ -317,3 +317,22 @@ def test_without_forward_hooks():
     with torch_private.without_forward_hooks(layer, "another.package"):
         layer(0)
     assert calls == ["before", "after"]
+
+
+def test_can_pack_bf16():
+    with Noting():
+        assert not torch_private.can_pack_bf16()
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        assert not torch_private.can_pack_bf16()
+
+
+@pytest.mark.skipif(not torch_private.can_pack_bf16(), reason="oneDNN has no bf16 here")
+def test_packed():
+    assert torch_private.packed(torch.randn(70, 40).bfloat16().T).is_mkldnn
+
+
+@pytest.mark.skipif(not torch_private.can_pack_bf16(), reason="oneDNN has no bf16 here")
+def test_packed_linear():
+    input, weight, bias = (torch.randint(-3, 4, s).bfloat16() for s in ((2, 9, 20), (7, 20), (7,)))
+    found = torch_private.packed_linear(input[:, ::2], torch_private.packed(weight), bias)
+    assert torch.equal(found, input[:, ::2] @ weight.T + bias)

@@ -41,7 +41,8 @@ def _folder_with_run(model: str) -> tempfile.TemporaryDirectory[str]:
         (place := Path(folder.name, "photos", str(number % 4))).mkdir(parents=True, exist_ok=True)
         pixels = random.integers(0, 60, (64, 80, 3)) + 50 * (number % 4)
         Image.fromarray(pixels.astype(np.uint8)).save(place / f"{number}.jpg")
-    _seconds(folder.name, *f"-m cltrain run --dataset photos --model {model} --out run".split())
+    command = f"-m cltrain run --dataset photos --model {model} --out run --cache false"
+    _seconds(folder.name, *command.split())
     return folder
 
 

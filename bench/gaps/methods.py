@@ -104,6 +104,7 @@ def measure(feature: str, size: str) -> Gap:
     kind = registry.find(method, registry.METHOD)[1]
     if kind.own_head or "model" in kind.defaults:
         options |= {"model": vit, "weights": "random", "image_size": side}
+    options["cache"] = False
     passes: list[_Pass] = []
     times, train_task = [], Trainer.train_task
 

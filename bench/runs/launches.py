@@ -32,7 +32,7 @@ SMALL: dict[str, Any] = {"model": "resnet18", "tasks": 2, "steps": 2, "batch_siz
 def ours(options: dict[str, Any], installed: tuple[str, ...]) -> int:
     data = made_up(16, (3, 16, 16), 4)
     with stand_in.gpu(installed) as device, mock.patch.object(ck, "check_kernels", return_value=[]):
-        cltrain.run(dataset=data, device="cuda", **SMALL | options)
+        cltrain.run(dataset=data, device="cuda", cache=False, **SMALL | options)
     return max(step.launches for step in device.steps[-2:])
 
 

@@ -22,7 +22,7 @@ def _options(case: Case) -> dict[str, Any]:
     names = "method", "model", "tasks", "epochs", "batch_size", "lr", "augment"
     options = {name: getattr(case, name) for name in names}
     options |= {"refresh": "none", "precision": "fp32", "eval_batch_size": cases.SCORING_BATCH}
-    options |= {"schedule": "constant", "weight_decay": 0.0}
+    options |= {"schedule": "constant", "weight_decay": 0.0, "cache": False}
     if case.augment:
         options |= {"augment_policy": "crop-flip", "crop_padding": cases.PADDING, "flip": True}
     if case.has_prompts:

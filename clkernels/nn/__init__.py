@@ -14,6 +14,7 @@ from clkernels.nn.folding import conv_norm_act
 from clkernels.nn.gaussians import ClassGaussians
 from clkernels.nn.growth import grow_linear
 from clkernels.nn.herding import herd
+from clkernels.nn.inference import frozen_passes
 from clkernels.nn.lda import StreamingLDA
 from clkernels.nn.ova import OVAHead
 from clkernels.nn.prefix import PrefixViT
@@ -37,6 +38,7 @@ __all__ = [
     "batch_segments",
     "calibrating_scale",
     "conv_norm_act",
+    "frozen_passes",
     "grow_linear",
     "herd",
     "is_accelerated",

@@ -168,7 +168,7 @@ def _addmm(*args: Any, **options: Any) -> Tensor | None:
     return _linear(args[1], args[2].T, args[0])
 
 
-def _attention(
+def plain_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -178,9 +178,10 @@ def _attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    any_batch: bool = False,
 ) -> Tensor | None:
     is_plain = attn_mask is None and not dropout_p and not is_causal
-    if is_plain and transformer.attention_is_faster(query, key, value):
+    if is_plain and transformer.attention_is_faster(query, key, value, any_batch):
         return transformer.attention(query, key, value, scale)
     return None
 
@@ -194,6 +195,6 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     F.conv2d: _conv2d,
     F.linear: _linear,
     torch.addmm: _addmm,
-    F.scaled_dot_product_attention: _attention,
+    F.scaled_dot_product_attention: plain_attention,
     F.gelu: _gelu,
 }

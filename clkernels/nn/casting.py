@@ -31,7 +31,7 @@ class FrozenCasts(TorchFunctionMode):
         super().__init__()
         weights = (layer.weight for layer in model.modules() if isinstance(layer, nn.Linear))
         self.casts = {
-            id(weight): _Cast(weight, _state(weight), weight.to(dtype))
+            id(weight): _Cast(weight, state_of(weight), weight.to(dtype))
             for weight in weights
             if type(weight) is nn.Parameter
             and weight.dtype is torch.float32
@@ -47,11 +47,12 @@ class FrozenCasts(TorchFunctionMode):
                 torch.is_autocast_enabled(device)
                 and torch.get_autocast_dtype(device) is cast.values.dtype
                 and not cast.weight.requires_grad
-                and _state(cast.weight) == cast.state
+                and state_of(cast.weight) == cast.state
             ):
                 args = args[0], cast.values, *args[2:]
         return func(*args, **kwargs or {})
 
 
-def _state(weight: Tensor) -> tuple[int, int]:
+def state_of(weight: Tensor) -> tuple[int, int]:
+    """It changes when the weight is written to or replaced."""
     return torch_private.version_of(weight), weight.data_ptr()

@@ -1,6 +1,7 @@
 """Prefix tuning of a timm vision transformer, by its own forward pass."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import torch
@@ -50,9 +51,8 @@ class PrefixViT(nn.Module):
         if getattr(self.vit, "grad_checkpointing", False) and torch.is_grad_enabled():
             raise ValueError("a checkpointed block would be run again without its prefix")
         attention = _Prefixing(pairs)
-        if not torch.compiler.is_compiling() and self._reads_one_token():
-            hook = self.vit.blocks[-1].register_forward_pre_hook(attention.keep_first_token)
-            with hook, attention:
+        if not torch.compiler.is_compiling() and reads_one_token(self.vit):
+            with class_token_only(self.vit, attention):
                 tokens = self.vit.forward_features(images)
         elif pairs or not torch.compiler.is_compiling():
             with attention:
@@ -78,17 +78,29 @@ class PrefixViT(nn.Module):
         keys, values = prefix.tensor_split(2, 1)
         return keys, values
 
-    def _reads_one_token(self) -> bool:
-        """Only timm's plain classes are known to treat each token alone outside the attention."""
-        last = self.vit.blocks[-1]
-        parts = (self.vit, last, getattr(last, "attn", None), getattr(last, "mlp", None))
-        names = [type(part).__name__ for part in parts if type(part).__module__.startswith("timm.")]
-        return (
-            names[:3] == ["VisionTransformer", "Block", "Attention"]
-            and names[3:] in (["Mlp"], ["GluMlp"], ["SwiGLU"])
-            and self.vit.global_pool == "token"
-            and last.attn.fused_attn
-        )
+
+def reads_one_token(vit: Any) -> bool:
+    """Only timm's plain classes are known to treat each token alone outside the attention."""
+    if type(vit).__name__ != "VisionTransformer" or not len(getattr(vit, "blocks", ())):
+        return False
+    last = vit.blocks[-1]
+    parts = (vit, last, getattr(last, "attn", None), getattr(last, "mlp", None))
+    names = [type(part).__name__ for part in parts if type(part).__module__.startswith("timm.")]
+    return (
+        names[:3] == ["VisionTransformer", "Block", "Attention"]
+        and names[3:] in (["Mlp"], ["GluMlp"], ["SwiGLU"])
+        and vit.global_pool == "token"
+        and last.attn.fused_attn
+        and hasattr(last.attn.qkv, "out_features")
+    )
+
+
+@contextlib.contextmanager
+def class_token_only(vit: Any, attention: "_Prefixing | None" = None) -> Iterator[None]:
+    """Within the block, the last block of a ViT that `reads_one_token` computes no other."""
+    attention = attention or _Prefixing({})
+    with vit.blocks[-1].register_forward_pre_hook(attention.keep_first_token), attention:
+        yield
 
 
 class _Prefixing(Accelerating):
@@ -103,6 +115,8 @@ class _Prefixing(Accelerating):
     def keep_first_token(self, block: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """All that the other tokens give the first is their keys and values: one more prefix."""
         if torch.compiler.is_compiling():  # the traced attention would not see what is noted here
+            return args
+        if args[0].shape[1] == 1:  # An enclosing block has dropped them already.
             return args
         tokens, attn = args[0], block.attn
         start, bias = attn.qkv.out_features // 3, attn.qkv.bias
@@ -122,7 +136,7 @@ class _Prefixing(Accelerating):
         if func is not F.scaled_dot_product_attention:
             return super().__torch_function__(func, types, args, kwargs)
         extra = [self.prefixes[self.calls]] if self.calls in self.prefixes else []
-        extra += self.dropped
+        extra, self.dropped = extra + self.dropped, []
         self.calls += 1
         if not extra:
             return super().__torch_function__(func, types, args, kwargs)

@@ -48,9 +48,13 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         raise
 
 
-def is_faster(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Whether the kernel can make this call of `F.linear`, and is the faster."""
-    if weight.dim() != 2 or (count := input.numel()) * weight.shape[0] < native.LEAST_WORK:
+def is_faster(input: Tensor, weight: Tensor, bias: Tensor | None, any_batch: bool = False) -> bool:
+    """Whether the kernel can make this call of `F.linear`, and is the faster.
+
+    With `any_batch`, the answer is the one for a large batch.
+    """
+    count = input.numel() * native.LEAST_WORK if any_batch else input.numel()
+    if weight.dim() != 2 or count * weight.shape[0] < native.LEAST_WORK:
         return False
     (columns, depth), dtype = weight.shape, weight.dtype
     return (

@@ -21,14 +21,17 @@ _MOST_KEYS = 2048
 _LEAST_QUERIES, _LEAST_ACTIVATIONS = 12, 1 << 17
 
 
-def attention_is_faster(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """Whether the kernel can make this attention without a mask, and is faster than torch's."""
+def attention_is_faster(query: Tensor, key: Tensor, value: Tensor, any_batch: bool = False) -> bool:
+    """Whether the kernel can make this attention without a mask, and is faster than torch's.
+
+    With `any_batch`, the answer is the one for a large batch.
+    """
     if query.dim() != 4 or key.dim() != 4 or key.shape != value.shape:
         return False
     samples, heads, queries, width = query.shape
     return (
         key.shape == (samples, heads, key.shape[2], width)
-        and query.numel() * key.shape[2] >= product.LEAST_WORK
+        and query.numel() * key.shape[2] >= (1 if any_batch else product.LEAST_WORK)
         and queries >= _LEAST_QUERIES
         and key.shape[2] <= _MOST_KEYS
         and replacing.are_plain(query, key, value)
@@ -42,9 +45,9 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None = N
     return _Attention.apply(query, key, value, query.shape[3] ** -0.5 if scale is None else scale)
 
 
-def gelu_is_faster(input: Tensor) -> bool:
+def gelu_is_faster(input: Tensor, any_batch: bool = False) -> bool:
     return (
-        input.numel() >= _LEAST_ACTIVATIONS
+        input.numel() >= (1 if any_batch else _LEAST_ACTIVATIONS)
         and replacing.are_plain(input)
         and input.is_contiguous()
         and _GELU.serves_cpu()

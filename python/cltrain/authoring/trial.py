@@ -31,6 +31,7 @@ _SMALL = {
     "epochs": 2,
     "batch_size": 8,
     "buffer_size": 30,
+    "cache": False,
 }
 LIBRARIES = "torch", "clkernels", "cltrain", "contextlib"
 """The packages whose lines a message does not blame."""

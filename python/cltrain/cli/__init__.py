@@ -23,6 +23,7 @@ COMMANDS = {
     "report": "make one page of figures and tables from results",
     "predict": "name the class of each image, by a trained run",
     "export": "write a run's classifier as .pt2 or .onnx",
+    "cache": "show or clear the store of frozen features",
     "list": "show the methods, data sets and presets",
     "info": "show which backend serves each op, and why",
     "check": "compare every kernel with its reference, or check a method of your own",

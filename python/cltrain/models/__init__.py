@@ -13,7 +13,7 @@ from cltrain.data.memory_limits import raise_if_exhausted
 from cltrain.errors import InputError
 from cltrain.models import adapters, pretrained, users
 from cltrain.models.built_in import alexnet, convnet, identity, mlp, resnet18, resnet32
-from cltrain.models.network import Network, logits_in
+from cltrain.models.network import Network, logits_in, trial_batch
 from cltrain.models.pretrained import Description
 from cltrain.options.run import BUILT_IN_MODELS, Config, ModelOptions
 
@@ -176,7 +176,7 @@ def _takes(model: nn.Module, example: Tensor) -> bool:
 def _check_fit(model: nn.Module, example: Tensor, classes: int) -> None:
     try:
         with torch.no_grad():
-            logits = logits_in(model.eval()(example))
+            logits = logits_in(model.eval()(trial_batch(model, example)))
     except (RuntimeError, ValueError, AssertionError) as error:
         raise_if_exhausted(error, "the model", "Lower --image-size")
         given = f"{example.dtype} {tuple(example.shape)}"

@@ -18,6 +18,7 @@ Pair = tuple[Tensor, Tensor]
 # In place of the features, where a step does not read them or the model has none.
 _UNREAD = torch.empty(0)
 _BATCH_NORMS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
+_CHANGING_OUTPUTS = "_forward_hooks", "forward", "forward_head"
 _NEEDS_HEAD = (
     "this method reads features, so the model must end in an nn.Linear from [batch, features] to "
     "the logits"
@@ -50,6 +51,10 @@ class Outputs(_Pair):
         logits, features = self[0].split(sizes), self[1]
         parts = [_UNREAD] * len(logits) if features is _UNREAD else features.split(sizes)
         return list(map(Outputs, logits, parts))
+
+    def widened(self) -> "Outputs":
+        """The outputs in at least fp32."""
+        return Outputs(*map(_widened, self))
 
     @staticmethod
     def joined(parts: list["Outputs"]) -> "Outputs":
@@ -100,13 +105,13 @@ class Network:
             if isinstance(module, nn.Linear | nn.ReLU | _BATCH_NORMS)
         )
         with torch.no_grad(), _watching(kinds, called):
-            logits = logits_in(model.eval()(example))
+            logits = logits_in(model.eval()(trial_batch(model, example)))
         self._relu = next((m for m, _ in reversed(called) if isinstance(m, nn.ReLU)), None)
         # These get one value for each channel from a sample, so one sample gives no variance.
         self._pointwise_norms = [
             module
             for module, inputs in called
-            if isinstance(module, _BATCH_NORMS) and inputs[:, 0].numel() == len(example)
+            if isinstance(module, _BATCH_NORMS) and inputs.shape[2:].numel() == 1
         ]
         self.head: nn.Linear | None = None
         for module, inputs in called:
@@ -128,11 +133,18 @@ class Network:
     ) -> Outputs:
         """The outputs, in fp32. `weights` stand in for the model's own.
 
-        Outside a step the pass is in full precision, and a model without a head has features of
-        width 0.
+        Outside a step the pass is in the caller's precision, and a model without a head has
+        features of width 0.
         """
         if not self.in_step.on:
-            return Outputs(*map(_widened, self._with_features(inputs, more, weights)))
+            outputs = Outputs(*self._with_features(inputs, more, weights))
+            is_rounded = outputs.logits.element_size() == 2 and not torch.is_grad_enabled()
+            if is_rounded and weights is None and self.logits_follow_features():
+                # In 16 bits, the best classes would often tie.
+                with torch.autocast(inputs.device.type, enabled=False):
+                    features = outputs.features.to(self.linear_head().weight.dtype)
+                    outputs = self.from_features(features)
+            return outputs.widened()
         norms = self._pointwise_norms
         if norms and inputs.shape[0] == 1 and (training := [n.eval() for n in norms if n.training]):
             try:  # A lone sample is normalised by the running statistics.
@@ -156,9 +168,13 @@ class Network:
         assert self.head is not None
         return Outputs(self.head(features), features)
 
+    def logits_follow_features(self) -> bool:
+        """Whether `from_features` gives the model's own logits."""
+        return self.ends_in_head and self._tapped is self.head
+
     def trains_head_only(self) -> bool:
         """Whether the logits follow from the features, and no parameter before those is trained."""
-        if self.head is None or not self.ends_in_head or self._tapped is not self.head:
+        if self.head is None or not self.logits_follow_features():
             return False
         in_head = set(self.head.parameters())
         return not any(p.requires_grad for p in self.model.parameters() if p not in in_head)
@@ -179,6 +195,10 @@ class Network:
         """The features of the example, in eval mode."""
         self.model.eval()
         return self(self.example).features
+
+    @torch.no_grad()
+    def _trial_logits(self) -> Tensor:
+        return logits_in(self.model.eval()(trial_batch(self.model, self.example)))
 
     @contextlib.contextmanager
     def autocast(self) -> Iterator[None]:
@@ -256,7 +276,7 @@ class Network:
         twin = self.frozen_copy()
         try:
             ck.nn.grow_linear(cast(nn.Linear, twin.head), classes)
-            twin.example_features()
+            twin._trial_logits()
         except (RuntimeError, ValueError) as error:
             raise InputError(
                 f"the model's head cannot grow ({error}): give it all {classes} outputs"
@@ -265,7 +285,7 @@ class Network:
     @torch.no_grad()
     def grow(self, classes: int, optimizer: torch.optim.Optimizer) -> int:
         """Gives the model at least so many outputs, and returns how many it has."""
-        if (outputs := logits_in(self.model.eval()(self.example)).shape[1]) >= classes:
+        if (outputs := self._trial_logits().shape[1]) >= classes:
             return outputs
         if self.head is None:
             raise InputError(
@@ -296,10 +316,24 @@ class Network:
 
     def frozen_copy(self, memo: dict[int, Any] | None = None) -> "Network":
         """A copy in eval mode, whose parameters get no gradient. `memo` is `copy.deepcopy`'s."""
-        self.example_features()  # An activation that the model keeps has no graph after this.
+        self._trial_logits()  # An activation that the model keeps has no graph after this.
         twin = copy.deepcopy(self, memo)
         ck.nn.accelerate(twin.model.requires_grad_(False))
         return twin
+
+
+def trial_batch(model: nn.Module, example: Tensor) -> Tensor:
+    """The batch that shows a model's layers and shapes. timm's ViT shows them for no samples.
+
+    A run whose features are all stored then computes nothing in it.
+    """
+    kind = type(model)
+    is_vit = kind.__name__ == "VisionTransformer" and kind.__module__.startswith("timm.")
+    if not (is_vit and model.global_pool in ("token", "avg") and type(model.head) is nn.Linear):
+        return example
+    # Only real outputs show what such a change does to the logits.
+    changes = (vars(m).get(name) for m in (model, model.head) for name in _CHANGING_OUTPUTS)
+    return example if any(changes) else example[:0]
 
 
 def logits_in(output: Any) -> Any:

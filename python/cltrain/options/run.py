@@ -253,7 +253,10 @@ class DeviceOptions:
     device: str = "auto"
     """A torch device. auto takes a GPU where there is one."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    """Of a step's passes, by autocast. fp16 also scales the loss. Weights stay fp32."""
+    """Of the model's passes, by autocast: in steps, for features, in scoring and for predictions.
+    fp16 also scales the loss. Weights, statistics and curvature stay fp32."""
+    fp32_scoring: bool = False
+    """Keep --precision and --tf32 to the steps, so that features and scoring are in plain fp32."""
     compile: bool = False
     """Compile the model's training passes with torch.compile."""
     channels_last: bool | None = None
@@ -263,12 +266,24 @@ class DeviceOptions:
     graph: bool = True
     """On a GPU, capture the steps as CUDA graphs."""
     tf32: bool = True
-    """On a GPU, run the fp32 products and convolutions of a training step on tensor cores."""
+    """On a GPU, run the fp32 products and convolutions of the model's passes on tensor cores."""
     cudnn_benchmark: bool | None = None
     """Let cuDNN time its convolutions and take the quickest. If not given: on, but for a
     deterministic run."""
     deterministic: bool = False
     """On a GPU, use only algorithms that give the same bits in each run. It is slower."""
+
+
+@dataclass(frozen=True)
+class CacheOptions:
+    """The store of frozen features, which runs share."""
+
+    cache: bool = True
+    """Keep a pretrained model's frozen features and prompt queries for other runs."""
+    cache_dir: str | None = None
+    """Where the store lies. If not given: clkernels in $XDG_CACHE_HOME, or else in ~/.cache."""
+    cache_size: Positive = 10.0
+    """The store's limit in GiB. Past it, the models that were used longest ago make room."""
 
 
 @dataclass(frozen=True)
@@ -289,6 +304,7 @@ class OutputOptions:
 @dataclass(frozen=True)
 class Config(
     OutputOptions,
+    CacheOptions,
     DeviceOptions,
     ScoringOptions,
     ReplayOptions,
@@ -303,6 +319,7 @@ class Config(
 
 INCIDENTAL = frozenset(
     "device data_dir dataset preset stream workers eval_batch_size graph checkpoint_every "  # noqa: SIM905
+    "cache cache_dir cache_size fp32_scoring "
     "tensorboard wandb mlflow tf32 cudnn_benchmark deterministic".split()
 )
 """The options that change what a run learns at most by rounding. Its data goes by checksums."""

@@ -13,6 +13,7 @@ from typing import Any
 from cltrain.options.run import Config
 
 LATER_OPTIONS: dict[str, Any] = {
+    "fp32_scoring": True,
     "method.adapter": None,
     "method.backbone_rate": None,
     "method.backbone_variance": None,

@@ -15,6 +15,7 @@ from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.distributed import Ranks
 from cltrain.errors import InputError
+from cltrain.features.passes import Passes
 from cltrain.models.network import Network, Outputs
 from cltrain.strategy.cache import Cache
 from cltrain.strategy.memory import Memory
@@ -159,6 +160,8 @@ class StrategyContext:
     """The model and the method's own modules as one module, such as for measuring a Fisher."""
     frozen_features: Cache[Tensor] | None = None
     """The features of stored samples, while nothing but the model's head can change."""
+    passes: Passes = field(default_factory=Passes)
+    """Gives passes outside a step their precision, and frozen networks their stored features."""
 
 
 FEATURE_BATCH = 256
@@ -295,16 +298,24 @@ class Strategy(Component):
         self.context.whole.eval()
         if (cache := self.context.frozen_features) is None:
             return self._passed(samples, batch_size)
-        features = cache.get(
-            samples, lambda new: torch.cat([p.features for p in self._passed(new, batch_size)])
-        )
+        features = cache.get(samples, lambda new: self._frozen_features(new, batch_size))
         return map(self.network.from_features, features.split(batch_size))
+
+    def _frozen_features(self, samples: Samples, batch_size: int) -> Tensor:
+        shared = self.ranks.can_share(len(samples))
+        own = samples[self.ranks.share] if shared else samples
+        features = self.context.passes.features(self.network, self.transform, own, batch_size)
+        return self.ranks.whole(features, len(samples)) if shared else features
+
+    def _scored(self, batch: Batch) -> Outputs:
+        with self.context.passes.scoring(self.context.whole, self.device):
+            return outputs_of(self, batch).widened()
 
     def _passed(self, samples: Samples, batch_size: int) -> Iterator[Outputs]:
         count, shared = len(samples), self.ranks.can_share(len(samples))
         batches = (samples[self.ranks.share] if shared else samples).batches(batch_size)
         parts = (
-            outputs_of(self, Batch.unlabelled(self.transform.plain(inputs), *queries))
+            self._scored(Batch.unlabelled(self.transform.plain(inputs), *queries))
             for inputs, _, *queries in batches
         )
         if shared:

@@ -1,13 +1,16 @@
 """Choosing a run's device, and the settings of torch that trade exactness for speed on a GPU."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from cltrain.data.augment import PRECISIONS
 from cltrain.errors import InputError
+from cltrain.features.passes import Passes
 from cltrain.options.run import DeviceOptions
 
 _WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
@@ -53,6 +56,13 @@ def check_precision(options: DeviceOptions, device: torch.device) -> None:
         )
 
 
+def passes_for(options: DeviceOptions, device: torch.device) -> Passes:
+    """What makes the passes for features, scoring and predictions."""
+    if options.fp32_scoring:
+        return Passes(torch.float32, functools.partial(tf32, device, False))
+    return Passes(PRECISIONS[options.precision], functools.partial(tf32, device, options.tf32))
+
+
 def forked_random_state(device: torch.device) -> contextlib.AbstractContextManager[None]:
     """Leaves the caller's random state as it was."""
     return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
@@ -60,7 +70,7 @@ def forked_random_state(device: torch.device) -> contextlib.AbstractContextManag
 
 @contextlib.contextmanager
 def configured(options: DeviceOptions, device: torch.device) -> Iterator[None]:
-    """Sets torch up for a run on a GPU, and then back. TF32 is off until a step asks for it."""
+    """Sets torch up for a run on a GPU, and then back. TF32 is off until a pass asks for it."""
     with contextlib.ExitStack() as stack:
         if device.type == "cuda":
             stack.enter_context(tf32(device, False))

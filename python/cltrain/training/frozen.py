@@ -11,6 +11,7 @@ from torch import Tensor
 from cltrain.data.augment import Transform
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
+from cltrain.features.passes import Passes
 from cltrain.models.network import Network
 from cltrain.options.run import Config
 from cltrain.strategy.base import FEATURE_BATCH, Strategy, overrides
@@ -20,26 +21,22 @@ from cltrain.strategy.cache import Cache
 class Encoder:
     """A frozen model with its transform. The method sees its features as samples, and its head."""
 
-    def __init__(self, network: Network, transform: Transform) -> None:
-        self.network, self.transform = network, transform
+    def __init__(self, network: Network, transform: Transform, passes: Passes) -> None:
+        self.network, self.transform, self.passes = network, transform, passes
 
     def head_alone(self, config: Config, seed: int) -> tuple[Network, Transform]:
         """The network and the transform that the method works with."""
         assert self.network.head is not None
-        example = self.network.example_features()
+        example = self.network.head.weight.new_zeros(2, self.network.feature_width())
         plain = Config(precision=config.precision, augment=False, standardize=False)
         return Network(self.network.head, example, self.network.dtype), Transform(
             example, plain, seed
         )
 
-    @torch.no_grad()
     def encoded(self, samples: Samples) -> Samples:
         """The samples with their features as their inputs."""
-        self.network.model.eval()
-        batches = (self.transform.plain(inputs) for inputs, _ in samples.batches(FEATURE_BATCH))
-        return Samples(
-            torch.cat([self.network(batch).features for batch in batches]), samples.labels
-        )
+        features = self.passes.features(self.network, self.transform, samples, FEATURE_BATCH)
+        return Samples(features, samples.labels)
 
     def encoded_tasks(self, tasks: list[Task]) -> list[Task]:
         """The tasks with encoded samples."""

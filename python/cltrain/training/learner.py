@@ -16,7 +16,7 @@ from cltrain.models.network import Network
 from cltrain.options.settings import Settings
 from cltrain.strategy.base import StrategyContext
 from cltrain.strategy.memory import Memory
-from cltrain.training import lifecycle, optimizers
+from cltrain.training import devices, lifecycle, optimizers
 from cltrain.training.frozen import Encoder
 from cltrain.training.stepper import RefreshStepper, Stepper
 
@@ -75,9 +75,11 @@ class Learner:
                 own_head=settings.strategy.own_head,
                 described=settings.described,
             )
+            self.passes = devices.passes_for(config, some.device)
             self.encoder, seen_by_method = None, (network, transform)
             if config.freeze and not transform.augments and network.trains_head_only():
-                self.encoder = None if settings.strategy.own_head else Encoder(network, transform)
+                encoder = Encoder(network, transform, self.passes)
+                self.encoder = None if settings.strategy.own_head else encoder
             if self.encoder is not None:
                 seen_by_method = self.encoder.head_alone(config, seeds.crops)
             context = StrategyContext(
@@ -94,6 +96,7 @@ class Learner:
                 config.heads == "per-task",
                 ranks,
                 settings.terms,
+                passes=self.passes,
             )
             backbone = _backbone(context.network, config.backbone_lr)
             objective = lifecycle.build(settings, context)

@@ -25,6 +25,7 @@ from cltrain.errors import DivergedError, InputError, NearChance, notify
 from cltrain.evaluation import calibration
 from cltrain.evaluation.accuracy import Anytime, Scorer, advice_if_near_chance, evaluate_ahead
 from cltrain.evaluation.analysis import Analysis
+from cltrain.features.store import Store
 from cltrain.options.defaults import is_pretrained, is_users_model
 from cltrain.options.settings import Settings
 from cltrain.progress import display, loggers
@@ -63,6 +64,8 @@ class Trainer:
 
     def __init__(self, learner: Learner, tasks: list[Task], record: Record) -> None:
         self.learner, self.record = learner, record
+        options = learner.settings.config
+        learner.passes.use_store(Store(options) if options.cache else None, options.model)
         self.tasks = tasks if learner.encoder is None else learner.encoder.encoded_tasks(tasks)
         self.settings, self.stepper = learner.settings, learner.stepper
         self.strategy, self.ranks = learner.strategy, learner.strategy.ranks

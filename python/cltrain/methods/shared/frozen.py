@@ -67,10 +67,10 @@ class FrozenFeatures(Strategy):
         by_head = self.network.ends_in_head and not overrides(self, "forward")
 
         def computed(new: Samples) -> Outputs:
-            parts = passed(new, size)
-            return Outputs.joined(
-                [Outputs(p[0][:, :0].clone(), p[1]) if by_head else p for p in parts]
-            )
+            if not by_head:
+                return Outputs.joined(list(passed(new, size)))
+            features = self._frozen_features(new, size)
+            return Outputs(features[:, :0], features)
 
         parts = self._known.get(samples, computed).split(batch_size)
         return (self.network.from_features(part.features) if by_head else part for part in parts)

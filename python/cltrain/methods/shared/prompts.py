@@ -1,5 +1,6 @@
 """What the prompt methods share: a frozen ViT, its queries, and a head for each task."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -85,6 +86,11 @@ class PromptStrategy(Strategy):
                 f"{error}. Check the --method.* options, and that --model is a ViT, such as "
                 "facebook/dinov2-small"
             ) from error
+        # A query is what enters the ViT's own head, so the store has it from any frozen method.
+        self._stored_queries = None
+        if context.network.ends_in_head and context.network.feature_width() == backbone.width:
+            passes, plain = context.passes, (context.network, context.transform)
+            self._stored_queries = functools.partial(passes.features, *plain)
         context.network = network
         super().__init__(context, options)
         self._last_features: tuple[Samples, Tensor] | None = None
@@ -95,8 +101,12 @@ class PromptStrategy(Strategy):
         return self._queries.get(samples, self._computed_queries)
 
     def _computed_queries(self, samples: Samples) -> Tensor:
+        if self._stored_queries and type(self.model) is Prompted:
+            with self.context.whole.keeping_modes():
+                return self._stored_queries(samples, FEATURE_BATCH)
         batches = (self.transform.plain(x) for x, *_ in samples.batches(FEATURE_BATCH))
-        return torch.cat([self.model.queries(part) for part in batches])
+        with torch.no_grad(), self.context.passes.scoring(self.model, self.device):
+            return torch.cat([self.model.queries(part).float() for part in batches])
 
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
         optimizer.state.clear()  # Momentum would go on moving the last task's head and prompts.

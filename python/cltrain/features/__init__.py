@@ -1,0 +1,1 @@
+"""Passes without gradients, and the store of frozen features that runs share."""
