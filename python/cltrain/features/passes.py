@@ -40,6 +40,8 @@ class Passes:
     ) -> None:
         """`tf32` sets a GPU's products as the run wants them."""
         self.dtype, self._tf32 = dtype, tf32
+        self.tuning: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+        """Sets the process up for a frozen network's passes."""
         self._fills, self._name = False, ""
         self._store: Store | None = None
         self._weights: dict[bytes, bytes] = {}
@@ -83,7 +85,7 @@ class Passes:
         size, model = _pass_size(network.example), b""
         if self._store is not None:
             model = self._key(recipe, device, size)
-        with self._tf32(), ck.nn.frozen_passes(network.model, self.dtype, device):
+        with self._tf32(), self.tuning(), ck.nn.frozen_passes(network.model, self.dtype, device):
             if not self._fills:
                 batches = samples.batches(min(size, batch_size))
                 return torch.cat([passed(batch[0]) for batch in batches])

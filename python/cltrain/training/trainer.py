@@ -79,6 +79,7 @@ class Trainer:
         self.calibration: calibration.Calibration | None = None
         self.owns_process = False
         """Whether it may tune the allocator."""
+        learner.passes.tuning = self._keeping_freed_memory
 
         self.scorer = Scorer(self.strategy, config.eval_batch_size)
         self.frozen = FrozenScoring(self.strategy)
@@ -273,9 +274,14 @@ class Trainer:
             strategy.network.casting_once(is_ours and not config.compile),
             strategy.network.compiling(config.compile),
             devices.tf32(strategy.device, config.tf32),
-            process.keeping_freed_memory(self.owns_process and strategy.device.type == "cpu"),
+            self._keeping_freed_memory(),
         ):
             yield step, rate
+
+    def _keeping_freed_memory(self) -> contextlib.AbstractContextManager[None]:
+        return process.keeping_freed_memory(
+            self.owns_process and self.strategy.device.type == "cpu"
+        )
 
     def _compiled(self, step: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """Compiles full steps only. A short batch is not worth a compilation of its own."""

@@ -187,7 +187,7 @@ def test_a_run_resumes_exactly_without_its_store(tmp_path):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("options", [{}, {"method": "er", "epochs": 1}], ids=["ncm", "er"])
+@pytest.mark.parametrize("options", [{}, {"method": "er", "lr": 0.3}], ids=["ncm", "er"])
 def test_predictions_have_the_precision_of_the_run(tmp_path, options):
     results = run(precision="bf16", out=tmp_path, **options)
 

@@ -131,7 +131,7 @@ def test_a_folder_that_cannot_be_made_costs_only_time(tmp_path):
 
 
 def test_the_model_that_was_used_longest_ago_makes_room():
-    store = Store(CacheOptions(cache_size=2**-10))
+    store = Store(CacheOptions(cache_size=0.9 * 2**-10))
     values = dict.fromkeys(KEYS, bytes(5000))
     for model in (b"a", b"b", b"c"):
         store.put(model, values)
@@ -139,7 +139,7 @@ def test_the_model_that_was_used_longest_ago_makes_room():
     assert store.get(b"b", KEYS) == values
     store.put(b"d", values)
     assert [len(store.get(model, KEYS)) == 40 for model in (b"a", b"b", b"d")] == [1, 0, 1]
-    assert store.size() <= 2**20
+    assert store.size() <= 0.9 * 2**20
 
 
 def test_the_command_shows_it_and_clears_only_its_own_files(tmp_path, capsys):
