@@ -10,7 +10,7 @@ import hashlib
 import platform
 import re
 import sys
-from collections.abc import Iterator, Mapping
+import types
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ _KNOWN = _PUBLISHERS | _OURS | {"torch", "peft", "builtins", "collections", "_op
 # Besides the model's own classes, these make a pass. They may change without a new version.
 _PASSING = "clkernels.nn.inference", "clkernels.nn.prefix", "cltrain.data.augment"
 _PLAIN = str, bytes, int, float, enum.Enum, torch.dtype, torch.memory_format
+_CODE = type, types.FunctionType, types.BuiltinFunctionType, types.MethodType
 # The attributes of a module or a transform that no features depend on.
 _OF_MODULE = {"training", "num_classes", "default_cfg", "pretrained_cfg", "_compiled_call_impl"}
 _OF_TRANSFORM = {"augments", "generator", "_rng", "_policy", "_flips", "_margin", "_dtype"}
@@ -57,7 +58,7 @@ class Recipe:
         self._head, self._modules = network.head, set(_PASSING)
         self._seen: dict[int, int] = {}
         plain = {name: part for name, part in vars(transform).items() if name not in _OF_TRANSFORM}
-        self.text = " ".join(self._words([network.model, plain]))
+        self.text = repr(self._described([network.model, plain]))
         packages = {name.partition(".")[0] for name in self._modules}
         self.has_key = packages <= _KNOWN and bool(packages & _PUBLISHERS)
         """A built-in model has none either, since its weights come from one run's training."""
@@ -81,43 +82,43 @@ class Recipe:
         weights = (digest(_as_bytes(tensor)) for tensor in self.tensors)
         return digest(repr((self.text, versions)).encode(), *map(_source, ours), *weights)
 
-    def _words(self, value: Any) -> Iterator[str]:
+    def _described(self, value: Any) -> Any:
+        """The value as plain ones. Its tensors and the modules of its code are noted on the way."""
         if value is None or isinstance(value, _PLAIN):
-            yield repr(value)
-        elif isinstance(value, Tensor):
+            return value
+        if isinstance(value, Tensor):
             self.tensors.append(value)
-            yield f"{value.dtype}{tuple(value.shape)}{value.stride()}"
             if type(value) not in (Tensor, nn.Parameter):  # Its bytes may not be all that it holds.
                 self._modules.add("a subclass of Tensor")
-        elif isinstance(value, list | tuple | set | frozenset | Mapping):
-            items = value.items() if isinstance(value, Mapping) else value
-            yield "("
-            for item in sorted(items, key=repr) if isinstance(items, set | frozenset) else items:
-                yield from self._words(item)
-            yield ")"
-        elif isinstance(value, functools.partial):
-            yield from self._words([value.func, value.args, value.keywords])
-        else:
-            yield from self._of_object(value)
+            return value.dtype, tuple(value.shape), value.stride()
+        if isinstance(value, dict):
+            return [(self._described(key), self._described(part)) for key, part in value.items()]
+        if isinstance(value, list | tuple):
+            return list(map(self._described, value))
+        if isinstance(value, set | frozenset):
+            return sorted(map(repr, map(self._described, value)))
+        if isinstance(value, functools.partial):
+            return self._described([value.func, value.args, value.keywords])
+        return self._of_object(value)
 
-    def _of_object(self, value: Any) -> Iterator[str]:
+    def _of_object(self, value: Any) -> Any:
         if id(value) in self._seen:
-            yield f"#{self._seen[id(value)]}"
-            return
+            return "as before", self._seen[id(value)]
         self._seen[id(value)] = len(self._seen)
-        named = value if hasattr(value, "__qualname__") else type(value)
+        named = value if isinstance(value, _CODE) else type(value)
         self._modules.add(module := getattr(named, "__module__", None) or "builtins")
-        yield f"{module}.{named.__qualname__}"
-        if value is self._head:  # Its weights come from the seed, and its size from the classes.
-            yield "head"
-        elif named is value or module.partition(".")[0] not in _KNOWN:
-            return
-        elif isinstance(value, nn.Module) or hasattr(value, "to_dict"):
+        parts = [module, getattr(named, "__qualname__", "")]
+        # The head's weights come from the seed, and its size from the classes.
+        if value is self._head or named is value or module.partition(".")[0] not in _KNOWN:
+            return parts
+        if isinstance(value, nn.Module) or hasattr(value, "to_dict"):  # or a model's config
             for name, part in vars(value).items():
-                # Hooks are filed under numbers that count up in the process.
-                held = list(part.values()) if "_hooks" in name and isinstance(part, dict) else part
-                if name not in _OF_MODULE and not (isinstance(held, list | dict) and not held):
-                    yield from self._words([name, held])
+                if isinstance(part, dict) and (not part or "_hooks" in name):
+                    # Hooks are filed under numbers that count up in the process.
+                    parts += [(name, self._described(hook)) for hook in part.values()]
+                elif name not in _OF_MODULE:
+                    parts.append((name, self._described(part)))
+        return parts
 
 
 def of_machine(device: torch.device, dtype: torch.dtype) -> bytes:
