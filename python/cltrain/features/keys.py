@@ -108,15 +108,15 @@ class Recipe:
         named = value if isinstance(value, _CODE) else type(value)
         self._modules.add(module := getattr(named, "__module__", None) or "builtins")
         parts = [module, getattr(named, "__qualname__", "")]
-        # The head's weights come from the seed, and its size from the classes.
-        if value is self._head or named is value or module.partition(".")[0] not in _KNOWN:
+        if named is value or module.partition(".")[0] not in _KNOWN:
             return parts
         if isinstance(value, nn.Module) or hasattr(value, "to_dict"):  # or a model's config
             for name, part in vars(value).items():
                 if isinstance(part, dict) and (not part or "_hooks" in name):
                     # Hooks are filed under numbers that count up in the process.
                     parts += [(name, self._described(hook)) for hook in part.values()]
-                elif name not in _OF_MODULE:
+                # The head's weights come from the seed, and its size from the classes.
+                elif name not in _OF_MODULE and value is not self._head:
                     parts.append((name, self._described(part)))
         return parts
 

@@ -187,12 +187,16 @@ def test_a_run_resumes_exactly_without_its_store(tmp_path):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("options", [{}, {"method": "er", "lr": 0.3}], ids=["ncm", "er"])
-def test_predictions_have_the_precision_of_the_run(tmp_path, options):
-    results = run(precision="bf16", out=tmp_path, **options)
+def mlp():
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 6))
+
+
+@pytest.mark.parametrize(("model", "options"), [(vit, {}), (mlp, {"method": "er", "lr": 0.3})])
+def test_predictions_have_the_precision_of_the_run(tmp_path, model, options):
+    results = run(model(), precision="bf16", out=tmp_path, **options)
 
     def loaded():
-        return cltrain.load(tmp_path, model=vit(), device="cpu")
+        return cltrain.load(tmp_path, model=model(), device="cpu")
 
     names = loaded().predict(DATA["x_test"])
     right = sum(name == str(label) for name, label in zip(names, DATA["y_test"], strict=True))
