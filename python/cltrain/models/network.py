@@ -18,7 +18,11 @@ Pair = tuple[Tensor, Tensor]
 # In place of the features, where a step does not read them or the model has none.
 _UNREAD = torch.empty(0)
 _BATCH_NORMS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
-_CHANGING_OUTPUTS = "_forward_hooks", "forward", "forward_head"
+_OF_PLAIN_VIT = frozenset(
+    "VisionTransformer PatchEmbed Block Attention Mlp LayerScale DropPath Sequential Identity "  # noqa: SIM905
+    "Conv2d Linear LayerNorm GELU Dropout".split()
+)
+_CHANGING_OUTPUTS = "_forward_hooks", "_forward_pre_hooks", "forward", "forward_head"
 _NEEDS_HEAD = (
     "this method reads features, so the model must end in an nn.Linear from [batch, features] to "
     "the logits"
@@ -323,17 +327,20 @@ class Network:
 
 
 def trial_batch(model: nn.Module, example: Tensor) -> Tensor:
-    """The batch that shows a model's layers and shapes. timm's ViT shows them for no samples.
+    """The batch that shows a model's layers and shapes. A plain ViT shows them for no samples.
 
     A run whose features are all stored then computes nothing in it.
     """
-    kind = type(model)
-    is_vit = kind.__name__ == "VisionTransformer" and kind.__module__.startswith("timm.")
-    if not (is_vit and model.global_pool in ("token", "avg") and type(model.head) is nn.Linear):
+    names = {
+        kind.__name__ if kind.__module__.startswith(("timm.", "torch.")) else ""
+        for kind in map(type, model.modules())
+    }
+    if type(model).__name__ != "VisionTransformer" or not names <= _OF_PLAIN_VIT:
         return example
     # Only real outputs show what such a change does to the logits.
-    changes = (vars(m).get(name) for m in (model, model.head) for name in _CHANGING_OUTPUTS)
-    return example if any(changes) else example[:0]
+    changes = (vars(m).get(name) for m in model.modules() for name in _CHANGING_OUTPUTS)
+    is_plain = type(model.head) is nn.Linear and not (model.dynamic_img_size or any(changes))
+    return example[:0] if is_plain else example
 
 
 def logits_in(output: Any) -> Any:

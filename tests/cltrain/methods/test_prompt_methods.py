@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 import clkernels as ck
 import cltrain
+from cltrain.features.passes import Passes
 from cltrain.methods.ova import ClassStatistics
 from cltrain.methods.shared.prompts import Prompted
 from cltrain.strategy.resolving import resolve
@@ -92,11 +93,9 @@ def test_a_task_trains_only_its_own_head_and_never_the_backbone(arrays, method):
 
 @pytest.mark.parametrize(("augment", "training"), [(False, 240), (True, 4 * 240 + 240)])
 def test_a_query_is_computed_once_for_each_distinct_input(arrays, monkeypatch, augment, training):
-    each, counted, queries = (
-        experiment(arrays, method="koppa", augment=augment, **QUICK),
-        [],
-        Prompted.queries,
-    )
+    counted, queries, stored = [], Prompted.queries, Passes.features
+    monkeypatch.setattr(Passes, "features", lambda *a: counted.append(len(a[3])) or stored(*a))
+    each = experiment(arrays, method="koppa", augment=augment, **QUICK)
     monkeypatch.setattr(Prompted, "queries", lambda m, x: counted.append(len(x)) or queries(m, x))
     each.train(None, progress=False)
     assert sum(counted) == training + 60

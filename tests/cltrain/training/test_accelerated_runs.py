@@ -67,7 +67,7 @@ def test_a_resnet_resumes_to_the_same_bits_and_predicts_in_any_batch(arrays, tmp
 def test_steps_in_16_bits_cast_frozen_weights_once_a_task(arrays, monkeypatch):
     made, build = [], ck.nn.FrozenCasts
     monkeypatch.setattr(ck.nn, "FrozenCasts", lambda *given: made.append(build(*given)) or made[-1])
-    options = OPTIONS | TINY_VIT | {"method": "coda", "precision": "bf16"}
+    options = OPTIONS | TINY_VIT | {"method": "coda", "precision": "bf16", "fp32_scoring": True}
     with torch.profiler.profile(record_shapes=True) as profile:
         cltrain.run(dataset=arrays, **options)
     shapes = [event.input_shapes[0] for event in profile.events() if event.name == "aten::_to_copy"]

@@ -269,17 +269,20 @@ def flags():
     [
         ({}, ("tf32", "tf32", True, False)),
         ({"tf32": False, "cudnn_benchmark": False}, ("ieee", "ieee", False, False)),
+        ({"fp32_scoring": True}, ("tf32", "tf32", True, False)),
         ({"deterministic": True}, ("tf32", "tf32", False, True)),
     ],
 )
-def test_tf32_is_for_the_steps_alone_and_all_flags_are_restored(
+def test_tf32_is_for_steps_and_scoring_and_all_flags_are_restored(
     arrays, unchecked, options, in_steps
 ):
     model, seen, before = Planted(lambda x: x), {True: set(), False: set()}, flags()
     model.register_forward_hook(lambda module, *_: seen[module.training].add(flags()))
     with stand_in.gpu():
         cltrain.run(model=model, dataset=arrays, **BASE | options)
-    assert seen == {True: {in_steps}, False: {("ieee", "ieee", *in_steps[2:])}}
+    exact = "ieee", "ieee", *in_steps[2:]  # as in the trial passes
+    scoring = exact if options.get("fp32_scoring") else in_steps
+    assert seen == {True: {in_steps}, False: {exact, scoring}}
     assert flags() == before
     assert (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32) == (False, True)
 
