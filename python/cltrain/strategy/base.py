@@ -302,6 +302,7 @@ class Strategy(Component):
         return map(self.network.from_features, features.split(batch_size))
 
     def _frozen_features(self, samples: Samples, batch_size: int) -> Tensor:
+        self.context.whole.eval()
         shared = self.ranks.can_share(len(samples))
         own = samples[self.ranks.share] if shared else samples
         features = self.context.passes.features(self.network, self.transform, own, batch_size)
