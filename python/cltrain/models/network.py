@@ -108,8 +108,9 @@ class Network:
             for module in model.modules()
             if isinstance(module, nn.Linear | nn.ReLU | _BATCH_NORMS)
         )
+        trial = trial_batch(model, example)
         with torch.no_grad(), _watching(kinds, called):
-            logits = logits_in(model.eval()(trial_batch(model, example)))
+            logits = logits_in(model.eval()(trial))
         self._relu = next((m for m, _ in reversed(called) if isinstance(m, nn.ReLU)), None)
         # These get one value for each channel from a sample, so one sample gives no variance.
         self._pointwise_norms = [
