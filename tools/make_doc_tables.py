@@ -192,6 +192,19 @@ def refresh() -> Lines:
 
 
 @table
+def features() -> Lines:
+    runs, photos = timed("features_table"), timed("features_photos")
+    fp32, bf16 = (timed("features_precision", side="112", precision=p) for p in ("fp32", "bf16"))
+    large = timed("features_precision", side="224", precision="bf16")
+    yield ["Case", "Ratio"]
+    yield [f"{runs['runs']} runs on {int(runs['images']):,} images at 112 pixels", runs["ratio"]]
+    again = float(photos["first_seconds"]) / float(photos["second_seconds"])
+    yield [f"A second command on {photos['photos']} photos", f"{again:.1f}"]
+    yield [f"bf16 at 112 pixels (`ncm`: {bf16['ncm']}% for {fp32['ncm']}%)", bf16["ratio"]]
+    yield ["bf16, ViT-B/16", large["ratio"]]
+
+
+@table
 def pronc() -> Lines:
     yield ["Method", "Class-IL", "Task-IL"]
     for method in ("ER", "NCT", "ProNC", "ER + ProNC", "ProNC, the paper's weights and features"):
