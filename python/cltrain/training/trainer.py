@@ -23,6 +23,7 @@ from cltrain.distributed import Ranks
 from cltrain.errors import DivergedError, InputError, NearChance, notify
 from cltrain.evaluation.accuracy import advice_if_near_chance
 from cltrain.evaluation.analysis import Analysis
+from cltrain.features.store import Store
 from cltrain.options.defaults import is_pretrained, is_users_model
 from cltrain.options.settings import Settings
 from cltrain.progress import display, loggers
@@ -63,6 +64,8 @@ class Trainer:
 
     def __init__(self, learner: Learner, tasks: list[Task], record: Record) -> None:
         self.learner, self.record = learner, record
+        options = learner.settings.config
+        learner.passes.use_store(Store(options) if options.cache else None, options.model)
         self.tasks = tasks if learner.encoder is None else learner.encoder.encoded_tasks(tasks)
         self.settings, self.stepper = learner.settings, learner.stepper
         self.strategy, self.ranks = learner.strategy, learner.strategy.ranks
@@ -76,6 +79,7 @@ class Trainer:
         self.owns_process = False
         """Whether it may tune the allocator."""
         self.peak_memory: ck.analysis.PeakMemory | None = None
+        learner.passes.tuning = self._keeping_freed_memory
 
         self.scoring = Scoring(self.strategy, self.tasks, record, config)
         self.frozen = FrozenScoring(self.strategy)
@@ -278,9 +282,14 @@ class Trainer:
             strategy.network.casting_once(is_ours and not config.compile),
             strategy.network.compiling(config.compile),
             devices.tf32(strategy.device, config.tf32),
-            process.keeping_freed_memory(self.owns_process and strategy.device.type == "cpu"),
+            self._keeping_freed_memory(),
         ):
             yield step, rate
+
+    def _keeping_freed_memory(self) -> contextlib.AbstractContextManager[None]:
+        return process.keeping_freed_memory(
+            self.owns_process and self.strategy.device.type == "cpu"
+        )
 
     def _compiled(self, step: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """Compiles full steps only. A short batch is not worth a compilation of its own."""
