@@ -99,6 +99,7 @@ OF_KERNELS: dict[str, Formula] = {
 } | _of_arguments(
     {
         "linear": _product,
+        "packed_linear": lambda input, weight, _bias: input.numel() * weight.shape[0],
         "conv3x3_backward": _conv3x3_backward,
         "attention": _attention,
         "attention_backward": _attention_backward,

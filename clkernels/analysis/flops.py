@@ -48,14 +48,19 @@ class FlopCounter:
 
     @staticmethod
     @contextlib.contextmanager
-    def paused() -> Iterator[None]:
-        """No counter that is counting around the block sees it."""
+    def paused(instead: Callable[[], int] = int) -> Iterator[None]:
+        """No counter that is counting around the block sees it.
+
+        They add `instead()`, such as what a cached result once took. Without any, it is not called.
+        """
+        flops = 0
         totals = [(counter, counter.total) for counter in _counters]
         try:
+            flops = instead() if totals else 0
             yield
         finally:
             for counter, total in totals:
-                counter.total = total
+                counter.total = total + flops
 
 
 def _counting_kernel(op: str, kernel: Callable[..., Any]) -> Callable[..., Any]:

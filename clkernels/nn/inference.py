@@ -12,7 +12,7 @@ from clkernels import torch_private
 from clkernels.nn import prefix
 from clkernels.nn.acceleration import Accelerating, plain_attention
 from clkernels.nn.casting import state_of
-from clkernels.ops import linear, transformer
+from clkernels.ops import dispatch, linear, transformer
 
 
 @contextlib.contextmanager
@@ -87,9 +87,8 @@ class _Frozen(Accelerating):
         *_, cast, is_packed = self.casts[id(weight)]
         if not is_packed:
             return F.linear(input, cast, bias)
-        return torch_private.packed_linear(
-            input.to(dtype), cast, None if bias is None else bias.to(dtype)
-        )
+        multiply = dispatch.wrapped("packed_linear", torch_private.packed_linear)
+        return multiply(input.to(dtype), cast, None if bias is None else bias.to(dtype))
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *more: Any, **options: Any) -> Any:

@@ -64,8 +64,8 @@ class Kernels:
             backend = _forced
         self._record(backend)
         if backend == "triton" and _through is not None:
-            return self._wrapped(functools.partial(_through, self))
-        return self._wrapped(self.kernel(backend))
+            return wrapped(self.op, functools.partial(_through, self))
+        return wrapped(self.op, self.kernel(backend))
 
     def kernel(self, backend: str) -> Callable[..., Any]:
         return self.by_backend[backend]
@@ -88,7 +88,7 @@ class Kernels:
     def on_cpu(self) -> Callable[..., Any]:
         """The C++ kernel, for a caller that has found that it serves."""
         self._record("cpu")
-        return self._wrapped(self.by_backend["cpu"])
+        return wrapped(self.op, self.by_backend["cpu"])
 
     def is_forced_for(self, tensor: torch.Tensor) -> bool:
         """Whether `use_backend` has named one of this op's backends, for a call on the CPU.
@@ -129,9 +129,6 @@ class Kernels:
         if (backend := self._defaults.get(key := (device, *dtypes))) is None:
             backend = self._defaults[key] = self._fastest(device, dtypes)
         return backend
-
-    def _wrapped(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
-        return kernel if _wrap is None else _wrap(self.op, kernel)
 
     def _record(self, backend: str) -> None:
         for record in _records:
@@ -245,6 +242,11 @@ def triton_through(function: Callable[..., Any] | None) -> Iterator[None]:
         yield
     finally:
         _through = previous
+
+
+def wrapped(op: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """The kernel, or within `wrapping_kernels` what takes its place."""
+    return kernel if _wrap is None else _wrap(op, kernel)
 
 
 @contextlib.contextmanager

@@ -79,6 +79,9 @@ def test_autocast_vmap_and_checkpoints_count_what_is_computed():
     once = 2 * 8 * 3 * 5
     with torch.autocast("cpu", torch.bfloat16):
         assert counted(lambda: F.linear(inputs, weight)) == once
+    layer = nn.Linear(3, 5)
+    with ck.nn.frozen_passes(layer, torch.bfloat16):
+        assert counted(lambda: layer(inputs)) == once
     assert counted(lambda: torch.vmap(lambda rows: rows @ weight.T)(inputs)) == once
     with torch.inference_mode():
         assert counted(lambda: torch.einsum("abc,dc->abd", inputs, weight)) == once

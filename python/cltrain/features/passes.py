@@ -8,6 +8,7 @@ stored, and serve only a run that forms the same ones.
 
 import contextlib
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
@@ -47,6 +48,7 @@ class Passes:
         self._weights: dict[bytes, bytes] = {}
         """The key of a recipe, by the digest of its state."""
         self._findings: dict[bytes, bytes] = {}
+        self._flops = weakref.WeakKeyDictionary[Network, int]()
 
     def use_store(self, store: Store | None, model_name: str) -> None:
         """For a run that learns. Without a store, its passes are still those that fill one."""
@@ -82,10 +84,18 @@ class Passes:
         if not (recipe.has_key and len(samples) and network.logits_follow_features()):
             with self.scoring(nn.Identity(), device):
                 return torch.cat([passed(batch[0]) for batch in samples.batches(batch_size)])
-        size, model = _pass_size(network.example), b""
-        if self._store is not None:
-            model = self._key(recipe, device, size)
-        with self._tf32(), self.tuning(), ck.nn.frozen_passes(network.model, self.dtype, device):
+        size = _pass_size(network.example)
+        with (
+            self._tf32(),
+            # A run's FLOPs must not depend on what the store held, nor on filled-up batches.
+            ck.analysis.FlopCounter.paused(
+                lambda: len(samples) * self.flops_of_a_sample(network, transform)
+            ),
+            contextlib.ExitStack() as stack,
+        ):
+            model = b"" if self._store is None else self._key(recipe, device, size)
+            stack.enter_context(self.tuning())
+            stack.enter_context(ck.nn.frozen_passes(network.model, self.dtype, device))
             if not self._fills:
                 batches = samples.batches(min(size, batch_size))
                 return torch.cat([passed(batch[0]) for batch in batches])
@@ -96,6 +106,28 @@ class Passes:
                 return torch.cat([even(batch) for block in blocks for batch in block.split(size)])
             parts = [self._stored(self._store, model, even, block) for block in blocks]
         return torch.cat(parts).to(device)
+
+    def flops_of_a_sample(self, network: Network, transform: Transform) -> int:
+        """Those of the plain backbone. The store remembers them, so a later run makes none."""
+
+        def counted(_keys: object = None) -> list[bytes]:
+            with ck.analysis.FlopCounter() as counter:
+                network.example_features()
+            head = 2 * network.linear_head().weight.numel()  # Its size is the run's own.
+            return [b"%d" % (counter.total // len(network.example) - head)]
+
+        if network not in self._flops:
+            recipe, example = keys.Recipe(network, transform), network.example
+            if self._store is None or not recipe.has_key:
+                (flops,) = counted()
+            else:
+                model, key = (
+                    self._key(recipe, example.device, _pass_size(example)),
+                    keys.digest(b"flops"),
+                )
+                flops = self._store.filled(model, [key], counted, 1)[key]
+            self._flops[network] = int(flops)
+        return self._flops[network]
 
     def _key(self, recipe: keys.Recipe, device: torch.device, size: int) -> bytes:
         if (state := keys.digest(recipe.state().encode())) not in self._weights:

@@ -2,14 +2,12 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import clkernels as ck
 from cltrain.data.augment import Transform
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
@@ -40,12 +38,9 @@ class Encoder:
         features = self.passes.features(self.network, self.transform, samples, FEATURE_BATCH)
         return Samples(features, samples.labels)
 
-    @functools.cached_property
-    def flops_of_a_sample(self) -> int:
-        """What encoding one sample takes."""
-        with ck.analysis.FlopCounter() as counter:
-            self.network.example_features()
-        return counter.total // len(self.network.example)
+    def flops_of(self, samples: Samples) -> int:
+        """What encoding so many samples takes."""
+        return len(samples) * self.passes.flops_of_a_sample(self.network, self.transform)
 
     def encoded_tasks(self, tasks: list[Task]) -> list[Task]:
         """The tasks with encoded samples."""

@@ -192,7 +192,7 @@ class Trainer:
         stepper, self._since = self.stepper, time.perf_counter()
         begins, compute = self.steps_in_task is None, self.compute
         if begins and compute.enabled and self.learner.encoder is not None:
-            compute.add(len(task.stored) * self.learner.encoder.flops_of_a_sample)
+            compute.add(self.learner.encoder.flops_of(task.stored))
         with (
             needing_memory(f"the start of task {task.index + 1}", _SMALLER_STATE),
             compute.counting(begins),

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import clkernels as ck
 import cltrain
 from cltrain.errors import InputError
-from tests.cltrain.experiments import METHODS, experiment
+from tests.cltrain.experiments import METHODS, TINY_VIT, experiment
 from tests.helpers import flat
 
 SMALL = {"epochs": 2, "batch_size": 8, "device": "cpu", "buffer_size": 30, "tasks": 3}
@@ -96,9 +96,9 @@ def test_a_few_steps_tell_the_flops_of_all_and_counting_changes_no_bit(arrays, o
     assert torch.equal(*(flat(own.stepper.parameters()) for own in (run, plain)))
 
 
-@pytest.mark.parametrize(("method", "model"), [("derpp", "convnet"), ("lwf", "mlp"), ("l2p", "")])
-def test_the_flops_are_those_of_torchs_counter(arrays, method, model):
-    options = {"method": method, "tasks": 2, "train_per_class": 14, "model": model}
+@pytest.mark.parametrize("case", [{"model": "convnet"}, {"method": "lwf"}, TINY_VIT], ids=str)
+def test_the_flops_are_those_of_torchs_counter(arrays, case):
+    options = {"method": "derpp", "tasks": 2, "train_per_class": 14} | case
     run, plain = (experiment(arrays, count_flops=counts, **options) for counts in (True, False))
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
         list(map(plain.train_task, plain.tasks))
@@ -116,4 +116,4 @@ def test_measuring_is_no_work_of_training_but_encoding_is(arrays):
 
     assert flops() == 2 * 240 * 2 * (2 * 64 * 10 + 3 * 10 * 6)
     assert flops(analyze=True, eval_every=20, prequential=True) == flops()
-    assert flops(freeze=True) == 240 * 2 * (64 * 10 + 60) + 2 * 240 * 2 * 2 * 60
+    assert flops(freeze=True) == 240 * 2 * 64 * 10 + 2 * 240 * 2 * 2 * 60

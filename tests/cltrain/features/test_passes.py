@@ -72,6 +72,14 @@ def test_a_second_run_makes_no_pass(passed, tmp_path, options):
     assert not passed
 
 
+@pytest.mark.parametrize("options", [{}, {"method": "er", "freeze": True, "epochs": 1}], ids=str)
+def test_the_flops_owe_nothing_to_what_the_store_held(options):
+    with ck.analysis.FlopCounter() as backbone:
+        vit(classes=0)(torch.zeros(36, 1, 8, 8))
+    unstored, cold, warm = (run(cache=on, **options)["flops"] for on in (False, True, True))
+    assert unstored == cold == warm == pytest.approx(backbone.total, rel=0.02)
+
+
 def test_a_continued_run_passes_only_the_new_samples(passed, tmp_path):
     run(vit(classes=4), of_classes(DATA, range(4)), tasks=2, out=tmp_path / "old")
     passed.clear()
