@@ -181,6 +181,7 @@ class Trainer:
         if self.analysis is not None:
             self.analysis.end_task(task)
         self._score(task)
+        self._note_peak_memory()
 
     def train_task(self, task: Task) -> None:
         """Trains one task, or the rest of one that was paused. It does not score it."""
@@ -325,6 +326,10 @@ class Trainer:
             f"{what} at step {step} of task {task.index + 1}. The likely cause is {cause}"
         )
 
+    def _note_peak_memory(self) -> None:
+        if self.peak_memory is not None:
+            self.record.note_peak_memory(self.peak_memory.bytes())
+
     def _note_flops(self) -> None:
         if self.record.flops is not None:
             self.record.flops += self.compute.take()
@@ -374,6 +379,7 @@ class Trainer:
         self._read_losses(task, done, total)
         self._check_weights(task, done)
         self._note_flops()
+        self._note_peak_memory()
         with self._off_the_clock():
             self._save(order)
 
@@ -442,8 +448,6 @@ class Trainer:
         record, scored = self.record, {task.index for task in self.tasks}
         unscored = [names for index, names in enumerate(record.classes) if index not in scored]
         record.note_backends(self.backends)
-        if self.peak_memory is not None:
-            record.note_peak_memory(self.peak_memory.bytes())
         contents: dict[str, Any] = {
             "format": results.FORMAT,
             "status": status,
