@@ -1,6 +1,7 @@
 """Modules to drop into a network."""
 
 from clkernels.nn.acceleration import accelerate, is_accelerated
+from clkernels.nn.adapters import Adapter, AdapterViT
 from clkernels.nn.batch_norm import batch_norm_act, batch_segments
 from clkernels.nn.casting import FrozenCasts
 from clkernels.nn.confidence import (
@@ -22,6 +23,8 @@ from clkernels.nn.replay import ReplayBuffer
 from clkernels.nn.ridge import RidgeRegression
 
 __all__ = [
+    "Adapter",
+    "AdapterViT",
     "ClassGaussians",
     "Familiarity",
     "FrozenCasts",

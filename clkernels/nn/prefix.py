@@ -49,8 +49,8 @@ class PrefixViT(nn.Module):
         }
         if getattr(self.vit, "grad_checkpointing", False) and torch.is_grad_enabled():
             raise ValueError("a checkpointed block would be run again without its prefix")
-        attention = _Prefixing(pairs)
-        if not torch.compiler.is_compiling() and self._reads_one_token():
+        attention = Prefixing(pairs)
+        if not torch.compiler.is_compiling() and reads_one_token(self.vit):
             hook = self.vit.blocks[-1].register_forward_pre_hook(attention.keep_first_token)
             with hook, attention:
                 tokens = self.vit.forward_features(images)
@@ -78,20 +78,21 @@ class PrefixViT(nn.Module):
         keys, values = prefix.tensor_split(2, 1)
         return keys, values
 
-    def _reads_one_token(self) -> bool:
-        """Only timm's plain classes are known to treat each token alone outside the attention."""
-        last = self.vit.blocks[-1]
-        parts = (self.vit, last, getattr(last, "attn", None), getattr(last, "mlp", None))
-        names = [type(part).__name__ for part in parts if type(part).__module__.startswith("timm.")]
-        return (
-            names[:3] == ["VisionTransformer", "Block", "Attention"]
-            and names[3:] in (["Mlp"], ["GluMlp"], ["SwiGLU"])
-            and self.vit.global_pool == "token"
-            and last.attn.fused_attn
-        )
+
+def reads_one_token(vit: Any) -> bool:
+    """Only timm's plain classes are known to treat each token alone outside the attention."""
+    last = vit.blocks[-1]
+    parts = (vit, last, getattr(last, "attn", None), getattr(last, "mlp", None))
+    names = [type(part).__name__ for part in parts if type(part).__module__.startswith("timm.")]
+    return (
+        names[:3] == ["VisionTransformer", "Block", "Attention"]
+        and names[3:] in (["Mlp"], ["GluMlp"], ["SwiGLU"])
+        and vit.global_pool == "token"
+        and last.attn.fused_attn
+    )
 
 
-class _Prefixing(Accelerating):
+class Prefixing(Accelerating):
     """Puts each block's prefix before the keys and values of its attention, and accelerates."""
 
     def __init__(self, prefixes: Mapping[int, Prefix]) -> None:

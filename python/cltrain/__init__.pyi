@@ -6,7 +6,7 @@ from .errors import DivergedError, InputError, Notice, RunError
 from .methods.unified import Term
 from .models.network import Network, Outputs
 from .runner import run
-from .strategy.base import FEATURE_BATCH, Plugin, Strategy, StrategyContext
+from .strategy.base import FEATURE_BATCH, Plugin, Stage, Strategy, StrategyContext
 from .strategy.fisher import fisher_batches
 from .strategy.step import Step, assembled
 from .strategy.terms import (
@@ -34,6 +34,7 @@ __all__ = [
     "Plugin",
     "RunError",
     "Samples",
+    "Stage",
     "Step",
     "Strategy",
     "StrategyContext",

@@ -14,7 +14,7 @@ METHODS, PLUGINS = (
     {name: registry.find(name, role)[1] for name in registry.built_in(role)}
     for role in (registry.METHOD, registry.PLUGIN)
 )
-FROZEN = "ncm", "ranpac", "slda", "fecam"
+FROZEN = "ncm", "ranpac", "slda", "fecam", "aper"
 TINY_VIT = {"model": "test_vit", "weights": "random", "image_size": 32}
 TARGETS = ("labels", "logits", "teacher", "uniform", "weights")
 OWN = {
@@ -22,6 +22,7 @@ OWN = {
     "csrel": {"method.rounds": 2, "method.steps": 2, "method.reference_epochs": 1},
     "co2l": {"method.head_epochs": 20},
     "hide": {"method.refit_epochs": 2, "method.router_epochs": 2},
+    "dernet": {"method.refit_steps": 20},
     "mas": {"method.samples": 8},
     "unified": {"terms": [cltrain.Term(SquaredNorm(), target, 0.1) for target in TARGETS]},
 }

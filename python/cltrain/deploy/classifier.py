@@ -72,9 +72,12 @@ class Classifier(nn.Module):
 
         `vectors` are the samples themselves, which it needs if `on_inputs`.
         """
-        if self.familiarity is None:
-            return self.probabilities(outputs).amax(1)
-        return self.familiarity(vectors if self.on_inputs else outputs.features)
+        if self.familiarity is not None:
+            features = vectors if self.on_inputs else outputs.features
+            # In a run that was stopped within a task, the features may have widened since the fit.
+            if features is not None and features.shape[1] == self.familiarity.centres.shape[1]:
+                return self.familiarity(features)
+        return self.probabilities(outputs).amax(1)
 
     def input_description(self) -> dict[str, Any]:
         """What it takes, and for images, how `predict` would prepare a file."""

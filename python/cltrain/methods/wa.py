@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from cltrain import Task
-from cltrain.methods.shared import DistilsWithExemplars
+from cltrain.methods.shared import DistilsWithExemplars, heads
 
 
 class WeightAligning(DistilsWithExemplars):
@@ -22,11 +20,7 @@ class WeightAligning(DistilsWithExemplars):
     name = "wa"
     capture_blocker = None
 
-    @torch.no_grad()
     def end_task(self, task: Task) -> None:
-        if self.past_classes and task.new_classes:
-            weight = self.network.linear_head().weight
-            old, new = weight[: self.past_classes], weight[self.past_classes : self.seen_classes]
-            factor = old.norm(dim=1).mean() / new.norm(dim=1).mean()
-            new *= factor.clamp(max=1) if self.options.only_shrinks else factor
+        head = self.network.linear_head()
+        heads.align(head, task.new_classes, only_shrinks=self.options.only_shrinks)
         super().end_task(task)

@@ -36,6 +36,8 @@ _PYCIL = _CIFAR100_STATISTICS | {
 }
 # Its BiC trains the first task as it does the others.
 _PYCIL_BIC = {key: value for key, value in _PYCIL.items() if not key.startswith("first_")}
+_PYCIL_FOSTER = _PYCIL | {"schedule": "cosine", "weight_decay": 5e-4}
+_PYCIL_FOSTER |= {"milestones": (), "first_milestones": ()}
 _IN21K = {"model": "vit_base_patch16_224.augreg_in21k"}
 _VIT = {
     "model": "vit_base_patch16_224.augreg_in21k_ft_in1k",
@@ -57,6 +59,11 @@ _RANPAC = {
 }
 _SGD = {"lr": 0.01, "momentum": 0.9, "weight_decay": 5e-4, "epochs": 20}
 _ADAPTING = _SGD | {"batch_size": 48, "schedule": "cosine", "crop_area": 0.05}
+# LAMDA-PILOT's recipes, for tasks of five classes.
+_PILOT = _IN21K | _ADAPTING | {"optimizer": "sgd", "class_seed": 1993, "crop_share": 0.875}
+_PILOT_CIFAR100 = _VIT_DATA["cifar100"] | _PILOT | {"tasks": 20}
+_PILOT_IMAGENET_R = _VIT_DATA["imagenet-r"] | _PILOT | {"tasks": 40}
+_PILOT_IMAGENET_R |= {"lr": 0.05, "batch_size": 16, "weight_decay": 5e-3}
 # The stability analysis. Its paper compares the three values of --schedule.
 _STABILITY = {
     "dataset": "cifar100",
@@ -131,6 +138,14 @@ PRESETS: dict[str, dict[str, Any]] = {
     | _IN21K
     | {"optimizer": "adam", "lr": 5e-4, "schedule": "quarter-cosine"}
     | _method("inflora", 0, warm_start=False),
+    "cifar100-aper": _PILOT_CIFAR100 | _method("aper", 0),
+    "imagenet-r-aper": _PILOT_IMAGENET_R | {"epochs": 10} | _method("aper", 0),
+    "cifar100-ease": _PILOT_CIFAR100 | {"lr": 0.025} | _method("ease", 0),
+    "imagenet-r-ease": _PILOT_IMAGENET_R | _method("ease", 0),
+    "cifar100-dernet-2000": _PYCIL
+    | {"milestones": (80, 120, 150)}
+    | _method("dernet", 2000, balancing="align"),
+    "cifar100-foster-2000": _PYCIL_FOSTER | _method("foster", 2000, compression_epochs=130),
     "cifar100-icarl-2000": _PYCIL | {"milestones": (80, 120)} | _method("icarl", 2000),
     "cifar100-wa-2000": _PYCIL | _method("wa", 2000, fresh_rows=True, only_shrinks=False),
     "cifar100-bic-2000": _PYCIL_BIC | _method("bic", 2000, fresh_rows=True),

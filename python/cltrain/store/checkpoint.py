@@ -46,7 +46,7 @@ class Position(TypedDict):
     """Where a run stands."""
 
     steps_in_task: int | None
-    """The steps taken of a task that was paused, and None between tasks."""
+    """The steps taken of the paused task's current stage, and None between tasks."""
     order: Any
     """The state of the generator that shuffles, from before the epoch's shuffle."""
     generators: list[Any]

@@ -80,6 +80,7 @@ def checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
         nothing: dict[str, Any] = {key: {} for key in ("modules", "trains", "figures")}
         descent |= {"owned": nothing | {"built_for": [], "teacher": None}}
         descent["added_join_backbone"] = True
+    descent["owned"].setdefault("stage", 0)
     _method_state(descent["strategy"], kept["asked"])
     return {"calibration": None} | stored
 

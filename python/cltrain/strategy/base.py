@@ -1,6 +1,6 @@
 """The base classes of methods and plug-ins, and what the engine gives them."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -151,6 +151,8 @@ class StrategyContext:
     """For each class so far, whether the current task has it. It is on the run's device."""
     tasks_done: int = 0
     past_classes: int = 0
+    stage: int = 0
+    """Which of the method's `later_stages` is training, from 1. At any other time it is 0."""
     teacher: Network | None = None
     """The network as the last task left it, if the method or a plug-in needs a teacher."""
     teaching: "Strategy | None" = None
@@ -159,6 +161,21 @@ class StrategyContext:
     """The model and the method's own modules as one module, such as for measuring a Fisher."""
     frozen_features: Cache[Tensor] | None = None
     """The features of stored samples, while nothing but the model's head can change."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """More training within a task, by the run's own loop and with the schedule begun anew.
+
+    Args:
+        begin: `begin(task, optimizer)` is called before the stage's first step, as `begin_task` is.
+        epochs, lr, weight_decay: stand in for the run's, where they are given.
+    """
+
+    begin: Callable[[Task, torch.optim.Optimizer], None]
+    epochs: int | None = None
+    lr: float | None = None
+    weight_decay: float | None = None
 
 
 FEATURE_BATCH = 256
@@ -196,6 +213,8 @@ class Strategy(Component):
     """Whether the model starts with outputs for the first task alone."""
     own_head: ClassVar[bool] = False
     """Whether it puts a head of its own on the model's features."""
+    temporary_head: ClassVar[bool] = False
+    """Whether no prediction reads its `own_head`, so that --weight-decay cannot harm old tasks."""
     takes_terms: ClassVar[bool] = False
     """Whether it is defined by `cltrain.run(terms=...)`."""
     joins_batches: ClassVar[bool] = True
@@ -264,8 +283,12 @@ class Strategy(Component):
         """Called before a task's first step."""
 
     def training_samples(self, task: Task) -> Samples:
-        """The samples that the task's epochs go through."""
+        """The samples that the task's epochs go through. It is called again for each stage."""
         return task.train
+
+    def later_stages(self) -> Sequence[Stage]:
+        """The training that follows the task's first, before `end_task`. See `context.stage`."""
+        return ()
 
     def rate_factors(self) -> list[tuple[Sequence[Tensor], float]]:
         """Groups of parameters, each with a factor on its rate. They are read in each task."""

@@ -179,7 +179,8 @@ def _check_method(
             f"{config.method} keeps no class-balanced memory: give --buffer-size in place of "
             "--buffer-per-class"
         )
-    if (config.weight_decay or config.first_weight_decay) and strategy.own_head:
+    keeps_head = strategy.own_head and not strategy.temporary_head
+    if (config.weight_decay or config.first_weight_decay) and keeps_head:
         raise InputError(
             f"--weight-decay does not go with {config.method}, because it would shrink the "
             "classifier weights of earlier tasks"

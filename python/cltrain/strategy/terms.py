@@ -33,7 +33,7 @@ class Batch(NamedTuple):
     teacher: Outputs | None = None
     """With `needs_teacher`, the outputs of the model as the last task left it."""
     queries: Tensor | None = None
-    """For a prompt method, the frozen network's features of the inputs."""
+    """For a method that keeps a frozen network, such as a prompt method, that one's features."""
     noise: Tensor | None = None
     """For a variational method, the normal numbers that draw this step's network."""
     whole: int | None = None

@@ -11,6 +11,8 @@ import torch
 import clkernels as ck
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError
+from cltrain.options import fields
+from cltrain.options.run import TrainingOptions
 from cltrain.options.settings import Settings
 from cltrain.strategy import validation
 from cltrain.strategy.base import (
@@ -112,6 +114,26 @@ def begin_task(
         _check_memory_is_filled(objective)
 
 
+def begin_next_stage(strategy: Strategy, task: Task, optimizer: torch.optim.Optimizer) -> None:
+    """Starts the next of the method's `later_stages`."""
+    stage = strategy.later_stages()[strategy.context.stage]
+    strategy.context.stage += 1
+    stage.begin(task, optimizer)
+
+
+def training_options(strategy: Strategy, options: TrainingOptions) -> TrainingOptions:
+    """The run's options, with those that the current stage sets."""
+    if not strategy.context.stage:
+        return options
+    stage = strategy.later_stages()[strategy.context.stage - 1]
+    own: dict[str, Any] = {}
+    for name in ("epochs", "lr", "weight_decay"):
+        if (value := getattr(stage, name)) is not None:
+            own |= {name: value, f"first_{name}": None}
+    own = fields.converted(TrainingOptions, own)
+    return dataclasses.replace(options, **own, steps=None if stage.epochs else options.steps)
+
+
 def _build_for_task(objective: Objective) -> None:
     objective.built_for.append(_progress(objective.strategy.context))
     for part in objective.components:
@@ -146,6 +168,7 @@ def end_task(objective: Objective, task: Task) -> None:
     for part in objective.components:
         part.end_task(task)
     context.tasks_done, context.past_classes = context.tasks_done + 1, task.new_classes.stop
+    context.stage = 0
     for part in objective.components:
         for name, value in _plain_figures(part).items():
             earlier = objective.figures.setdefault(name, [])
@@ -230,6 +253,7 @@ def state_of(objective: Objective) -> dict[str, Any]:
         teachers_own = {"state": _own_state(teacher), "modules": modules, "progress": progress}
     owned = {
         "built_for": objective.built_for,
+        "stage": context.stage,
         "modules": context.whole.owned_state(),
         "trains": {name: param.requires_grad for name, param in context.whole.named_parameters()},
         "teacher": teachers_own,
@@ -261,6 +285,7 @@ def load_state(objective: Objective, state: dict[str, Any]) -> None:
         teacher.context.whole.eval().requires_grad_(False)
     build_before(torch.inf)
     _set_progress(context, kept)
+    context.stage = owned["stage"]
     context.memory.load_state_dict(kept["memory"])
     context.transform.load_state_dict(kept["transform"])
     context.generator.set_state(kept["generator"].cpu())

@@ -68,6 +68,11 @@ class Stepper:
         """Starts a task for the method."""
         lifecycle.begin_task(self.objective, task, self.optimizer, self._follow_modules)
 
+    def begin_next_stage(self, task: Task) -> None:
+        """Starts a later stage of the task, in which other parameters may train."""
+        lifecycle.begin_next_stage(self.strategy, task, self.optimizer)
+        self._follow_modules()
+
     def begin_epoch(self, epoch: int, epochs: int) -> None:
         """The method may freeze or thaw parameters here."""
         if not overrides(self.strategy, "begin_epoch"):

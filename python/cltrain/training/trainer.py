@@ -70,7 +70,7 @@ class Trainer:
         seeds = Seeds.of(config.seed)
         self.order = torch.Generator().manual_seed(seeds.order)
         self.steps_in_task: int | None = None
-        """The steps taken of the current task, and None between tasks."""
+        """The steps taken of the current task's current stage, and None between tasks."""
         self.origin: Origin | None = None
         """What the run was made from, which a checkpoint needs."""
         self.calibration: calibration.Calibration | None = None
@@ -197,12 +197,14 @@ class Trainer:
                 stepper.broadcast_state()
             else:
                 lifecycle.enter_task(self.strategy, task)
-            samples = self.strategy.training_samples(task)
-        if len(samples):
-            with needing_memory("a training step", _SMALLER_STEP):
-                self._train_epochs(task, samples)
-        else:
-            lifecycle.check_steps_are_not_needed(stepper.objective)
+        self._train_stage(task)
+        while self.strategy.context.stage < len(self.strategy.later_stages()):
+            with needing_memory(f"a later stage of task {task.index + 1}", _SMALLER_STATE):
+                stepper.broadcast_state()
+                stepper.begin_next_stage(task)
+                stepper.broadcast_state()
+            self.steps_in_task = 0
+            self._train_stage(task)
         with needing_memory(f"the end of task {task.index + 1}", _SMALLER_STATE):
             stepper.broadcast_state()  # BatchNorm's statistics differ between ranks.
             stepper.end_task(task)
@@ -212,11 +214,21 @@ class Trainer:
 
     # The steps.
 
+    def _train_stage(self, task: Task) -> None:
+        with needing_memory(f"the start of task {task.index + 1}", _SMALLER_STATE):
+            samples = self.strategy.training_samples(task)
+        if len(samples):
+            with needing_memory("a training step", _SMALLER_STEP):
+                self._train_epochs(task, samples)
+        else:
+            lifecycle.check_steps_are_not_needed(self.stepper.objective)
+
     def _train_epochs(self, task: Task, samples: Samples) -> None:
         stepper = self.stepper
         if not any(param.requires_grad for param in stepper.parameters()):
             raise InputError("the model has no parameter that requires a gradient")
-        schedule = Schedule(self.config, len(samples), first=task.index == 0)
+        options = lifecycle.training_options(self.strategy, self.config)
+        schedule = Schedule(options, len(samples), first=task.index == 0)
         done = self.steps_in_task or 0
         with self._stepping(schedule, samples) as (step, rate):
             while done < schedule.steps:

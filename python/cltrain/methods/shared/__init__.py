@@ -4,7 +4,7 @@ from cltrain.data.generators import generator_state, restore_generator
 from cltrain.data.samples import Streamed
 from cltrain.errors import check_known
 from cltrain.methods.shared import heads
-from cltrain.methods.shared.adapters import adapt_vit, blocks_of
+from cltrain.methods.shared.adapters import AdapterStrategy, adapt_vit, blocks_of
 from cltrain.methods.shared.contrastive import Contrastive
 from cltrain.methods.shared.drawing import DrawsOnDevice
 from cltrain.methods.shared.etf import (
@@ -24,8 +24,14 @@ from cltrain.methods.shared.fitting import (
     fit,
 )
 from cltrain.methods.shared.frozen import FrozenFeatures
+from cltrain.methods.shared.growing import JoinsBackbones, KeepsFrozenCopies
 from cltrain.methods.shared.heads import StartOptions
-from cltrain.methods.shared.means import MeanClassifier, class_sums, mean_directions
+from cltrain.methods.shared.means import (
+    MeanClassifier,
+    class_sums,
+    mean_directions,
+    plain_class_sums,
+)
 from cltrain.methods.shared.penalties import Anchored, Penalised, flat, regrown
 from cltrain.methods.shared.prompts import PromptStrategy, key_cosines, key_term, uniform_parameter
 from cltrain.options.defaults import VIT
@@ -34,6 +40,7 @@ from cltrain.strategy.predicting import COSINE_SCALE, Classes, best_within, mask
 __all__ = [
     "COSINE_SCALE",
     "VIT",
+    "AdapterStrategy",
     "Anchored",
     "Classes",
     "Contrastive",
@@ -44,7 +51,9 @@ __all__ = [
     "ExemplarStrategy",
     "FrozenFeatures",
     "HerdingStrategy",
+    "JoinsBackbones",
     "KeepsFirstWeights",
+    "KeepsFrozenCopies",
     "MeanClassifier",
     "Penalised",
     "PromptStrategy",
@@ -69,6 +78,7 @@ __all__ = [
     "make_head",
     "mask_of",
     "mean_directions",
+    "plain_class_sums",
     "regrown",
     "restore_generator",
     "uniform_parameter",

@@ -1,12 +1,20 @@
 """Small trained parts for a frozen timm ViT."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+import clkernels as ck
+from cltrain.data.tasks import Task
 from cltrain.errors import InputError
+from cltrain.methods.shared import heads
+from cltrain.models.network import Network, Outputs
+from cltrain.options.defaults import VIT
+from cltrain.options.fields import Count
+from cltrain.strategy.base import Strategy, StrategyContext
+from cltrain.strategy.terms import Batch
 
 
 def blocks_of(vit: Any, needed_by: str) -> list[Any]:
@@ -20,20 +28,6 @@ def blocks_of(vit: Any, needed_by: str) -> list[Any]:
     if not (blocks and plain and hasattr(vit, "forward_head")):
         raise InputError(f"{needed_by} needs a ViT as its --model, such as facebook/dinov2-small")
     return blocks
-
-
-class _Beside(nn.Module):
-    """AdaptFormer: a narrow branch beside a block's MLP, which starts as zero."""
-
-    def __init__(self, main: nn.Module, width: int) -> None:
-        super().__init__()
-        self.main, self.down, self.up = main, nn.Linear(width, 64), nn.Linear(64, width)
-        for param in (self.down.bias, *self.up.parameters()):
-            nn.init.zeros_(param)
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        hidden = F.dropout(self.down(tokens).relu(), 0.1, self.training)
-        return self.main(tokens) + 0.1 * self.up(hidden)
 
 
 class _ScaleShift(nn.Module):
@@ -54,7 +48,7 @@ def adapt_vit(vit: Any, kind: str) -> None:
     if kind == "adaptformer":
         for block in blocks:
             main = nn.Sequential(block.norm2, block.mlp, block.ls2)
-            block.mlp = _Beside(main, vit.embed_dim)
+            block.mlp = ck.nn.Adapter(vit.embed_dim, main=main)
             block.norm2, block.ls2 = nn.Identity(), nn.Identity()
     else:
         for name, layer in list(vit.named_modules()):
@@ -63,3 +57,52 @@ def adapt_vit(vit: Any, kind: str) -> None:
                 width = len(layer.weight) if hasattr(layer, "weight") else vit.embed_dim
                 vit.set_submodule(name, nn.Sequential(layer, _ScaleShift(width)))
     vit.to(device)
+
+
+class Adapted(nn.Module):
+    """A frozen ViT with one set of adapters, under a head whose rows serve as directions."""
+
+    def __init__(self, backbone: ck.nn.AdapterViT, width: int, classes: int) -> None:
+        super().__init__()
+        self.backbone, self.adapters = backbone, backbone.new_adapters(width)
+        self.head = nn.Linear(backbone.width, classes, bias=False)
+        self.scale = nn.Parameter(torch.ones(1))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.head(self.backbone(inputs, [self.adapters])[0])
+
+
+class AdapterStrategy(Strategy):
+    """Trains adapters beside a frozen ViT's MLPs, through a cosine head that does not predict."""
+
+    @dataclass(frozen=True)
+    class Options:
+        adapter_width: Count = 64
+        """The hidden units of each block's adapter."""
+
+    model: Adapted
+    accepts = ()
+    own_head = temporary_head = has_class_state = joins_batches = True
+    defaults = {"model": VIT, "optimizer": "adam", "lr": 1e-3, "schedule": "cosine"}
+    ops = "etf_classify", *heads.OPS
+
+    def __init__(self, context: StrategyContext, options: Any) -> None:
+        example = context.network.example
+        try:
+            backbone = ck.nn.AdapterViT(context.network.model)
+        except ValueError as error:
+            raise InputError(f"{error}. Give a ViT as the --model, such as {VIT}") from error
+        model = Adapted(backbone, options.adapter_width, sum(context.task_sizes))
+        context.network = Network(model.to(example.device), example, context.network.dtype)
+        super().__init__(context, options)
+
+    @torch.no_grad()
+    def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
+        optimizer.state.clear()
+        self.model.head.reset_parameters()
+        self.model.scale.fill_(1)
+
+    def forward(self, batch: Batch) -> Outputs:
+        features = self.network(batch.inputs).features
+        cosines = heads.cosines(self.network, features)[:, : self.seen_classes]
+        return Outputs(self.model.scale * cosines, features)

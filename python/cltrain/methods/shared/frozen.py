@@ -1,7 +1,10 @@
 """Methods that train the network on the first task at most."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+
+import torch
+from torch import Tensor
 
 from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
@@ -74,3 +77,18 @@ class FrozenFeatures(Strategy):
 
         parts = self._known.get(samples, computed).split(batch_size)
         return (self.network.from_features(part.features) if by_head else part for part in parts)
+
+
+@torch.no_grad()
+def with_queries(strategy: Strategy, step: Step, compute: Callable[[Tensor], Tensor]) -> Step:
+    """The step with a frozen network's features in each batch. It computes only unknown ones."""
+    queries, inputs = step.stored.queries, step.inputs
+    if queries is not None:  # those of the new samples are known, and replayed ones may follow
+        queries = queries[strategy.ranks.share] if step.is_shared else queries
+        inputs = inputs[len(queries) :]
+    if len(inputs):
+        with strategy.network.autocast():
+            others = compute(inputs).float()
+        queries = others if queries is None else torch.cat([queries, others])
+    assert queries is not None
+    return step.with_each_batch(queries=queries.split(step.sizes()))

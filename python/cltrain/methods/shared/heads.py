@@ -43,6 +43,15 @@ def set_to_means(head: nn.Linear, task: Task, features: Tensor) -> None:
 
 
 @torch.no_grad()
+def align(head: nn.Linear, new: range, *, only_shrinks: bool) -> None:
+    """Scales the new classes' rows to the mean norm of the earlier classes' rows."""
+    if new and new.start:
+        old, rows = head.weight[: new.start], head.weight[new.start : new.stop]
+        factor = old.norm(dim=1).mean() / rows.norm(dim=1).mean()
+        rows *= factor.clamp(max=1) if only_shrinks else factor
+
+
+@torch.no_grad()
 def _write(head: nn.Linear, classes: range, rows: Tensor) -> None:
     head.weight[classes.start : classes.stop] = rows.to(head.weight)
     if head.bias is not None:

@@ -30,9 +30,14 @@ class MeanClassifier(Strategy):
 
 def class_sums(features: Tensor, labels: Tensor, classes: int) -> Tensor:
     """For each class, the sum of its normalised features."""
+    return plain_class_sums(F.normalize(features), labels, classes)
+
+
+def plain_class_sums(features: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """For each class, the sum of its features as they are."""
     sums = features.new_zeros(classes, features.shape[1])
     # Unlike `index_add_`, this adds in a fixed order on a GPU.
-    return sums.index_put_((labels,), F.normalize(features), accumulate=True)
+    return sums.index_put_((labels,), features, accumulate=True)
 
 
 def mean_directions(features: Tensor, labels: Tensor, classes: int) -> Tensor:

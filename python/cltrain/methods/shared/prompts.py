@@ -12,6 +12,7 @@ from cltrain.data.samples import Samples
 from cltrain.data.tasks import Task
 from cltrain.errors import InputError
 from cltrain.methods.shared import heads
+from cltrain.methods.shared.frozen import with_queries
 from cltrain.models.network import Network, Outputs
 from cltrain.options.defaults import VIT
 from cltrain.strategy.base import FEATURE_BATCH, Strategy, StrategyContext
@@ -110,16 +111,7 @@ class PromptStrategy(Strategy):
 
     def prepare(self, step: Step) -> Step:
         self._last_features = None  # the step changes the prompts
-        queries, inputs = step.stored.queries, step.inputs
-        if queries is not None:  # those of the new samples are known, and replayed ones may follow
-            queries = queries[self.ranks.share] if step.is_shared else queries
-            inputs = inputs[len(queries) :]
-        if len(inputs):
-            with self.network.autocast():
-                others = self.model.queries(inputs).float()
-            queries = others if queries is None else torch.cat([queries, others])
-        assert queries is not None
-        return step.with_each_batch(queries=queries.split(step.sizes()))
+        return with_queries(self, step, self.model.queries)
 
     def forward(self, batch: Batch) -> Outputs:
         return self.network(batch.inputs, batch.queries)
