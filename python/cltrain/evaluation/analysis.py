@@ -29,7 +29,7 @@ class _TaskBatches:
 
 
 class Analysis:
-    """The forgetting tracker on a method's own loss. The `Experiment` tells it of each task."""
+    """The forgetting tracker on a method's own loss. The `Trainer` tells it of each task."""
 
     def __init__(self, strategy: Strategy, every: int, seed: int) -> None:
         self.transform = strategy.transform
