@@ -16,17 +16,23 @@ class FOSTER(JoinsBackbones):
     """Boosting by a second backbone, then compression into one.
 
     A later task first trains the network beside a frozen copy, under one head. The network then
-    goes back to the copy's weights, and learns to predict as the pair does. It alone is scored.
+    learns to predict as that pair does, and it alone is scored.
     """
 
     @dataclass(frozen=True)
     class Options:
         boosting_beta: Fraction = 0.96
         """β of the class weights that divide the logits in boosting. At 0 all weights are 1."""
+        least_count: Count = 20
+        """Those weights take a smaller class to have so many samples. Extreme ones diverge."""
         compression_beta: Fraction = 0.97
         """β of the class weights that multiply the pair's probabilities in compression."""
         compression_epochs: Count | None = None
         """Epochs of the compression. If not given: as many as in boosting."""
+        compression_weight: Positive = 4.0
+        """Weight of its loss. The paper's is 1, and the default makes up for the temperature."""
+        warm_start: bool = True
+        """Start it from the boosted backbone. The paper goes back to the last task's network."""
         temperature: Positive = 2.0
         """The temperature of both distillations."""
 
@@ -47,22 +53,29 @@ class FOSTER(JoinsBackbones):
 
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
         super().begin_task(task, optimizer)
-        labels = [task.train.labels, *([self.memory.samples().labels] if len(self.memory) else [])]
-        counts = torch.cat(labels).cpu().bincount(minlength=self.seen_classes)
-        betas = self.options.boosting_beta, self.options.compression_beta
-        self.weights = torch.stack([class_weights(counts, beta) for beta in betas]).to(self.device)
+        options, labels = self.options, self.task_and_memory(task).labels
+        counts = labels.cpu().bincount(minlength=self.seen_classes)
+        boosting = class_weights(counts.clamp(min=options.least_count), options.boosting_beta)
+        compression = class_weights(counts.clamp(min=1), options.compression_beta)
+        self.weights = torch.stack([boosting, compression]).to(self.device)
 
     def later_stages(self) -> list[Stage]:
         compression = Stage(self.begin_compression, self.options.compression_epochs, weight_decay=0)
         return [compression] if self.tasks_done else []
 
+    @torch.no_grad()
     def begin_compression(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
         """Freezes the boosted pair with its head, and makes the network the student."""
         self.frozen.append(self.frozen_copy())
         self.head.requires_grad_(False)
-        self.network.load(self.frozen[0].model.state_dict())
-        heads.draw(self.network.linear_head(), task.new_classes, self.context.generator)
         optimizer.state.clear()
+        own = self.network.linear_head()
+        if self.options.warm_start:  # This head equals the pair's if both backbones agree.
+            rows = self.head.weight.unflatten(1, (2, -1)).sum(1)
+            heads.write(own, range(len(rows)), rows, self.head.bias)
+        else:
+            self.network.load(self.frozen[0].model.state_dict())
+            heads.draw(own, task.new_classes, self.context.generator)
 
     def main_term(self) -> LossTerm:
         if not self.frozen:
@@ -80,12 +93,10 @@ class FOSTER(JoinsBackbones):
         )
 
     def compression(self, batch: Batch, outputs: Outputs) -> Tensor:
-        """Distillation of the boosted pair's probabilities, with the class weights."""
-        taught = self.head(self.frozen_features(batch))
-        return self.distillation(outputs.logits, taught, self.weights[1].log())
+        taught, shift = self.head(self.frozen_features(batch)), self.weights[1].log()
+        return self.options.compression_weight * self.distillation(outputs.logits, taught, shift)
 
     def distillation(self, logits: Tensor, taught: Tensor, shift: Tensor | float = 0.0) -> Tensor:
-        """As in the paper, it has no factor of the temperature squared."""
         temperature = self.options.temperature
         return F.cross_entropy(logits / temperature, (taught / temperature + shift).softmax(1))
 
@@ -102,6 +113,6 @@ class FOSTER(JoinsBackbones):
 
 
 def class_weights(counts: Tensor, beta: float) -> Tensor:
-    """(1 − β) / (1 − β^count), scaled to a mean of 1. A class without samples counts as one."""
-    weights = 1 / (1 - beta ** counts.clamp(min=1).double())
+    """(1 − β) / (1 − β^count), scaled to a mean of 1."""
+    weights = 1 / (1 - beta ** counts.double())
     return (weights / weights.mean()).float()

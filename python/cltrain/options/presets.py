@@ -146,7 +146,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cifar100-dernet-2000": _PYCIL
     | {"milestones": (80, 120, 150)}
     | _method("dernet", 2000, balancing="align"),
-    "cifar100-foster-2000": _PYCIL_FOSTER | _method("foster", 2000, compression_epochs=130),
+    "cifar100-foster-2000": _PYCIL_FOSTER
+    | _method("foster", 2000, compression_epochs=130, compression_weight=1, warm_start=False),
     "cifar100-icarl-2000": _PYCIL | {"milestones": (80, 120)} | _method("icarl", 2000),
     "cifar100-wa-2000": _PYCIL | _method("wa", 2000, fresh_rows=True, only_shrinks=False),
     "cifar100-bic-2000": _PYCIL_BIC | _method("bic", 2000, fresh_rows=True),

@@ -72,7 +72,11 @@ class Objective:
         """Within a task, steps with one key and one batch size launch the same kernels."""
         memory = self.strategy.memory
         drawable = memory.is_reservoir and memory.buffer.available(memory.replay_size)
-        return self.strategy.context.stage, drawable, *(part.graph_key() for part in self.components)
+        return (
+            self.strategy.context.stage,
+            drawable,
+            *(part.graph_key() for part in self.components),
+        )
 
     def draw(self, inputs: Tensor, labels: Tensor, queries: Tensor | None = None) -> Step:
         """Draws the step's batches around the new samples, which always come first."""

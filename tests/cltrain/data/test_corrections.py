@@ -64,6 +64,8 @@ def test_frozen_statistics_equal_those_of_a_run_on_the_corrected_data(method):
     shutil.move("photos/test/elk", "elk")
     # An identity model has no random weights before its features.
     options |= {"model": "identity", "method.train_first": False}
+    if method == "aper":
+        options |= {"model": f"{__name__}:fixed_vit", "standardize": False}
     cltrain.run(dataset="photos", method=method, out="a", **options)
     for row in range(15, 22):
         shutil.move(f"photos/train/bee/cat{row}.png", "photos/train/cat")

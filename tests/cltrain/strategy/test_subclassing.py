@@ -48,6 +48,7 @@ def test_an_added_term_changes_the_gradient_as_its_formula_says(arrays, method, 
         return
     run.train_task(first)
     stepper.begin_task(second)
+    strategy.model.eval()  # Dropout would differ between the passes.
     strategy.batch, samples = None, second.train[:8]
     step = stepper.objective.draw(samples.inputs, samples.labels)
     params = [param for param in stepper.parameters() if param.requires_grad]

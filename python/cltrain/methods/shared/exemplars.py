@@ -35,11 +35,15 @@ class ExemplarStrategy(Strategy):
         starts = (counts.cumsum(0) - counts).repeat_interleave(counts)
         return (torch.cat(orders) + starts).argsort() - starts
 
-    def training_samples(self, task: Task) -> Samples:
+    def task_and_memory(self, task: Task) -> Samples:
+        """The samples to train on, from which the next exemplars are chosen."""
         return task.train + self.memory.samples() if len(self.memory) else task.train
 
+    def training_samples(self, task: Task) -> Samples:
+        return self.task_and_memory(task)
+
     def end_task(self, task: Task) -> None:
-        candidates = ExemplarStrategy.training_samples(self, task)
+        candidates = self.task_and_memory(task)
         labels, rows = candidates.labels.cpu().sort(stable=True)
         # With fewer places than classes, the earliest classes get one each.
         share, spare = divmod(self.memory.room(self.seen_classes), self.seen_classes)

@@ -49,7 +49,7 @@ class KeepsFrozenCopies(Strategy):
     @torch.no_grad()
     def with_frozen_features(self, samples: Samples, batch_size: int = FEATURE_BATCH) -> Samples:
         """The samples with those features as their queries."""
-        if not (self.frozen and len(samples)):
+        if not (self.frozen and len(samples)) or samples.queries is not None:
             return samples
         caches = {copy: self._known.setdefault(copy, Cache(torch.cat)) for copy in self.frozen}
 
@@ -95,6 +95,8 @@ class JoinsBackbones(KeepsFrozenCopies, HerdingStrategy):
     def __init__(self, context: StrategyContext, options: Any) -> None:
         super().__init__(context, options)
         self.network.feature_width()
+        self._pool: Samples | None = None
+        """One object for the whole task, so that its stages and the herding share its features."""
 
     def is_joined(self) -> bool:
         """Whether the logits come from `head`, and not from the network alone."""
@@ -118,9 +120,14 @@ class JoinsBackbones(KeepsFrozenCopies, HerdingStrategy):
         if self.frozen:
             heads.draw(self.network.linear_head(), range(self.seen_classes), self.context.generator)
 
-    def training_samples(self, task: Task) -> Samples:
-        samples = super().training_samples(task)
-        return samples if self.transform.augments else self.with_frozen_features(samples)
+    def task_and_memory(self, task: Task) -> Samples:
+        if self._pool is None:
+            self._pool = super().task_and_memory(task)
+        return self._pool if self.transform.augments else self.with_frozen_features(self._pool)
+
+    def end_task(self, task: Task) -> None:
+        super().end_task(task)
+        self._pool = None
 
     def prepare(self, step: Step) -> Step:
         if not self.frozen:

@@ -30,7 +30,7 @@ def give_rows_a_direction(network: Network, generator: torch.Generator) -> None:
 def draw(head: nn.Linear, classes: range, generator: torch.Generator) -> None:
     """Gives those classes random rows of about unit length."""
     width = head.in_features
-    _write(head, classes, torch.randn(len(classes), width, generator=generator) / width**0.5)
+    write(head, classes, torch.randn(len(classes), width, generator=generator) / width**0.5)
 
 
 def set_to_means(head: nn.Linear, task: Task, features: Tensor) -> None:
@@ -39,7 +39,7 @@ def set_to_means(head: nn.Linear, task: Task, features: Tensor) -> None:
     A head with only such rows predicts the nearest class mean.
     """
     new = task.new_classes
-    _write(head, new, mean_directions(features, task.train.labels, new.stop)[new.start :])
+    write(head, new, mean_directions(features, task.train.labels, new.stop)[new.start :])
 
 
 @torch.no_grad()
@@ -52,10 +52,11 @@ def align(head: nn.Linear, new: range, *, only_shrinks: bool) -> None:
 
 
 @torch.no_grad()
-def _write(head: nn.Linear, classes: range, rows: Tensor) -> None:
+def write(head: nn.Linear, classes: range, rows: Tensor, bias: Tensor | float = 0.0) -> None:
+    """Sets those classes' rows, and their bias if the head has one."""
     head.weight[classes.start : classes.stop] = rows.to(head.weight)
     if head.bias is not None:
-        head.bias[classes.start : classes.stop] = 0
+        head.bias[classes.start : classes.stop] = bias
 
 
 @dataclass(frozen=True)
