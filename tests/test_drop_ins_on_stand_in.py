@@ -203,6 +203,21 @@ def koppa(loop):
     return step
 
 
+def adapters(loop):
+    torch.manual_seed(0)
+    vit = timm.models.VisionTransformer(8, 4, num_classes=0, embed_dim=16, depth=2, num_heads=2)
+    own = torch.nn.ModuleList(ck.nn.Adapter(16, 4, dropout=0) for _ in range(2))
+    torch.nn.init.normal_(own[0].up.weight)
+    vit, own = ck.nn.AdapterViT(vit).to(loop.device), own.to(loop.device)
+
+    def step():
+        plain, adapted = vit(loop.inputs, [None, own])
+        adapted[:, 0].mean().backward()
+        return [plain, adapted, own[0].down.weight.grad]
+
+    return step
+
+
 def tracker(loop):
     def loss(inputs, labels, _task):
         return F.cross_entropy(loop.model(inputs), labels)
@@ -220,7 +235,7 @@ def tracker(loop):
 CURVATURES = "diagonal", "kfac", "ekfac", "low rank"
 USES = [(use, kind) for use in (refresh, natural_gradient, weight_penalty) for kind in CURVATURES]
 USES += [(use,) for use in (schedules, potentials, replay_buffer, progressive_etf, koppa, tracker)]
-USES += [(streaming_lda,), (class_statistics,), (frozen_casts,), (familiarity,)]
+USES += [(streaming_lda,), (class_statistics,), (frozen_casts,), (familiarity,), (adapters,)]
 
 
 def test_every_public_class_is_used_here():

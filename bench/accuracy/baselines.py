@@ -1,7 +1,7 @@
 """The newer baselines and the papers' rivals. A `tune` part scores on validation data only.
 
-`test-mnist` and `test-gdumb` take MNIST. `test-cifar100` has the setting of `pronc`, and
-`pretrained` that of `koppa`.
+`test-mnist` and `test-gdumb` take MNIST. `test-cifar100` and `test-growing` have the setting of
+`pronc`, and `pretrained` that of `koppa`.
 
 In the short CIFAR-100 runs, WA gains nothing over `Uncorrected`. It assumes that the new classes'
 rows of the head outgrow the old ones. After two epochs they are still shorter, so the paper's rule
@@ -38,13 +38,18 @@ SHORT_MNIST = [
 ]
 CIFAR_CANDIDATES = [
     *(pronc.method("erace", lr) for lr in (0.03, 0.1)),
-    *(pronc.method("wa", lr) for lr in (0.03, 0.1)),
+    *(pronc.method(name, lr) for name in ("wa", "dernet", "foster") for lr in (0.03, 0.1)),
 ]
 UNCORRECTED = "bench.accuracy.baselines:Uncorrected"
 CIFAR = [
     pronc.method("erace", 0.1, from_start=False),
     *(pronc.method(name, 0.1) for name in (UNCORRECTED, "bic")),
     pronc.method("wa", 0.1, only_shrinks=False),
+]
+GROWING = [
+    pronc.method("dernet", 0.1),
+    pronc.method("foster", 0.1),
+    pronc.method("foster", 0.1, least_count=1, compression_weight=1, warm_start=False),
 ]
 PRETRAINED: dict[str, Options] = {
     "Streaming LDA": {"method": "slda", "method.shrinkage": 1e-4},
@@ -72,6 +77,7 @@ PARTS = {
     "test-mnist": SHORT_MNIST,
     "test-gdumb": GDUMB,
     "test-cifar100": CIFAR,
+    "test-growing": GROWING,
 }
 
 if __name__ == "__main__":

@@ -52,6 +52,13 @@ def scores(run):
     return trained._learner.strategy.scores(outputs)[:, np.argsort(trained.class_names)]
 
 
+def fixed_vit(classes):
+    from timm.models import VisionTransformer
+
+    torch.manual_seed(0)
+    return VisionTransformer(8, 4, 1, 0, embed_dim=16, depth=1, num_heads=2)
+
+
 @pytest.mark.parametrize("method", FROZEN)
 def test_frozen_statistics_equal_those_of_a_run_on_the_corrected_data(method):
     options = {"method.width": 200, "method.ridge": 1} if method == "ranpac" else {}

@@ -83,7 +83,7 @@ class AdapterStrategy(Strategy):
     model: Adapted
     accepts = ()
     own_head = temporary_head = has_class_state = joins_batches = True
-    defaults = {"model": VIT, "optimizer": "adam", "lr": 1e-3, "schedule": "cosine"}
+    defaults = {"model": VIT, "optimizer": "adam", "lr": 2e-4, "schedule": "cosine"}
     ops = "etf_classify", *heads.OPS
 
     def __init__(self, context: StrategyContext, options: Any) -> None:
