@@ -23,10 +23,10 @@ class FOSTER(JoinsBackbones):
     class Options:
         boosting_beta: Fraction = 0.96
         """β of the class weights that divide the logits in boosting. At 0 all weights are 1."""
-        least_count: Count = 20
-        """Those weights take a smaller class to have so many samples. Extreme ones diverge."""
         compression_beta: Fraction = 0.97
         """β of the class weights that multiply the pair's probabilities in compression."""
+        least_count: Count = 20
+        """The weights count a smaller class as having so many samples, or no new one would win."""
         compression_epochs: Count | None = None
         """Epochs of the compression. If not given: as many as in boosting."""
         compression_weight: Positive = 4.0
@@ -54,10 +54,9 @@ class FOSTER(JoinsBackbones):
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
         super().begin_task(task, optimizer)
         options, labels = self.options, self.task_and_memory(task).labels
-        counts = labels.cpu().bincount(minlength=self.seen_classes)
-        boosting = class_weights(counts.clamp(min=options.least_count), options.boosting_beta)
-        compression = class_weights(counts.clamp(min=1), options.compression_beta)
-        self.weights = torch.stack([boosting, compression]).to(self.device)
+        counts = labels.cpu().bincount(minlength=self.seen_classes).clamp(min=options.least_count)
+        betas = options.boosting_beta, options.compression_beta
+        self.weights = torch.stack([class_weights(counts, beta) for beta in betas]).to(self.device)
 
     def later_stages(self) -> list[Stage]:
         compression = Stage(self.begin_compression, self.options.compression_epochs, weight_decay=0)

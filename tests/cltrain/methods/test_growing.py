@@ -132,8 +132,8 @@ def test_fosters_two_stages_are_their_formulas(arrays, as_paper):
     def pair(second):
         return strategy.head(torch.cat([net[:-1](step.inputs) for net in (last, second)], 1))
 
-    counts, labels = torch.tensor([6, 6, 40, 40]), step.stored.labels
-    weights = class_weights(counts if as_paper else counts.clamp(min=20), 0.96)
+    counts = torch.tensor([6, 6, 40, 40] if as_paper else [20, 20, 40, 40])
+    weights, labels = class_weights(counts, 0.96), step.stored.labels
     expected = F.cross_entropy(pair(model) / weights, labels)
     expected += F.cross_entropy(model(step.inputs)[:, :4], labels)
     expected += soft_cross_entropy(pair(model)[:, :2], (last(step.inputs)[:, :2] / 2).softmax(1))
