@@ -50,7 +50,7 @@ class PrefixViT(nn.Module):
         }
         if getattr(self.vit, "grad_checkpointing", False) and torch.is_grad_enabled():
             raise ValueError("a checkpointed block would be run again without its prefix")
-        attention = _Prefixing(pairs)
+        attention = Prefixing(pairs)
         if not torch.compiler.is_compiling() and reads_one_token(self.vit):
             with class_token_only(self.vit, attention):
                 tokens = self.vit.forward_features(images)
@@ -96,14 +96,14 @@ def reads_one_token(vit: Any) -> bool:
 
 
 @contextlib.contextmanager
-def class_token_only(vit: Any, attention: "_Prefixing | None" = None) -> Iterator[None]:
+def class_token_only(vit: Any, attention: "Prefixing | None" = None) -> Iterator[None]:
     """Within the block, the last block of a ViT that `reads_one_token` computes no other."""
-    attention = attention or _Prefixing({})
+    attention = attention or Prefixing({})
     with vit.blocks[-1].register_forward_pre_hook(attention.keep_first_token), attention:
         yield
 
 
-class _Prefixing(Accelerating):
+class Prefixing(Accelerating):
     """Puts each block's prefix before the keys and values of its attention, and accelerates."""
 
     def __init__(self, prefixes: Mapping[int, Prefix]) -> None:

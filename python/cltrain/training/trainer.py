@@ -73,7 +73,7 @@ class Trainer:
         seeds = Seeds.of(config.seed)
         self.order = torch.Generator().manual_seed(seeds.order)
         self.steps_in_task: int | None = None
-        """The steps taken of the current task, and None between tasks."""
+        """The steps taken of the current task's current stage, and None between tasks."""
         self.origin: Origin | None = None
         """What the run was made from, which a checkpoint needs."""
         self.owns_process = False
@@ -203,13 +203,17 @@ class Trainer:
                 stepper.broadcast_state()
             else:
                 lifecycle.enter_task(self.strategy, task)
-            samples = self.strategy.training_samples(task)
-        self.scoring.check_stream(task, samples)
-        if len(samples):
-            with needing_memory("a training step", _SMALLER_STEP):
-                self._train_epochs(task, samples)
-        else:
-            lifecycle.check_steps_are_not_needed(stepper.objective)
+        self._train_stage(task, begins)
+        while self.strategy.context.stage < len(self.strategy.later_stages()):
+            with (
+                needing_memory(f"a later stage of task {task.index + 1}", _SMALLER_STATE),
+                compute.counting(),
+            ):
+                stepper.broadcast_state()
+                stepper.begin_next_stage(task)
+                stepper.broadcast_state()
+            self.steps_in_task = 0
+            self._train_stage(task, begins=True)
         with (
             needing_memory(f"the end of task {task.index + 1}", _SMALLER_STATE),
             compute.counting(),
@@ -223,11 +227,26 @@ class Trainer:
 
     # The steps.
 
+    def _train_stage(self, task: Task, begins: bool) -> None:
+        with (
+            needing_memory(f"the start of task {task.index + 1}", _SMALLER_STATE),
+            self.compute.counting(begins),
+        ):
+            samples = self.strategy.training_samples(task)
+        if not self.strategy.context.stage:
+            self.scoring.check_stream(task, samples)
+        if len(samples):
+            with needing_memory("a training step", _SMALLER_STEP):
+                self._train_epochs(task, samples)
+        else:
+            lifecycle.check_steps_are_not_needed(self.stepper.objective)
+
     def _train_epochs(self, task: Task, samples: Samples) -> None:
         stepper = self.stepper
         if not any(param.requires_grad for param in stepper.parameters()):
             raise InputError("the model has no parameter that requires a gradient")
-        schedule = Schedule(self.config, len(samples), first=task.index == 0)
+        options = lifecycle.training_options(self.strategy, self.config)
+        schedule = Schedule(options, len(samples), first=task.index == 0)
         done = self.steps_in_task or 0
         self.compute.forget_kinds()
         with self._stepping(schedule, samples) as (step, rate):
@@ -240,7 +259,7 @@ class Trainer:
                 batches = samples.batches(schedule.sizes, self.order, skip)
                 for batch in itertools.islice(batches, last - done):
                     rate.set(schedule.rate(done, stepper.steps))
-                    if not epoch:
+                    if not epoch and not self.strategy.context.stage:
                         self.scoring.before_first_visit(batch, self._scoring_within_task)
                     self._losses.append(self.compute.step(step, batch))
                     self.steps_in_task = done = done + 1

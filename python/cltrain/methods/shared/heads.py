@@ -30,7 +30,7 @@ def give_rows_a_direction(network: Network, generator: torch.Generator) -> None:
 def draw(head: nn.Linear, classes: range, generator: torch.Generator) -> None:
     """Gives those classes random rows of about unit length."""
     width = head.in_features
-    _write(head, classes, torch.randn(len(classes), width, generator=generator) / width**0.5)
+    write(head, classes, torch.randn(len(classes), width, generator=generator) / width**0.5)
 
 
 def set_to_means(head: nn.Linear, task: Task, features: Tensor) -> None:
@@ -39,14 +39,24 @@ def set_to_means(head: nn.Linear, task: Task, features: Tensor) -> None:
     A head with only such rows predicts the nearest class mean.
     """
     new = task.new_classes
-    _write(head, new, mean_directions(features, task.train.labels, new.stop)[new.start :])
+    write(head, new, mean_directions(features, task.train.labels, new.stop)[new.start :])
 
 
 @torch.no_grad()
-def _write(head: nn.Linear, classes: range, rows: Tensor) -> None:
+def align(head: nn.Linear, new: range, *, only_shrinks: bool) -> None:
+    """Scales the new classes' rows to the mean norm of the earlier classes' rows."""
+    if new and new.start:
+        old, rows = head.weight[: new.start], head.weight[new.start : new.stop]
+        factor = old.norm(dim=1).mean() / rows.norm(dim=1).mean()
+        rows *= factor.clamp(max=1) if only_shrinks else factor
+
+
+@torch.no_grad()
+def write(head: nn.Linear, classes: range, rows: Tensor, bias: Tensor | float = 0.0) -> None:
+    """Sets those classes' rows, and their bias if the head has one."""
     head.weight[classes.start : classes.stop] = rows.to(head.weight)
     if head.bias is not None:
-        head.bias[classes.start : classes.stop] = 0
+        head.bias[classes.start : classes.stop] = bias
 
 
 @dataclass(frozen=True)
