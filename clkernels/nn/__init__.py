@@ -15,6 +15,7 @@ from clkernels.nn.gaussians import ClassGaussians
 from clkernels.nn.growth import grow_linear
 from clkernels.nn.herding import herd
 from clkernels.nn.lda import StreamingLDA
+from clkernels.nn.merging import merge_models
 from clkernels.nn.ova import OVAHead
 from clkernels.nn.prefix import PrefixViT
 from clkernels.nn.prompts import PromptPool
@@ -41,5 +42,6 @@ __all__ = [
     "herd",
     "is_accelerated",
     "left_out_nearness",
+    "merge_models",
     "varying_directions",
 ]

@@ -72,15 +72,31 @@ class ReplayBuffer(nn.Module):
         """min(count, len(self)), which seldom has to wait for the device."""
         return self._held(_checked_count("count", count))
 
-    def draw(self, count: int) -> Tensor:
-        """The indices of `count` distinct samples, or of all while there are fewer."""
-        return reservoir.draw(
-            torch_private.own_buffers(self)["state"], self._room(), self.available(count)
-        )
+    def draw(self, count: int, among: Tensor | None = None) -> Tensor:
+        """The indices of `count` distinct samples, or of all while there are fewer.
 
-    def sample(self, count: int) -> dict[str, Tensor]:
+        `among` has a boolean for each row of the columns, as `buffer.columns["labels"] < 5` has,
+        and only its samples are drawn. It never changes the number of indices, which would need a
+        wait for the device: too few samples are repeated evenly, and if it has none, all count.
+        """
+        state = torch_private.own_buffers(self)["state"]
+        if among is None:
+            return reservoir.draw(state, self._room(), self.available(count))
+        room, count = self._room(), self.available(count)
+        if not isinstance(among, Tensor) or (among.dtype, among.shape) != (torch.bool, (room,)):
+            raise ValueError(f"among must be {room} booleans, one for each row of the columns")
+        held = torch.arange(room, device=state.device) < state[2]
+        among = among & held
+        among = torch.where(among.any(), among, held)
+        # It draws from a buffer that holds just so many samples, and finds the rows of those.
+        eligible = among.sum(0, keepdim=True)
+        places = reservoir.draw(torch.cat([state[:2], eligible.clamp(min=count)]), room, count)
+        state[1:2].add_(1)
+        return torch.searchsorted(among.cumsum(0), places % eligible, right=True)
+
+    def sample(self, count: int, among: Tensor | None = None) -> dict[str, Tensor]:
         """Each column at the rows of one `draw`."""
-        rows = self.draw(count)
+        rows = self.draw(count, among)
         return {name: column.index_select(0, rows) for name, column in self.columns.items()}
 
     def reserve(self, samples: int | None = None) -> None:

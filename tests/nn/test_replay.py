@@ -82,3 +82,25 @@ def test_logits_widen_with_the_head(capacity):
     assert torch.equal(held["logits"], (torch.arange(3) < held["inputs"][:, None]).float())
     with pytest.raises(ValueError, match=r"holds logits as torch.float32 \(3,\)"):
         buffer.add(rows, logits=torch.ones(6, 2))
+
+
+def test_a_draw_among_some_samples_is_even_and_ignores_the_spare_room():
+    buffer, counts = filled(100, 20), torch.zeros(20)
+    buffer.reserve()
+    buffer.columns["inputs"][20:] = 0
+    for _ in range(1000):
+        drawn = buffer.sample(2, buffer.columns["inputs"] % 4 == 0)["labels"].neg()
+        assert drawn[0] != drawn[1]
+        counts[drawn] += 1
+    assert counts[::4].sum() == 2000
+    assert (counts[::4] / 1000 - 0.4).abs().max() < 0.05
+
+
+def test_a_draw_among_too_few_samples_keeps_its_size():
+    buffer = filled(20, 20)
+    inputs = buffer.columns["inputs"]
+    assert sorted(buffer.draw(6, inputs > 17).tolist()) == [18] * 3 + [19] * 3
+    assert torch.equal(filled(20, 20).draw(6, inputs < 0), filled(20, 20).draw(6))
+    assert len(filled(0, 20).draw(3, torch.zeros(0, dtype=torch.bool))) == 0
+    with pytest.raises(ValueError, match="among must be 20 booleans"):
+        buffer.draw(6, inputs)
