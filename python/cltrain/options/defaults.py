@@ -23,7 +23,7 @@ Kind = Literal["photos", "vectors"]
 _OF_TRAINING = frozenset(
     "epochs steps lr backbone_lr lora optimizer schedule warmup milestones milestone_factor "  # noqa: SIM905
     "first_epochs first_lr first_milestones first_weight_decay momentum nesterov weight_decay "
-    "clip_norm buffer_size buffer_per_class eval_every".split()
+    "clip_norm buffer_size buffer_per_class eval_every steps_per_batch replay_old_only".split()
 )
 _SWITCHED_OFF = {"refresh": "none", "heads": Config.heads, "scenario": Config.scenario}
 

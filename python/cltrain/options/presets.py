@@ -57,6 +57,9 @@ _RANPAC = {
 }
 _SGD = {"lr": 0.01, "momentum": 0.9, "weight_decay": 5e-4, "epochs": 20}
 _ADAPTING = _SGD | {"batch_size": 48, "schedule": "cosine", "crop_area": 0.05}
+# Mai et al., Supervised Contrastive Replay (2021): one pass over a stream.
+_ONLINE = {"dataset": "cifar100", "model": "slim-resnet18", "tasks": 10, "epochs": 1, "lr": 0.1}
+_ONLINE |= {"batch_size": 10, "replay_size": 10, "standardize": False}
 # The stability analysis. Its paper compares the three values of --schedule.
 _STABILITY = {
     "dataset": "cifar100",
@@ -74,6 +77,10 @@ _STABILITY = {
 def _method(name: str, buffer_size: int, **options: float | str) -> dict[str, Any]:
     dotted = {f"method.{option}": value for option, value in options.items()}
     return {"method": name, "buffer_size": buffer_size, **dotted}
+
+
+def _decays(decay: float) -> dict[str, float]:
+    return {"stable_decay": decay, "plastic_decay": decay}
 
 
 def _mnist(lr: float, replay_size: int) -> dict[str, Any]:
@@ -138,6 +145,16 @@ PRESETS: dict[str, dict[str, Any]] = {
     "mnist-gdumb-500": _SPLIT_MNIST
     | {"epochs": 128, "batch_size": 16, "lr": 0.05, "momentum": 0.9}
     | _method("gdumb", 500),
+    "mnist-clser-500": _mnist(0.1, 32)
+    | _method("clser", 500, consistency=2, **_decays(0.99), stable_chance=0.9, plastic_chance=1),
+    "cifar10-clser-500": _CIFAR10
+    | {"lr": 0.1}
+    | _method("clser", 500, consistency=0.15, **_decays(0.999), stable_chance=0.1)
+    | {"method.plastic_chance": 0.9},
+    "cifar100-mir-5000": _ONLINE | {"augment": False} | _method("mir", 5000, candidates=50),
+    "cifar100-scr-5000": _ONLINE
+    | {"replay_size": 100, "augment_policy": "contrastive", "crop_area": 0.2}
+    | _method("scr", 5000, review_lr=0.01),
     "cifar100-stability": _STABILITY | _method("finetune", 500),
     "mini-imagenet-stability": _STABILITY
     | {"dataset": "mini-imagenet", "model": "resnet18", "tasks": 20, "image_size": 84}

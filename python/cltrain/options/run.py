@@ -216,6 +216,9 @@ class TrainingOptions:
     """New samples in a step."""
     accumulate: Count = 1
     """Average the gradients of so many batches, each with its own replay, in one step."""
+    steps_per_batch: Count = 1
+    """Learn each batch so many times in a row, each time with fresh replay and augmentation. It is
+    stored once, and counts as one step for --steps, the schedule and --refresh.interval."""
     clip_norm: Positive | None = None
     """Scale the whole gradient down to at most this norm."""
 
@@ -230,6 +233,8 @@ class ReplayOptions:
     """Samples that the replay memory holds."""
     buffer_per_class: Count | None = None
     """For a method with a class-balanced memory: so many of each class, in place of a total."""
+    replay_old_only: bool = False
+    """Replay only the reservoir's samples of earlier tasks, and nothing in the first task."""
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ def of_run(outcome: dict[str, Any], constants: Constants) -> tuple[float, float]
     from cltrain.training.optimizers import Schedule
 
     config = fields.build(TrainingOptions, {key: given[key] for key in vars(TrainingOptions())})
-    if "continues" in outcome or max(samples) > _MOST_WORK:
+    if "continues" in outcome or config.steps_per_batch > 1 or max(samples) > _MOST_WORK:
         return None
     schedules = [Schedule(config, int(count), first=not n) for n, count in enumerate(samples)]
     if len(samples) * sum(schedule.steps for schedule in schedules) > _MOST_WORK:

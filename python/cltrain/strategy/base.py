@@ -157,6 +157,8 @@ class StrategyContext:
     """The whole method as it was then, whose `forward` gives `batch.teacher`."""
     whole: WholeModel = field(init=False)
     """The model and the method's own modules as one module, such as for measuring a Fisher."""
+    optimizer: torch.optim.Optimizer = field(init=False)
+    """From the first task on. Each group has the step's `lr`, which in a graph is a tensor."""
     frozen_features: Cache[Tensor] | None = None
     """The features of stored samples, while nothing but the model's head can change."""
 

@@ -1,5 +1,7 @@
 """The replay memory."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -34,6 +36,12 @@ class Memory:
         self.is_reservoir = False
         """Whether `offer` stores the samples, because the method or a plug-in sets `stores`."""
         self.keeps_logits = False
+        self.is_open = True
+        """Whether `add` stores anything. Of several steps on one batch, only the last does."""
+        self.old_only = False
+        """Whether it notes the task in which each sample came, and replays only earlier ones."""
+        self.task = 0
+        """How many tasks came before the current one."""
 
     def __len__(self) -> int:
         return len(self.buffer)
@@ -59,6 +67,21 @@ class Memory:
 
     def add(self, inputs: Tensor, labels: Tensor, **more: Tensor) -> None:
         """Adds stored samples to the reservoir, which holds each with the same probability."""
+        if self.is_open:
+            self._store(inputs, labels, more)
+
+    @contextlib.contextmanager
+    def closed(self) -> Iterator[None]:
+        """Within the block, `add` and `offer` store nothing."""
+        self.is_open = False
+        try:
+            yield
+        finally:
+            self.is_open = True
+
+    def _store(self, inputs: Tensor, labels: Tensor, more: dict[str, Tensor]) -> None:
+        if self.old_only:
+            more = more | {"task": torch.full_like(labels, self.task)}
         try:
             self.buffer.add(inputs, labels, **more)
         except RuntimeError as error:
@@ -74,7 +97,7 @@ class Memory:
         inputs = samples.inputs
         self.buffer.clear()
         self.buffer.reserve(len(samples))
-        self.add(inputs, samples.labels)
+        self._store(inputs, samples.labels, {})
 
     def widen_logits(self, classes: int) -> None:
         """Pads the stored logits with zeros, which is what a head's new rows would have given."""
@@ -93,15 +116,27 @@ class Memory:
         """The source of the new samples followed by replayed ones, as one batch."""
         return [new, *self._draw(None)]
 
+    def draw(self, count: int) -> list[Pick]:
+        """As `labels`, but up to so many samples. A `graph_key` then needs `available(count)`."""
+        return self._draw(None, count)
+
+    def available(self, count: int) -> int:
+        """How many samples `draw(count)` would give."""
+        return 0 if self.old_only and not self.task else self.buffer.available(count)
+
     def state_dict(self) -> dict[str, Any]:
         return self.buffer.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.buffer.load_state_dict(state)
 
-    def _draw(self, target: str | None) -> list[Pick]:
+    def _draw(self, target: str | None, count: int | None = None) -> list[Pick]:
         columns = self.buffer.columns
-        if not columns or not (rows := self.buffer.draw(self.replay_size)).shape[0]:
+        if not columns or (self.old_only and not self.task):
+            return []
+        among = columns["task"] < self.task if self.old_only else None
+        rows = self.buffer.draw(self.replay_size if count is None else count, among)
+        if not rows.shape[0]:
             return []
         if target is not None and target not in columns:
             raise InputError(

@@ -1,5 +1,6 @@
 """What one step draws, and how it becomes batches on this rank."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -62,8 +63,9 @@ def assembled(
     With `shares`, each of several ranks keeps its share, unless a batch is too small for that.
     """
     every = [pick for group in picks.values() for pick in group]
-    inputs = transform.augmented([pick.store for pick in every], [pick.rows for pick in every])
-    labelled = [group[0][2:] if len(group) == 1 else _joined(group) for group in picks.values()]
+    stores, rows, _, _, plain = map(list, zip(*every, strict=True))
+    inputs = _partly_plain(every, transform) if any(plain) else transform.augmented(stores, rows)
+    labelled = [group[0][2:4] if len(group) == 1 else _joined(group) for group in picks.values()]
     sizes = [labels.shape[0] for labels, _ in labelled]
     parts = inputs.split_with_sizes(sizes) if len(sizes) > 1 else [inputs]
     batches = {key: Batch(x, *pair) for key, x, pair in zip(picks, parts, labelled, strict=True)}
@@ -74,6 +76,20 @@ def assembled(
         for (key, (x, y, targets, *_)), size in zip(batches.items(), sizes, strict=True)
     }
     return batches, torch.cat([batch.inputs for batch in batches.values()])
+
+
+def _partly_plain(picks: Sequence[Pick], transform: Transform) -> Tensor:
+    """The inputs of picks of which some go without augmentation."""
+    parts = []
+    for plain, run in itertools.groupby(picks, lambda pick: pick.plain):
+        stores, rows, *_ = map(list, zip(*run, strict=True))
+        if plain:
+            parts += [
+                transform.plain(x if r is None else x[r]) for x, r in zip(stores, rows, strict=True)
+            ]
+        else:
+            parts.append(transform.augmented(stores, rows))
+    return torch.cat(parts)
 
 
 def _joined(picks: Sequence[Pick]) -> tuple[Tensor, Tensor]:

@@ -19,6 +19,8 @@ class Pick(NamedTuple):
     """The rows of the store to take, or None for all."""
     labels: Tensor
     targets: Tensor
+    plain: bool = False
+    """Whether they go without augmentation."""
 
 
 class Batch(NamedTuple):

@@ -43,6 +43,7 @@ def build(settings: Settings, context: StrategyContext) -> Objective:
     memory, parts = strategy.memory, objective.components
     memory.keeps_logits = any(part.stores_logits for part in parts)
     memory.is_reservoir = memory.keeps_logits or any(part.stores for part in parts)
+    memory.old_only = settings.config.replay_old_only and not strategy.fills_memory
     if memory.is_reservoir and strategy.fills_memory:
         raise InputError(
             f"{type(strategy).__name__} chooses by itself what the memory holds, so nothing may "
@@ -89,7 +90,7 @@ def keeps_frozen_weights(strategy: Strategy) -> bool:
 def enter_task(strategy: Strategy, task: Task) -> None:
     """Tells the method which classes the task has, also when a run resumes within the task."""
     context = strategy.context
-    context.new_classes = task.new_classes
+    context.new_classes, context.memory.task = task.new_classes, context.tasks_done
     context.in_task = mask_of(task.classes, task.new_classes.stop, strategy.device)
 
 

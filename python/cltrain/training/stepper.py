@@ -35,6 +35,7 @@ class Stepper:
         self.config, self.natural = settings.config, settings.natural
         self.fisher_generator = torch.Generator().manual_seed(seed + 1)
         self.optimizer = optimizers.build(self.strategy, settings, self.fisher_generator)
+        self.strategy.context.optimizer = self.optimizer
         self.scaler = None
         if settings.config.precision == "fp16":
             self.scaler = torch.amp.GradScaler(self.strategy.device.type)
@@ -100,6 +101,12 @@ class Stepper:
 
     def device_step(self, *columns: Tensor) -> Tensor:
         """The part of a step that a CUDA graph can replay: all but counting it."""
+        for _ in range(1, self.config.steps_per_batch):
+            with self.strategy.memory.closed():
+                self._learn(columns)
+        return self._learn(columns)
+
+    def _learn(self, columns: tuple[Tensor, ...]) -> Tensor:
         whole = self.config.accumulate == 1
         step = self.objective.draw(*columns) if whole else self._drawn_in_parts(columns)
         if self.tracker is not None:

@@ -26,6 +26,7 @@ CASES = {name: {"method": name} for name in METHODS} | {
 # Tracing takes seconds, so of the methods that classify in the same way only one is exported.
 DISTINCT = ["ranpac", "icarl", "vcl", "frozen", "l2p", "dualprompt", "coda"]
 DISTINCT += ["erace", "bic", "slda", "fecam", "slca", "hide", "inflora"]
+DISTINCT += ["scr", "clser"]
 # It runs where importing clkernels fails, and loads each file at two batch sizes.
 ELSEWHERE = """
 import json, sys

@@ -28,7 +28,8 @@ def test_analysis_changes_no_bit_and_its_parts_add_up(arrays, method):
     own = outcome["analysis"]
     parts = own["igg"] + own["cgg"] + own["empirical_forgetting"]
     assert own["expected_forgetting"] == pytest.approx(parts, abs=1e-12)
-    assert (own["cga"] != 0) == (method not in (*FROZEN, "hide"))  # no step moves an old task
+    # In these, no gradient moves the weights that score an old task.
+    assert (own["cga"] != 0) == (method not in (*FROZEN, "hide", "clser"))
     assert own["empirical_forgetting"] != 0
 
 

@@ -21,6 +21,8 @@ CASES = [{"method": name} for name in METHODS if name not in ("gem", "ranpac")] 
     {"method": "derpp", "batch_size": 2, "replay_size": 9, "optimizer": "adam", "epochs": 1},
     {"method": "derpp", "refresh": "diagonal", "precision": "fp16"},
     {"method": "derpp", "buffer_size": 5000},
+    {"method": "mir", "replay_old_only": True, "steps_per_batch": 2, "model": "convnet"},
+    {"method": "derpp", "replay_old_only": True, "steps_per_batch": 2, "refresh": "diagonal"},
     {"method": "ewc", "precision": "fp16", "method.curvature": "kfac"},
     {"method": "finetune", "optimizer": "natural", "fused": False, "natural.alpha": 2},
     {"method": "coda", "add": "ova", "augment": False},

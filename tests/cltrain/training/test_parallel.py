@@ -22,6 +22,8 @@ CASES = {
     "ewc": {"method.curvature": "kfac", "method.strength": 10},
     "koppa": {"optimizer": "sgd", "lr": 0.01, "augment": False},
     "vcl": {"optimizer": "sgd"},
+    "mir": {"replay_old_only": True, "steps_per_batch": 2},
+    "clser": {"method.consistency": 2},
     **{name: {} for name in ("lwf", "agem", "gem", "gpm", "icarl", "nct", "joint", "unified")},
     "pronc": {"method.etf": "fixed"},
     "own": {"method": "tests.cltrain.own_methods:Mixed", "add": "tests.cltrain.own_methods:Near"},

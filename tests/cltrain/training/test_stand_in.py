@@ -37,6 +37,7 @@ CASES = [
     {"method": "ewc", "method.curvature": "kfac", "heads": "per-task"},
     {"method": "finetune", "optimizer": "natural"},
     {"method": "finetune", "optimizer": "natural", "precision": "fp16"},
+    {"method": "mir", "replay_old_only": True, "steps_per_batch": 2, "replay_size": 2},
     {"method": "ncm", "analyze": True},
     {"method": "nct", "analyze": True},
     {"method": "koppa", "method.router": "ce", "method.refit": 2, "augment": False},
