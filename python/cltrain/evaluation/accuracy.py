@@ -71,7 +71,7 @@ class _Group:
 
 
 class Scorer:
-    """Scores the tasks that have been learned. The `Experiment` calls it after each task.
+    """Scores the tasks that have been learned. The `Trainer` calls it after each task.
 
     Small tasks are pooled into full batches, or a run of T tasks would make T²/2 small passes.
     """

@@ -45,7 +45,7 @@ class Seeds(NamedTuple):
 
 
 class Learner:
-    """The model, its method and its stepper. An `Experiment` trains it, and `load` restores it."""
+    """Holds the model and the method. `load` restores it without any data."""
 
     def __init__(
         self,
@@ -170,5 +170,7 @@ def _backbone(network: Network, backbone_lr: float | None) -> list[Tensor]:
     if backbone_lr is None:
         return []
     if network.head is None:
-        raise InputError("--backbone-lr needs a model that ends in an nn.Linear: give only --lr")
+        raise InputError(
+            "--backbone-lr needs a model that ends in an nn.Linear: give it the value of --lr"
+        )
     return network.backbone_parameters()
