@@ -31,6 +31,8 @@ class CLSER(DrawsOnDevice):
         """The share of itself that the plastic average keeps in an update."""
         plastic_chance: Share = 1.0
         """The probability that a step updates it."""
+        span: Share = 0.05
+        """After n steps, an update keeps at most 1 − 1/(span·n + 1). The authors' span is 1."""
 
     name = "clser"
     capture_blocker = None
@@ -93,13 +95,13 @@ class CLSER(DrawsOnDevice):
         super().record(step, logits)
         options, params = self.options, list(self.model.parameters())
         trained = [param for param in params if param.requires_grad]
-        even_share = 1 / (self.steps.add_(1) + 1)
+        least_share = 1 / (options.span * self.steps.add_(1) + 1)
         draws = torch.rand(2, generator=self.draws, device=self.device)
         for average, decay, is_due in (
             (self.stable, options.stable_decay, draws[0] < options.stable_chance),
             (self.plastic, options.plastic_decay, draws[1] < options.plastic_chance),
         ):
-            share = even_share.clamp(min=1 - decay) * is_due
+            share = least_share.clamp(min=1 - decay) * is_due
             pairs = zip(average.model.parameters(), params, strict=True)
             following: list[Tensor] = [slow for slow, param in pairs if param.requires_grad]
             torch._foreach_mul_(following, 1 - share)

@@ -79,8 +79,10 @@ def _method(name: str, buffer_size: int, **options: float | str) -> dict[str, An
     return {"method": name, "buffer_size": buffer_size, **dotted}
 
 
-def _decays(decay: float) -> dict[str, float]:
-    return {"stable_decay": decay, "plastic_decay": decay}
+def _clser(consistency: float, decay: float, stable: float, plastic: float) -> dict[str, Any]:
+    decays = {"stable_decay": decay, "plastic_decay": decay, "span": 1.0}
+    chances = {"stable_chance": stable, "plastic_chance": plastic}
+    return _method("clser", 500, consistency=consistency, **decays, **chances)
 
 
 def _mnist(lr: float, replay_size: int) -> dict[str, Any]:
@@ -146,12 +148,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "mnist-gdumb-500": _SPLIT_MNIST
     | {"epochs": 128, "batch_size": 16, "lr": 0.05, "momentum": 0.9}
     | _method("gdumb", 500),
-    "mnist-clser-500": _mnist(0.1, 32)
-    | _method("clser", 500, consistency=2, **_decays(0.99), stable_chance=0.9, plastic_chance=1),
-    "cifar10-clser-500": _CIFAR10
-    | {"lr": 0.1}
-    | _method("clser", 500, consistency=0.15, **_decays(0.999), stable_chance=0.1)
-    | {"method.plastic_chance": 0.9},
+    "mnist-clser-500": _mnist(0.1, 32) | _clser(2.0, 0.99, stable=0.9, plastic=1.0),
+    "cifar10-clser-500": _CIFAR10 | {"lr": 0.1} | _clser(0.15, 0.999, stable=0.1, plastic=0.9),
     "cifar100-mir-5000": _ONLINE | {"augment": False} | _method("mir", 5000, candidates=50),
     "cifar100-scr-5000": _ONLINE
     | {"replay_size": 100, "augment_policy": "contrastive", "crop_area": 0.2}

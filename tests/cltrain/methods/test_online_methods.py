@@ -129,7 +129,7 @@ def test_clsers_target_is_that_of_the_average_that_is_surer_of_the_label(arrays)
 
 
 def test_clsers_averages_follow_their_decay_and_their_chance(arrays):
-    options = {"method.stable_decay": 1, "method.stable_chance": 1}
+    options = {"method.stable_decay": 1, "method.stable_chance": 1, "method.span": 1}
     options |= {"method.plastic_decay": 0.5, "method.plastic_chance": 0.25}
     run = experiment(arrays, method="clser", **options)
     clser, samples = run.strategy, run.tasks[0].train[::10]
@@ -145,6 +145,13 @@ def test_clsers_averages_follow_their_decay_and_their_chance(arrays):
                 assert relative_error(after, (before + path[-1]) / 2) < 1e-6
     assert 12 < updates < 38
     assert relative_error(flat(clser.stable.model.parameters()), torch.stack(path).mean(0)) < 1e-5
+
+
+@pytest.mark.parametrize("method", ["mir", "scr", "clser", "magmax"])
+def test_with_no_option_a_method_keeps_a_short_runs_classes_apart(method):
+    summary = cltrain.run(method=method, train_per_class=100, device="cpu")["summary"]
+    assert summary["task_il"] > 85
+    assert summary["class_il"] > 50
 
 
 @pytest.mark.parametrize("old_only", [False, True])

@@ -1,0 +1,24 @@
+# CUB-200: 200 classes in tasks of 10, as in EASE's code.
+# --dataset is LAMDA-PILOT's folder, with train/ and test/. The model is a ViT-B/16 trained on
+# ImageNet-21k, and no sample is stored. The prompt methods keep their recipe for CIFAR-100.
+dataset: data/cub
+model: vit_base_patch16_224.augreg_in21k
+standardize: false
+aspect: crop
+crop-share: 0.875
+augment-policy: resized-crop
+crop-area: 0.05
+flip: true
+class-seed: 1993
+increment: 10
+seeds: [0, 1, 2]
+sweep:
+  - method: [ncm, ranpac]
+  - preset: [cifar100-l2p, cifar100-dualprompt, cifar100-coda]
+table.metrics: [average-incremental, accuracy]
+names:
+  ncm: SimpleCIL
+  ranpac: RanPAC without an adapter
+  l2p: L2P
+  dualprompt: DualPrompt
+  coda: CODA-Prompt
