@@ -39,9 +39,10 @@ CANDIDATES: list[Options] = [
         ("vcl", "kl_weight", (0.01, 0.1, 1)),
         ("nct", "distill", (50, 170)),
         ("pronc", "features", ("head-input", "before-relu")),
+        ("clser", "span", (1, 0.2, 0.05, 0.01)),
     )
     for value in values
-]
+] + [{"method": "magmax", "lr": lr} for lr in (1e-5, 1e-4, 1e-3)]
 
 
 def on_first_classes(options: Options) -> Results:
@@ -73,7 +74,7 @@ def main() -> None:
     table = Table(None if study.part == "tune" else "method_defaults")
     name = Path(study.arguments.dataset).name
     if study.part == "tune":
-        for options in CANDIDATES:
+        for options in (c for c in CANDIDATES if c["method"] in (given.methods or METHODS)):
             add_row(table, name, options, study.run(options | {"validation": 0.2}, range(100, 103)))
     elif study.part == "test":
         for options in ({"method": method} for method in given.methods or ON_ANY_MODEL):

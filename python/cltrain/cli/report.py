@@ -47,7 +47,9 @@ def main(
     table = paper.build(comparisons, dataclasses.replace(layout, **given), stored_names | renamed)
     first = paths[0] if paths[0].is_dir() else paths[0].parent
     folder = Path(out) if out else first / "report"
-    file = page.write(comparisons, table, folder, assumed, compiles=pdf)
+    file = page.write(
+        comparisons, table, folder, assumed, compiles=pdf, names=stored_names | renamed
+    )
     if caution := tables.tuning_caution(comparisons):
         notify(caution)
     console = display.console()

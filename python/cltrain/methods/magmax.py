@@ -37,9 +37,8 @@ class MagMax(Strategy):
     capture_blocker = None
     accepts = ()
     has_class_state = joins_batches = True
-    defaults = {"heads": "per-task", "optimizer": "adamw", "lr": 1e-4, "backbone_lr": None}
+    defaults = {"heads": "per-task", "optimizer": "adamw", "lr": 1e-5, "backbone_lr": None}
     defaults |= {"schedule": "cosine", "clip_norm": 1.0}
-    pretrained_defaults = {"lr": 1e-5}
     ops = heads.OPS
 
     def __init__(self, context: StrategyContext, options: Options) -> None:

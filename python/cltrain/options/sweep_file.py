@@ -15,6 +15,7 @@ from cltrain.options.run import ORDER, Seed
 from cltrain.options.text import read_text
 
 _MOST_BYTES = 1 << 20
+_LISTS = "sweep", "tune", "published"
 _NULL, _TEXT = "tag:yaml.org,2002:null", "tag:yaml.org,2002:str"
 # Each of these becomes part of a line of the job's script.
 Word = Annotated[str, "one word", lambda value: re.fullmatch(r"[^\s'\"`$\\#]+", value)]
@@ -134,7 +135,7 @@ def _option_name(key: object) -> str:
 
 
 def read_config(file: Path) -> dict[str, Any]:
-    """The options of a YAML or JSON file, with "sweep" and "tune" as lists of grids."""
+    """The options of a YAML or JSON file, with "sweep", "tune" and "published" as lists."""
     try:
         if file.stat().st_size > _MOST_BYTES:
             raise InputError(f"it is larger than the limit of {_MOST_BYTES} bytes")
@@ -143,7 +144,7 @@ def read_config(file: Path) -> dict[str, Any]:
         stream = io.StringIO(text.replace("\t", " ") if file.suffix.lower() == ".json" else text)
         stream.name = file.name  # for YAML's messages
         options = _flattened(yaml.load(stream, _Loader))
-        for key in options.keys() & {"sweep", "tune"}:
+        for key in options.keys() & _LISTS:
             grids = options[key] if isinstance(options[key], list) else [options[key]]
             options[key] = [_flattened(grid) for grid in grids]
     except OSError as error:
@@ -165,7 +166,7 @@ def _flattened(contents: Any) -> dict[str, Any]:
         elif name.endswith("_options") and isinstance(value, dict):
             part = name.removesuffix("_options")
             options |= {f"{part}.{_option_name(inner)}": item for inner, item in value.items()}
-        elif isinstance(value, dict) and name not in ("sweep", "tune", "names"):
+        elif isinstance(value, dict) and name not in (*_LISTS, "names"):
             raise InputError(f"{key} takes a value: write its options as `{key}.name: value`")
         else:
             options[name] = value

@@ -61,6 +61,11 @@ class Group:
         return [run.results for run in self.by_seed.values()]
 
     @property
+    def position(self) -> int:
+        """Its place in the sweep file."""
+        return min(run.note.position for run in self.by_seed.values())
+
+    @property
     def choice(self) -> notes.Choice | None:
         """How its options were tuned, if they were."""
         return next(iter(self.by_seed.values())).note.choice

@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 
 from cltrain.errors import InputError
-from cltrain.report import bounds, figures, loop_scores, paper, tables
+from cltrain.report import bounds, figures, loop_scores, paper, published, tables
 from cltrain.report.comparing import Comparison
 from cltrain.report.paper import PaperTable
 
@@ -26,19 +26,22 @@ def write(
     constants: bounds.Constants | None = None,
     *,
     compiles: bool = False,
+    names: Mapping[str, str] | None = None,
 ) -> Path:
     """Writes the report, and returns its page. It replaces an earlier report, and nothing else.
 
     With several data sets or protocols, the details of each go to a page in a folder of its own.
     """
     tuning = tables.tuning(comparisons)
-    files = _files([table, *([tuning] if tuning else [])])
+    beside = published.table(comparisons, names or {})
+    files = _files(filter(None, [table, tuning, beside]))
     if compiles:
         files[f"{table.stem}.pdf"] = paper.compiled(table.latex())
     overview = {
         "paper": table,
         "has_pdf": compiles,
         "tuning": tuning,
+        "published": beside,
         "caution": tables.tuning_caution(comparisons),
         "left_out": comparisons[0].left_out,
     }

@@ -114,12 +114,12 @@ def build(
     cells: dict[str, list[Cell]] = {row: [] for row in by_row}
     for number, column in enumerate(columns):
         titles = _metrics([run for group in column.groups for run in group.outcomes], layout)
-        headings.append((_renamed(column.name, names), [names.get(t, t) for t in titles.values()]))
+        headings.append((renamed(column.name, names), [names.get(t, t) for t in titles.values()]))
         for metric in titles:
             groups = [groups.get(number) for groups in by_row.values()]
             for row, cell in zip(by_row, _cells(groups, metric), strict=True):
                 cells[row].append(cell)
-    rows = [(_renamed(row, names), found) for row, found in cells.items()]
+    rows = [(renamed(row, names), found) for row, found in cells.items()]
     return PaperTable(_note(columns), headings, rows)
 
 
@@ -144,16 +144,12 @@ def _columns(comparisons: Sequence[Comparison], layout: Layout) -> list[_Column]
     for part, options in zip(comparisons, settings, strict=True):
         keys = dict.fromkeys([*_varying(options, _OF_PROTOCOL), *asked])
         found: dict[str, list[Group]] = {}
-        for group in sorted(part.groups, key=_position):
+        for group in sorted(part.groups, key=lambda group: group.position):
             given = group.options
             values = (f"{key} {shown(given[key])}" for key in keys if key in given)
             found.setdefault(", ".join([part.name, *values]), []).append(group)
         columns += itertools.starmap(_Column, found.items())
     return columns
-
-
-def _position(group: Group) -> int:
-    return min(run.note.position for run in group.by_seed.values())
 
 
 def _rows(columns: Sequence[_Column]) -> dict[str, dict[int, Group]]:
@@ -191,7 +187,7 @@ def _label(options: Mapping[str, Any], keys: Mapping[str, Iterable[str]]) -> str
     return ", ".join([options["method"], *parts])
 
 
-def _renamed(label: str, names: Mapping[str, str]) -> str:
+def renamed(label: str, names: Mapping[str, str]) -> str:
     """The user's name for the whole label, or else for each part. An empty name drops a part."""
     known = {_squeezed(old): new for old, new in names.items()}
     parts = [label] if _squeezed(label) in known else label.split(", ")

@@ -4,11 +4,12 @@ import dataclasses
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from cltrain.errors import InputError
 from cltrain.options import fields
+from cltrain.options.published import Published
 from cltrain.options.sweep_file import Layout, names_from
+from cltrain.store import upgrade
 from cltrain.store.folder import NOTE, write_whole
 
 
@@ -41,6 +42,8 @@ class Note:
     layout: Layout = dataclasses.field(default_factory=Layout)
     names: dict[str, str] = dataclasses.field(default_factory=dict)
     choice: Choice | None = None
+    published: tuple[Published, ...] = ()
+    """The figures that others have published for its setting."""
 
 
 def write(note: Note, folder: Path) -> None:
@@ -55,11 +58,13 @@ def read(folder: Path) -> Note:
     if not (file := folder / NOTE).is_file():
         return Note()
     try:
-        stored: dict[str, Any] = json.loads(file.read_bytes())
+        stored = upgrade.note(json.loads(file.read_bytes()))
         choice = stored["choice"] and fields.build(Choice, stored["choice"])
         if choice and len(choice.candidates) != len(choice.scores):
             raise ValueError("each candidate needs a score")
         layout, names = fields.build(Layout, stored["layout"]), names_from(stored["names"])
-        return Note(int(stored["position"]), bool(stored["is_trial"]), layout, names, choice)
+        published = tuple(fields.build(Published, figure) for figure in stored["published"])
+        position, is_trial = int(stored["position"]), bool(stored["is_trial"])
+        return Note(position, is_trial, layout, names, choice, published)
     except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
         raise InputError(f"{file} is damaged: run its sweep again, which rewrites it") from error

@@ -62,6 +62,11 @@ def request(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, A
     return {key: wanted[key] for key in ("weight_files", "code")} | dict(stored)
 
 
+def note(stored: dict[str, Any]) -> dict[str, Any]:
+    """The contents of a `sweep-note.json`."""
+    return {"published": []} | stored
+
+
 def checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
     """The contents of a checkpoint, whose parts are changed in place."""
     kept, record = stored["options"], stored["record"]

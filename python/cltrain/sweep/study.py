@@ -12,8 +12,9 @@ import yaml
 
 from cltrain.errors import InputError
 from cltrain.options import fields
+from cltrain.options.published import Published, PublishedLine, line_from
 from cltrain.options.run import ORDER, Seed
-from cltrain.options.settings import Settings
+from cltrain.options.settings import Settings, with_preset
 from cltrain.options.sweep_file import Launch, Layout, SlurmOptions, TuneOptions, names_from
 from cltrain.strategy.resolving import group_of, listed, resolve_for_data
 
@@ -58,6 +59,14 @@ class PlannedRun(NamedTuple):
         """The name of its point without the class order."""
         return _name_of({key: value for key, value in self.point.items() if key not in ORDER})
 
+    def has(self, options: Grid) -> bool:
+        """Whether it was given these options, maybe by its preset. A list allows several values."""
+        given = with_preset(self.options)
+        return all(
+            key in given and _shown(given[key]) in map(_shown, values)
+            for key, values in _axes_of(options, ()).items()
+        )
+
 
 @dataclass(frozen=True)
 class Search:
@@ -90,6 +99,11 @@ class Study:
     slurm: SlurmOptions
     layout: Layout
     names: dict[str, str]
+    published: list[PublishedLine]
+
+    def published_for(self, run: PlannedRun) -> tuple[Published, ...]:
+        """The published figures of the run's setting."""
+        return tuple(f for line in self.published if run.has(line.options) for f in line.figures)
 
 
 def plan(stored: Mapping[str, Any], flags: Mapping[str, Any]) -> Study | dict[str, Any]:
@@ -112,9 +126,10 @@ def plan(stored: Mapping[str, Any], flags: Mapping[str, Any]) -> Study | dict[st
     slurm = fields.build(SlurmOptions, taken("slurm"), "slurm.")
     layout = fields.build(Layout, taken("table"), "table.")
     grids, names = stored.pop("tune", None), names_from(stored.pop("names", {}))
+    published = list(map(line_from, stored.pop("published", ())))
     if of_tuning and grids is None:
         raise InputError(f"tune.{next(iter(of_tuning))} has no effect without a tune grid")
-    if grids is not None or launch.launcher == "slurm" or names or layout != Layout():
+    if grids is not None or launch.launcher == "slurm" or names or published or layout != Layout():
         stored.setdefault("sweep", [{}])
     runs = plan_runs(stored, flags)
     if isinstance(runs, dict):
@@ -123,7 +138,11 @@ def plan(stored: Mapping[str, Any], flags: Mapping[str, Any]) -> Study | dict[st
         return runs
     layout.columns_among({key for run in runs for key in run.settings.flat()})
     searches = [] if grids is None else _plan_tuning(runs, grids, tune, flags)
-    return Study(runs, searches, tune, launch, slurm, layout, names)
+    for line in published:
+        # A flag may have left out the very setting that a line is for.
+        if not (flags.keys() & {*line.options, "preset"} or any(r.has(line.options) for r in runs)):
+            raise InputError(f"published has a line for {_name_of(line.options)}, but no setting")
+    return Study(runs, searches, tune, launch, slurm, layout, names, published)
 
 
 def plan_runs(
@@ -235,8 +254,9 @@ def _plan_tuning(
             searches.append(Search(name or members[0].method, members, candidates, trials))
     # A flag may have left out the very settings that a grid is for.
     if not flags.keys() & {"method", "preset", *_SWITCHING_PARTS}:
+        swept = {key for run in runs for key in run.point}
         for number, grid in enumerate(grids):
-            for key in grid.keys() - {"method", *flags}:
+            for key in grid.keys() - {"method", *_SWITCHING_PARTS & swept, *flags}:
                 if (number, key) not in used:
                     raise InputError(f"tune has {key}, but no setting that it is for takes that")
     return searches
@@ -262,10 +282,15 @@ def _check_tuning(runs: Sequence[PlannedRun], grids: Sequence[Grid], options: Tu
 
 
 def _tuned_axes(grid: Grid, run: PlannedRun, flags: Collection[str]) -> dict[str, list[Any]]:
-    """The part of a grid that is for the run. The key `method` names the methods that it is for."""
+    """The part of a grid that is for the run.
+
+    The key `method` names the methods that it is for. So does a swept part, such as `refresh`.
+    """
     axes = _axes_of(grid, {key for key in flags if key != "method"})
     methods = [str(name).strip().lower() for name in axes.pop("method", [run.method])]
     if not {run.method.lower(), str(run.options.get("method")).lower()} & set(methods):
+        return {}
+    if not run.has({key: axes.pop(key) for key in _SWITCHING_PARTS & axes.keys() & {*run.point}}):
         return {}
     if both := axes.keys() & run.point.keys():
         raise InputError(f"{min(both)} is both swept and tuned")

@@ -36,7 +36,10 @@ class Sweep:
         study = self.study
         runs = {run.folder: run for run in study.runs}
         note = notes.Note(layout=study.layout, names=study.names)
-        noted = {place: dataclasses.replace(note, position=n) for n, place in enumerate(runs)}
+        noted = {
+            place: dataclasses.replace(note, position=n, published=study.published_for(run))
+            for n, (place, run) in enumerate(runs.items())
+        }
         trials = [run for s in study.searches for each in s.trials.values() for run in each]
         trial_note = dataclasses.replace(note, is_trial=True)
         scored = self._stage("tuning", trials, {run.folder: trial_note for run in trials})

@@ -15,7 +15,7 @@ INCREMENTS = {"imagenet-100": 10, "imagenet-a": 20, "cub-200": 10, "omnibenchmar
 
 
 def runs_of(name, **flags):
-    return study.plan(sweep_file.read_config(PAPERS / f"{name}.yaml"), flags).runs
+    return study.plan(sweep_file.read_config(next(PAPERS.rglob(f"{name}.yaml"))), flags).runs
 
 
 @pytest.mark.parametrize("name", INCREMENTS)
@@ -35,12 +35,30 @@ def test_a_benchmark_runs_on_class_folders(arrays, tmp_path):
     assert results["classes"] == order.tolist()
 
 
-@pytest.mark.parametrize(
-    "name", ["online-erace", "online-scr", "online-survey", "mnist-mir", "mnist-gdumb"]
-)
+@pytest.mark.filterwarnings("ignore:.*are identical to samples")
+@pytest.mark.parametrize("name", sorted(file.stem for file in PAPERS.glob("baselines/[om]*.yaml")))
 def test_each_setting_of_an_online_benchmark_trains(name):
     shape = (28, 28, 1) if name.startswith("mnist") else (8, 8, 3)
     images = np.random.default_rng(0).integers(0, 256, (12, *shape), dtype=np.uint8)
     small = {"dataset": (images, np.arange(12) % 4) * 2, "tasks": 2, "epochs": 1, "device": "cpu"}
     for options in {run.method: run.options for run in runs_of(name)}.values():
         assert cltrain.run(**options | small)["steps"] == 2
+
+
+def test_the_frozen_vit_never_trains_and_sees_whole_images_in_their_own_range():
+    for run in runs_of("frozen-vit"):
+        config = run.settings.config
+        assert (config.model, config.class_seed) == ("vit_base_patch16_224.augreg_in21k", 1993)
+        assert (config.augment, config.standardize, config.crop_share) == (False, False, 1)
+        assert not run.settings.method.train_first
+
+
+def test_the_additions_to_er_get_its_setting_and_as_many_candidates():
+    file = sweep_file.read_config(PAPERS / "baselines" / "online-additions.yaml")
+    plain, pronc, refreshed = study.plan(file, {}).searches
+    assert [len(search.candidates) for search in (plain, pronc, refreshed)] == [4, 4, 4]
+    assert all("pronc.align" in name for name in pronc.candidates)
+    assert all("refresh.lr" in name for name in refreshed.candidates)
+    assert [run.settings.config for run in plain.test_runs("lr=0.2")] == [
+        run.settings.config for run in runs_of("online-erace") if run.method == "er"
+    ]

@@ -1,4 +1,4 @@
-"""The MNIST networks of some sweep files. Run those from the folder that holds papers/."""
+"""The MNIST networks of these sweep files. Run those from the folder that holds papers/."""
 
 from functools import partial
 
