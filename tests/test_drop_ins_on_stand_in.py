@@ -137,6 +137,11 @@ def class_statistics(loop):
     return lambda: [gaussians.covariance(0), features.double() @ readout, ck.nn.herd(features, 2)]
 
 
+def merging(loop):
+    base = {name: value.clone() for name, value in loop.model.state_dict().items()}
+    return lambda: list(ck.nn.merge_models(base, [loop.model.state_dict()], scale=0.5).values())
+
+
 def frozen_casts(loop):
     casts = ck.nn.FrozenCasts(loop.model.requires_grad_(False), torch.bfloat16)
 
@@ -221,6 +226,7 @@ CURVATURES = "diagonal", "kfac", "ekfac", "low rank"
 USES = [(use, kind) for use in (refresh, natural_gradient, weight_penalty) for kind in CURVATURES]
 USES += [(use,) for use in (schedules, potentials, replay_buffer, progressive_etf, koppa, tracker)]
 USES += [(streaming_lda,), (class_statistics,), (frozen_casts,), (familiarity,)]
+USES += [(merging,)]
 
 
 def test_every_public_class_is_used_here():

@@ -173,6 +173,16 @@ def split_mnist() -> Lines:
 
 
 @table
+def published() -> Lines:
+    yield ["File", "Setting", "Runs", "Class-IL", "Published"]
+    for (sweep, setting), row in {(r["sweep"], r["setting"]): r for r in rows("published")}.items():
+        if row["published"]:
+            telling = re.findall(r"(?:method=|preset=|networks:|buffer_size=)([\w-]+)", setting)
+            figures = with_spread(row, "class_il"), with_spread(row, "published")
+            yield [f"`{sweep}`", ", ".join(telling) or setting, row["seeds"], *figures]
+
+
+@table
 def pycil() -> Lines:
     yield ["Program", "Accuracy", "Average incremental accuracy"]
     for program, row in {row["program"]: row for row in rows("pycil")}.items():
