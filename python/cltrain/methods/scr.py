@@ -78,7 +78,8 @@ class SCR(MeanClassifier):
 
         def loss() -> Tensor:
             rows = next(batches)
-            picks = _with_plain_views([Pick(held.inputs, rows, *[held.labels[rows]] * 2)])
+            labels = held.labels[rows]
+            picks = _with_plain_views([Pick(held.inputs, rows, labels, labels)])
             batch = assembled({0: picks}, self.transform, self.ranks, shares=False)[0][0]
             return self.contrast(batch, self.forward(batch))
 
