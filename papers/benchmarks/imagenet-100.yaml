@@ -20,6 +20,8 @@ sweep:
       - cifar100-icarl-2000
       - cifar100-bic-2000
       - cifar100-wa-2000
+      - cifar100-dernet-2000
+      - cifar100-foster-2000
   - preset: *recipes
     base-classes: 50
     buffer-per-class: 20
@@ -28,3 +30,5 @@ names:
   icarl: iCaRL
   bic: BiC
   wa: WA
+  dernet: DER-net
+  foster: FOSTER

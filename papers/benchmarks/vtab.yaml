@@ -1,6 +1,6 @@
 # VTAB: 50 classes in tasks of 10, in their sorted order, as in EASE's code.
 # --dataset is LAMDA-PILOT's folder, with train/ and test/. The model is a ViT-B/16 trained on
-# ImageNet-21k, and no sample is stored. The prompt methods keep their recipe for CIFAR-100.
+# ImageNet-21k, and no sample is stored. APER and the prompt methods keep their CIFAR-100 recipes.
 dataset: data/vtab-cil/vtab
 model: vit_base_patch16_224.augreg_in21k
 standardize: false
@@ -13,7 +13,18 @@ increment: 10
 seeds: [0, 1, 2]
 sweep:
   - method: [ncm, ranpac]
-  - preset: [cifar100-l2p, cifar100-dualprompt, cifar100-coda]
+  - preset: [cifar100-l2p, cifar100-dualprompt, cifar100-coda, cifar100-aper]
+  - preset: cifar100-ease
+    epochs: 45
+    lr: 0.03
+    batch-size: 16
+    weight-decay: 0.005
+    method.adapter-width: 16
+published:
+  - method: ease
+    average-incremental: 93.61
+    accuracy: 93.55
+    source: sun-hailong/CVPR24-Ease, logs/
 table.metrics: [average-incremental, accuracy]
 names:
   ncm: SimpleCIL
@@ -21,3 +32,5 @@ names:
   l2p: L2P
   dualprompt: DualPrompt
   coda: CODA-Prompt
+  aper: APER
+  ease: EASE
