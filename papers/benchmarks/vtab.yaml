@@ -9,6 +9,7 @@ crop-share: 0.875
 augment-policy: resized-crop
 crop-area: 0.05
 flip: true
+class-seed: null
 increment: 10
 seeds: [0, 1, 2]
 sweep:
