@@ -64,6 +64,9 @@ _PILOT = _IN21K | _ADAPTING | {"optimizer": "sgd", "class_seed": 1993, "crop_sha
 _PILOT_CIFAR100 = _VIT_DATA["cifar100"] | _PILOT | {"tasks": 20}
 _PILOT_IMAGENET_R = _VIT_DATA["imagenet-r"] | _PILOT | {"tasks": 40}
 _PILOT_IMAGENET_R |= {"lr": 0.05, "batch_size": 16, "weight_decay": 5e-3}
+# Mai et al., Supervised Contrastive Replay (2021): one pass over a stream.
+_ONLINE = {"dataset": "cifar100", "model": "slim-resnet18", "tasks": 10, "epochs": 1, "lr": 0.1}
+_ONLINE |= {"batch_size": 10, "replay_size": 10, "standardize": False}
 # The stability analysis. Its paper compares the three values of --schedule.
 _STABILITY = {
     "dataset": "cifar100",
@@ -81,6 +84,12 @@ _STABILITY = {
 def _method(name: str, buffer_size: int, **options: float | str) -> dict[str, Any]:
     dotted = {f"method.{option}": value for option, value in options.items()}
     return {"method": name, "buffer_size": buffer_size, **dotted}
+
+
+def _clser(consistency: float, decay: float, stable: float, plastic: float) -> dict[str, Any]:
+    decays = {"stable_decay": decay, "plastic_decay": decay, "span": 1.0}
+    chances = {"stable_chance": stable, "plastic_chance": plastic}
+    return _method("clser", 500, consistency=consistency, **decays, **chances)
 
 
 def _mnist(lr: float, replay_size: int) -> dict[str, Any]:
@@ -155,6 +164,12 @@ PRESETS: dict[str, dict[str, Any]] = {
     "mnist-gdumb-500": _SPLIT_MNIST
     | {"epochs": 128, "batch_size": 16, "lr": 0.05, "momentum": 0.9}
     | _method("gdumb", 500),
+    "mnist-clser-500": _mnist(0.1, 32) | _clser(2.0, 0.99, stable=0.9, plastic=1.0),
+    "cifar10-clser-500": _CIFAR10 | {"lr": 0.1} | _clser(0.15, 0.999, stable=0.1, plastic=0.9),
+    "cifar100-mir-5000": _ONLINE | {"augment": False} | _method("mir", 5000, candidates=50),
+    "cifar100-scr-5000": _ONLINE
+    | {"replay_size": 100, "augment_policy": "contrastive", "crop_area": 0.2}
+    | _method("scr", 5000, review_lr=0.01),
     "cifar100-stability": _STABILITY | _method("finetune", 500),
     "mini-imagenet-stability": _STABILITY
     | {"dataset": "mini-imagenet", "model": "resnet18", "tasks": 20, "image_size": 84}
