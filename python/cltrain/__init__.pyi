@@ -5,6 +5,7 @@ from .deploy.trained import Trained, load
 from .errors import DivergedError, InputError, Notice, RunError
 from .methods.unified import Term
 from .models.network import Network, Outputs
+from .models.towers import TextTower
 from .runner import run
 from .strategy.base import FEATURE_BATCH, Plugin, Strategy, StrategyContext
 from .strategy.fisher import fisher_batches
@@ -39,6 +40,7 @@ __all__ = [
     "StrategyContext",
     "Task",
     "Term",
+    "TextTower",
     "Trained",
     "all_samples",
     "assembled",

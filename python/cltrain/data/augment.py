@@ -48,8 +48,12 @@ class Transform:
         dtype: torch.dtype = torch.float32,
         channels_last: bool = False,
         keeps_distances: bool = False,
+        resizes_bytes: bool = False,
     ) -> None:
-        """`some` are samples of the first task only, so that later tasks do not leak in."""
+        """`some` are samples of the first task only, so that later tasks do not leak in.
+
+        With `resizes_bytes`, an image that is not augmented gets the pixels that PIL would give it.
+        """
         images = some.dim() == 4
         self._fused = images and some.dtype == torch.uint8
         colour = self._fused and some.shape[1] == 3
@@ -113,6 +117,7 @@ class Transform:
             if self.size is None:
                 raise InputError("--crop-share needs an --image-size to resize the crop to")
             self._resizes = True
+        self._resizes_bytes = resizes_bytes and self._fused and self._resizes
 
     def note_unusual_range(self, some: Tensor) -> None:
         """Tells the user if samples would reach the model nearly black, or with large values."""
@@ -132,14 +137,14 @@ class Transform:
 
     def plain(self, stored: Tensor) -> Tensor:
         """The model's fp32 inputs for stored samples, without augmentation."""
-        return self._assembled([self._centre(stored)], [None], False, torch.float32)
+        return self._assembled([self._framed(stored)], [None], False, torch.float32)
 
     def traceable(self, stored: Tensor) -> Tensor:
         """The same inputs as `plain` gives, computed by ops that any exporter knows."""
         if self._channels is not None:
             stored = stored.expand(-1, self._channels, -1, -1)
-        inputs = self._in_plain_torch([self._centre(stored)], [None], False)
-        if not self._resizes or self.size is None:
+        inputs = self._in_plain_torch([self._framed(stored)], [None], False)
+        if not self._resizes or self._resizes_bytes or self.size is None:
             return inputs
         # Resizing is linear, and runtimes differ in their own, so it is stored as two matrices.
         rows, columns = (
@@ -171,6 +176,16 @@ class Transform:
         self._mean, self._spread = state["statistics"]
         self._rng.copy_(state["rng"])
         restore_generator(self.generator, state["generator"])
+
+    def _framed(self, stored: Tensor) -> Tensor:
+        images = self._centre(stored)
+        if not self._resizes_bytes or self.size is None:
+            return images
+        values = images.float()
+        for side in reversed(images.shape[2:]):  # PIL rounds after each axis, the width first.
+            matrix = _resizing(side, self.size, self._mode).to(values)
+            values = (values @ matrix.T + 0.5).floor().clamp(0, 255).mT
+        return values.byte().contiguous()
 
     def _centre(self, images: Tensor, share: float | None = None) -> Tensor:
         share = share or self._share

@@ -11,7 +11,7 @@ from cltrain.data.augment import PRECISIONS, ImageFormat, Transform
 from cltrain.data.convert.sample_format import LARGE, ModelNeeds, SampleFormat
 from cltrain.data.memory_limits import raise_if_exhausted
 from cltrain.errors import InputError
-from cltrain.models import adapters, pretrained, users
+from cltrain.models import adapters, pretrained, users, vision_language
 from cltrain.models.built_in import alexnet, convnet, identity, mlp, resnet18, resnet32
 from cltrain.models.network import Network, logits_in
 from cltrain.models.pretrained import Description
@@ -41,7 +41,10 @@ def describe(
     """What a model from timm, the hub or a folder says of itself. Any other model gives None."""
     if given is not None or users.is_factory(config.model) or config.model in BUILT_IN:
         return None
-    return pretrained.describe(config.model, may_guess=may_guess)
+    described = pretrained.describe(config.model, may_guess=may_guess)
+    if vision_language.has_text_tower(described):
+        return vision_language.completed(config.model, described)
+    return described
 
 
 def with_own_preprocessing(
@@ -99,7 +102,12 @@ def prepare(
 ) -> tuple[Network, Transform]:
     """The model on the device of `some` samples, and what turns such samples into its inputs."""
     model, expected = given, None
-    if described := described or describe(config, given):
+    described = described or describe(config, given)
+    if described and vision_language.has_text_tower(described):
+        model, expected = vision_language.build(
+            config, classes, described, loads_weights=loads_weights
+        )
+    elif described:
         chosen = config if loads_weights else dataclasses.replace(config, weights="random")
         model, expected = pretrained.build(chosen, classes, described)
     elif config.weights != ModelOptions.weights:
@@ -116,6 +124,7 @@ def prepare(
         dtype=PRECISIONS[config.precision],
         channels_last=bool(config.channels_last),
         keeps_distances=config.model == "identity",
+        resizes_bytes=vision_language.has_text_tower(described),
     )
     example = transform.plain(some[:2])
     if model is None and config.model in BUILT_IN:

@@ -193,8 +193,8 @@ def _vit_of(config: dict[str, Any], classes: int) -> nn.Module:
     kind = config.get("model_type")
     if kind not in ("vit", "dinov2"):
         raise InputError(
-            f"the checkpoint's model_type is {kind!r}, which is no ViT that can be read: only vit "
-            "and dinov2 are. For other models, give a timm name"
+            f"the checkpoint's model_type is {kind!r}, which is no ViT that can be read: only vit, "
+            "dinov2, siglip and clip are. For other models, give a timm name"
         )
     if config.get("hidden_act", "gelu") != "gelu" or config.get("use_swiglu_ffn"):
         raise InputError("the checkpoint's MLP is not the plain GELU one: give its timm name")

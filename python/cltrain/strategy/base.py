@@ -16,6 +16,7 @@ from cltrain.data.tasks import Task
 from cltrain.distributed import Ranks
 from cltrain.errors import InputError
 from cltrain.models.network import Network, Outputs
+from cltrain.models.towers import TextTower
 from cltrain.strategy.cache import Cache
 from cltrain.strategy.memory import Memory
 from cltrain.strategy.owned import WholeModel
@@ -145,6 +146,10 @@ class StrategyContext:
     ranks: Ranks
     terms: Sequence[Any] = ()
     """What was given as `cltrain.run(terms=...)`."""
+    texts: TextTower | None = None
+    """The text tower of a vision-language model, whose head then grows before each task."""
+    class_names: Sequence[str] = ()
+    """By label, while the run trains. Use later tasks' only to refuse a run early."""
     new_classes: range = range(0)
     """The classes that the current task is the first to have."""
     in_task: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.bool))
@@ -275,7 +280,7 @@ class Strategy(Component):
         """Called before each epoch, and again if a run resumes within that epoch."""
 
     def extend_tasks(self, optimizer: torch.optim.Optimizer) -> None:
-        """Called when a finished run goes on to more tasks, after the model's head has grown."""
+        """Called after the model's head has grown: for --continue-from, or for `context.texts`."""
 
     # Predictions.
 

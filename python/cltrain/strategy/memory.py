@@ -76,10 +76,16 @@ class Memory:
         self.buffer.reserve(len(samples))
         self.add(inputs, samples.labels)
 
-    def widen_logits(self, classes: int) -> None:
-        """Pads the stored logits with zeros, which is what a head's new rows would have given."""
+    def widen_logits(self, classes: int, *, like_others: bool = False) -> None:
+        """Pads the stored logits with zeros, which is what a head's new rows would have given.
+
+        Rows that are `like_others` would have given what a wrong class has: the sample's median.
+        """
         if (logits := self.buffer.columns.get("logits")) is not None:
-            self.buffer.columns["logits"] = F.pad(logits, (0, classes - logits.shape[1]))
+            wider = self.buffer.columns["logits"] = F.pad(logits, (0, classes - logits.shape[1]))
+            if like_others:
+                middle = (logits.shape[1] - 1) // 2
+                wider[:, logits.shape[1] :] = logits.sort(1).values[:, middle, None]
 
     def labels(self, _new: Pick) -> list[Pick]:
         """The source of replayed samples with their labels."""

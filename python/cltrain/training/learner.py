@@ -1,6 +1,7 @@
 """A model with its method and optimizer: all of a run that needs no data set."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from cltrain.data.memory_limits import needing_memory, raise_if_exhausted
 from cltrain.distributed import Ranks
 from cltrain.errors import InputError
 from cltrain.methods.shared.frozen import FrozenFeatures
+from cltrain.models import towers, vision_language
 from cltrain.models.network import Network
 from cltrain.options.settings import Settings
 from cltrain.strategy.base import StrategyContext
@@ -56,14 +58,17 @@ class Learner:
         ranks: Ranks,
         *,
         pretrained: bool = True,
+        names: Sequence[str] = (),
     ) -> None:
-        """`some` are stored samples of the first task."""
+        """`some` are stored samples of the first task, and `names` are those of its classes."""
         config, seeds = settings.config, Seeds.of(settings.config.seed)
         self.plans, self.example = [plan], some[:0].clone()
         if config.channels_last is None:
             last = model is None and config.model in models.CONVOLUTIONAL and some.dim() == 4
             config = dataclasses.replace(config, channels_last=last)
-        outputs = plan.sizes[0] if settings.strategy.grows_head else sum(plan.sizes)
+        described = settings.described or models.describe(config, model)
+        grows = settings.strategy.grows_head or vision_language.has_text_tower(described)
+        outputs = plan.sizes[0] if grows else sum(plan.sizes)
         with needing_memory("the model", "Lower --image-size, or the sizes among its options"):
             network, transform = models.prepare(
                 config,
@@ -73,8 +78,11 @@ class Learner:
                 seeds.crops,
                 pretrained,
                 own_head=settings.strategy.own_head,
-                described=settings.described,
+                described=described,
             )
+            if (texts := towers.texts_of(network.model)) is not None:
+                texts.use_templates(getattr(settings.method, "template", towers.TEMPLATES))
+                texts.start_rows(range(len(names)), names)
             self.encoder, seen_by_method = None, (network, transform)
             if config.freeze and not transform.augments and network.trains_head_only():
                 self.encoder = None if settings.strategy.own_head else Encoder(network, transform)
@@ -94,6 +102,7 @@ class Learner:
                 config.heads == "per-task",
                 ranks,
                 settings.terms,
+                texts=texts,
             )
             backbone = _backbone(context.network, config.backbone_lr)
             objective = lifecycle.build(settings, context)
@@ -142,6 +151,8 @@ class Learner:
         }
         if self.encoder is not None:
             built_from["encoder"] = self.encoder.state_dict()
+        if (texts := self.strategy.context.texts) is not None:
+            built_from["texts"] = texts.state_dict()
         return built_from | {"descent": self.stepper.state_dict()}
 
     @classmethod
@@ -155,6 +166,10 @@ class Learner:
         for plan in later:
             learner.extend(plan)
         try:
+            if (texts := learner.strategy.context.texts) is not None:
+                texts.load_state_dict(state["texts"])
+                _, classes = state["descent"]["strategy"]["classes"]
+                lifecycle.grow_from_texts(learner.strategy, classes, [], learner.stepper.optimizer)
             if learner.encoder is not None:
                 learner.encoder.load_state_dict(state["encoder"])
             learner.stepper.load_state_dict(state["descent"])

@@ -25,6 +25,8 @@ from cltrain.errors import DivergedError, InputError, NearChance, notify
 from cltrain.evaluation import calibration
 from cltrain.evaluation.accuracy import Anytime, Scorer, advice_if_near_chance, evaluate_ahead
 from cltrain.evaluation.analysis import Analysis
+from cltrain.evaluation.zero_shot import ZeroShotCost
+from cltrain.models.towers import ImageTower
 from cltrain.options.defaults import is_pretrained, is_users_model
 from cltrain.options.settings import Settings
 from cltrain.progress import display, loggers
@@ -86,6 +88,9 @@ class Trainer:
         if config.analyze:
             self.analysis = Analysis(self.strategy, config.analyze_every, seeds.analysis)
             self.stepper.tracker = self.analysis.tracker
+        self.strategy.context.class_names, self.zero_shot = record.class_names, None
+        if isinstance(tower := learner.model, ImageTower):
+            self.zero_shot = ZeroShotCost(self.strategy, tower, tasks, config.eval_batch_size)
 
         # `train` replaces these, which write and show nothing.
         self.out: Path | None = None
@@ -108,7 +113,7 @@ class Trainer:
         first, ranks = tasks[0].train, ranks or Ranks()
         most = max(2, min(_MOST_SAMPLES, _MOST_ELEMENTS // first.example.shape[1:].numel()))
         some = first[:: len(first) // most + 1].inputs
-        learner = Learner(settings, some, plan_of(tasks), model, ranks)
+        learner = Learner(settings, some, plan_of(tasks), model, ranks, names=tasks[0].new_names)
         learner.stepper.broadcast_state()
         trainer = cls(learner, tasks, Record([]))
         trainer.record.add_tasks(tasks)
@@ -181,9 +186,14 @@ class Trainer:
         if record.ahead and len(record.ahead["accuracy_before"]) == task.index:
             record.ahead["accuracy_before"] += self._score_ahead([task])
         steps_before = self.stepper.steps - (self.steps_in_task or 0)
+        if self.zero_shot is not None:
+            self.zero_shot.begin_task(task, self.stepper.objective.figures)
         self.train_task(task)
         if self.stepper.steps == steps_before:
             record.idle_tasks += 1
+        if self.zero_shot is not None:
+            took_steps = self.stepper.steps > steps_before
+            self.zero_shot.end_task(task, self.stepper.objective.figures, took_steps=took_steps)
         if self.analysis is not None:
             self.analysis.end_task(task)
         self._score(task)
