@@ -5,7 +5,7 @@ from .deploy.trained import Trained, load
 from .errors import DivergedError, InputError, Notice, RunError
 from .methods.unified import Term
 from .models.network import Network, Outputs
-from .models.towers import TextTower
+from .models.text_tower import TextTower
 from .runner import run
 from .strategy.base import FEATURE_BATCH, Plugin, Strategy, StrategyContext
 from .strategy.fisher import fisher_batches

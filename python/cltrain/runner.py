@@ -27,7 +27,7 @@ from cltrain.distributed import Ranks
 from cltrain.errors import InputError, notify
 from cltrain.methods.shared.frozen import FrozenFeatures
 from cltrain.methods.unified import Term
-from cltrain.models import users
+from cltrain.models import text_tower, users
 from cltrain.options import importing
 from cltrain.options.defaults import PHOTO_MODEL
 from cltrain.options.settings import Settings, with_preset
@@ -315,6 +315,8 @@ def _continued(
         scored, at_hand = stages.task_indices(stored["stages"]), {task.index for task in tasks}
         record.keep_tasks([index in at_hand for index in scored])
     _check_relearning(settings, added)
+    if settings.strategy.needs_texts:
+        text_tower.check_names([name for task in added for name in task.new_names], config.method)
     if getattr(settings.strategy, "name", None) == "joint" and not tasks[-1].has_whole_past:
         raise InputError("joint trains on the data of all tasks, and some is not at hand")
     record.add_tasks(added)

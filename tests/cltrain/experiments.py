@@ -14,6 +14,9 @@ METHODS, PLUGINS = (
     {name: registry.find(name, role)[1] for name in registry.built_in(role)}
     for role in (registry.METHOD, registry.PLUGIN)
 )
+ALL_METHODS = list(METHODS)
+# The others need class names and a vision-language model, and have tests of their own.
+METHODS = {name: kind for name, kind in METHODS.items() if not kind.needs_texts}
 FROZEN = "ncm", "ranpac", "slda", "fecam"
 TINY_VIT = {"model": "test_vit", "weights": "random", "image_size": 32}
 TARGETS = ("labels", "logits", "teacher", "uniform", "weights")

@@ -11,12 +11,20 @@ def add_flags(parser: argparse.ArgumentParser, _words: list[str]) -> None:
     parser.add_argument("file", metavar="FILE", help="Its ending chooses the format.")
     parser.add_argument("--overwrite", action="store_true", help="Replace FILE.")
     parser.add_argument("--confidence", action="store_true", help="Also return the confidence.")
+    parser.add_argument(
+        "--classes", metavar="A,B", help="For SigLIP or CLIP: more classes, by their names alone."
+    )
     parser.add_argument("--method", metavar="X", help="Where the run's own method lies now.")
     parser.add_argument("--add", metavar="X", help="Where the run's own plug-ins lie now.")
 
 
 def main(
-    folder: str, file: str, overwrite: bool = False, confidence: bool = False, **classes: str | None
+    folder: str,
+    file: str,
+    overwrite: bool = False,
+    confidence: bool = False,
+    classes: str = "",
+    **places: str | None,
 ) -> int:
     """Writes a run's classifier, and says what it takes."""
     from cltrain.deploy import trained
@@ -24,7 +32,9 @@ def main(
 
     target = Path(file).expanduser()
     check_export_target(target, overwrite=overwrite)
-    classifier = trained.load(folder, device="cpu", **classes).classifier  # type: ignore[arg-type]
+    run = trained.load(folder, device="cpu", **places)  # type: ignore[arg-type]
+    run.add_classes(classes)
+    classifier = run.classifier
     export(classifier, target, confidence=confidence)
     example = classifier.example()
     shape = ", ".join(map(str, example.shape[1:]))

@@ -36,17 +36,21 @@ def add_flags(parser: argparse.ArgumentParser, _words: list[str]) -> None:
     parser.add_argument(
         "--min-probability", metavar="P", help='Answer "unknown" below this probability.'
     )
+    parser.add_argument(
+        "--classes", metavar="A,B", help="For SigLIP or CLIP: more classes, by their names alone."
+    )
     parser.add_argument("--method", metavar="X", help="Where the run's own method lies now.")
     parser.add_argument("--add", metavar="X", help="Where the run's own plug-ins lie now.")
 
 
-def main(folder: str, files: list[str], **flags: Any) -> int:
+def main(folder: str, files: list[str], classes: str = "", **flags: Any) -> int:
     """Classifies the samples of each file with a trained run."""
     from cltrain.data.read import folders, unlabelled
     from cltrain.deploy import trained
 
     own = {name: flags.pop(name) for name in vars(_Options()) if name in flags}
     options, run = fields.build(_Options, own), trained.load(folder, **flags)
+    run.add_classes(classes)
     if (options.min_confidence or options.min_probability) and _UNKNOWN in run.class_names:
         notify(f"one of the run's classes is called {_UNKNOWN} too")
     lines = csv.writer(sys.stdout, delimiter="\t", lineterminator="\n")

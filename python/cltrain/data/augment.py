@@ -52,7 +52,7 @@ class Transform:
     ) -> None:
         """`some` are samples of the first task only, so that later tasks do not leak in.
 
-        With `resizes_bytes`, an image that is not augmented gets the pixels that PIL would give it.
+        With `resizes_bytes`, `plain` rounds a resized image to bytes, as an image processor does.
         """
         images = some.dim() == 4
         self._fused = images and some.dtype == torch.uint8
@@ -117,7 +117,12 @@ class Transform:
             if self.size is None:
                 raise InputError("--crop-share needs an --image-size to resize the crop to")
             self._resizes = True
-        self._resizes_bytes = resizes_bytes and self._fused and self._resizes
+        self._byte_resizing: list[Tensor] = []
+        """A matrix for the width and one for the height. At 14 bits, their products are exact."""
+        if resizes_bytes and self._fused and self._resizes and self.size is not None:
+            for side in reversed(self._centre(some[:1]).shape[2:]):
+                matrix = (_resizing(side, self.size, self._mode) * 2**14).round() / 2**14
+                self._byte_resizing.append(matrix.float().to(some.device))
 
     def note_unusual_range(self, some: Tensor) -> None:
         """Tells the user if samples would reach the model nearly black, or with large values."""
@@ -144,7 +149,7 @@ class Transform:
         if self._channels is not None:
             stored = stored.expand(-1, self._channels, -1, -1)
         inputs = self._in_plain_torch([self._framed(stored)], [None], False)
-        if not self._resizes or self._resizes_bytes or self.size is None:
+        if not self._resizes or self._byte_resizing or self.size is None:
             return inputs
         # Resizing is linear, and runtimes differ in their own, so it is stored as two matrices.
         rows, columns = (
@@ -179,13 +184,9 @@ class Transform:
 
     def _framed(self, stored: Tensor) -> Tensor:
         images = self._centre(stored)
-        if not self._resizes_bytes or self.size is None:
-            return images
-        values = images.float()
-        for side in reversed(images.shape[2:]):  # PIL rounds after each axis, the width first.
-            matrix = _resizing(side, self.size, self._mode).to(values)
-            values = (values @ matrix.T + 0.5).floor().clamp(0, 255).mT
-        return values.byte().contiguous()
+        for matrix in self._byte_resizing:
+            images = (images.float() @ matrix.T + 0.5).floor().clamp(0, 255).byte().mT
+        return images.contiguous() if self._byte_resizing else images
 
     def _centre(self, images: Tensor, share: float | None = None) -> Tensor:
         share = share or self._share

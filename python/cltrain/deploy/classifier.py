@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 import clkernels as ck
 from cltrain.data.convert.sample_format import SampleFormat
+from cltrain.deploy.added_classes import AddedClasses
 from cltrain.errors import InputError, StorageError
 from cltrain.evaluation.calibration import Calibration
 from cltrain.models.network import Outputs
@@ -47,6 +48,8 @@ class Classifier(nn.Module):
             if "familiarity" in calibration:
                 self.familiarity = ck.nn.Familiarity(**calibration["familiarity"])
                 self.familiarity.to(learner.strategy.device)
+        self.near_texts = None if calibration is None else calibration.get("near_texts")
+        self.by_names: AddedClasses | None = None
         self.eval()
 
     def forward(self, samples: Tensor) -> Tensor:
@@ -65,7 +68,10 @@ class Classifier(nn.Module):
     def probabilities(self, outputs: Outputs) -> Tensor:
         """[N, classes]."""
         scores = scores_of(self.learner.strategy, outputs)
-        return (self.scale * (scores - scores.amax(1, keepdim=True))).softmax(1)
+        logits = self.scale * (scores - scores.amax(1, keepdim=True))
+        if self.by_names is not None:
+            logits = torch.cat([logits, self.by_names(outputs.features)], 1)
+        return logits.softmax(1)
 
     def confidence(self, outputs: Outputs, vectors: Tensor | None = None) -> Tensor:
         """[N]: how near each sample lies to the known classes, or else its best probability.
@@ -74,7 +80,8 @@ class Classifier(nn.Module):
         """
         if self.familiarity is None:
             return self.probabilities(outputs).amax(1)
-        return self.familiarity(vectors if self.on_inputs else outputs.features)
+        found = self.familiarity(vectors if self.on_inputs else outputs.features)
+        return found if self.by_names is None else self.by_names.confidence(outputs.features, found)
 
     def input_description(self) -> dict[str, Any]:
         """What it takes, and for images, how `predict` would prepare a file."""

@@ -1,7 +1,7 @@
 """Using what a run has learned."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from cltrain.data.convert.sample_format import SampleFormat
 from cltrain.data.memory_limits import needing_memory
 from cltrain.data.read import unlabelled
 from cltrain.data.samples import Samples
+from cltrain.deploy.added_classes import AddedClasses, new_names
 from cltrain.deploy.classifier import Classifier, check_export_target, export
 from cltrain.distributed import Ranks
 from cltrain.errors import InputError
@@ -27,7 +28,8 @@ class Trained:
     """What `cltrain.load` returns.
 
     Attributes:
-        class_names: the classes of the tasks that have been learned, in that order.
+        class_names: the classes of the tasks that have been learned, in that order, and then
+            those of `add_classes`.
         model: the network. Many methods classify by more than its logits, so use `predict`.
         classifier: a module from a batch of samples as they were given, such as uint8 images, to
             the probabilities of `predict_proba`. It holds the preprocessing.
@@ -44,6 +46,7 @@ class Trained:
     ) -> None:
         self._classes = dict(classes)
         self._path, self._module, self._device = path, model, device
+        self._added: list[str] = []
         self._restore()
 
     @importing.restoring_path()
@@ -64,6 +67,20 @@ class Trained:
         if calibration is not None and self.results["status"] != "finished":
             calibration = calibration.get("interim")
         self.classifier = Classifier(self._learner, self.class_names, self._form, calibration)
+        self.add_classes(self._added)
+
+    def add_classes(self, names: Iterable[str] | str) -> None:
+        """Lets a run on SigLIP or CLIP predict, and export, classes that have no photo yet.
+
+        Such a class is the answer where its name fits an image better than every other name does.
+        The run's folder stays as it is, and a name that it knows is skipped.
+        """
+        if not (new := new_names(names, self.class_names)):
+            return
+        every, classifier = [*self.class_names, *new], self.classifier
+        classifier.by_names = AddedClasses(self._learner, every, classifier.near_texts)
+        self.class_names = classifier.class_names = every
+        self._added = every[self._learner.strategy.past_classes :]
 
     def predict(self, inputs: Any, *, batch_size: int | None = None) -> list[str]:
         """Each sample's class name, by the method's own classifier, among all classes.
@@ -72,9 +89,13 @@ class Trained:
             inputs: image files or PIL images, or an array or tensor like the training samples.
         """
         strategy, allowed = self._learner.strategy, [range(len(self.class_names))]
-        found = self._by_batch(
-            inputs, batch_size, lambda o, _: predictions(strategy, o, allowed)[0]
-        )
+
+        def best(outputs: Outputs, _batch: Samples) -> Tensor:
+            if self.classifier.by_names is None:
+                return predictions(strategy, outputs, allowed)[0]
+            return self.classifier.probabilities(outputs).argmax(1)
+
+        found = self._by_batch(inputs, batch_size, best)
         return [self.class_names[number] for part in found for number in part.tolist()]
 
     def predict_proba(self, inputs: Any, *, batch_size: int | None = None) -> Tensor:

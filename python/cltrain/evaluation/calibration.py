@@ -39,6 +39,8 @@ class Calibration(TypedDict):
     scored: NotRequired[tuple[Tensor, Tensor]]
     """If the features are frozen, those that were fitted to, with their labels. They serve again
     when the run goes on without their data."""
+    near_texts: NotRequired[Tensor]
+    """For a vision-language model, the `usual` of a familiarity whose centres are text vectors."""
     interim: NotRequired["Calibration"]
     """In an unfinished run, the fit after its latest task. The other keys are then still those of
     the run that it continues."""
@@ -90,6 +92,9 @@ def fit(scored: Scored, batch_size: int, earlier: Calibration | None) -> Calibra
         )
     scores, features, labels = (torch.cat(column).cpu() for column in zip(*parts, strict=True))
     found = Calibration(scale=ck.nn.calibrating_scale(scores, labels))
+    if (texts := strategy.context.texts) and features.shape[1] == texts.width and len(labels) > 1:
+        vectors = texts.vectors(strategy.context.class_names[: strategy.past_classes]).cpu()
+        found["near_texts"] = ck.nn.Familiarity(vectors).fit(features).usual
     if not scored.is_last:
         own = sum(len(part[2]) for part in scored.parts)
         _add_interim_familiarity(found, scored, features[:own], labels[:own], earlier)

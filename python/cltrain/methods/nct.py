@@ -55,6 +55,7 @@ class NCT(HerdingStrategy):
     name = "nct"
     capture_blocker = None
     accepts = ()
+    starts_from_texts = False  # It trains no linear head.
     # A slow backbone's features never reach random vertices, but a projector's outputs do.
     pretrained_defaults = {"projector": 512, "align": 60.0}
     has_softmax = False

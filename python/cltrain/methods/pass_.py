@@ -40,6 +40,7 @@ class PASS(DrawsOnDevice):
     accepts = ()
     has_softmax = False  # Its softmax must span the tasks.
     has_class_state = needs_teacher = True
+    starts_from_texts = False  # The turned classes have no names.
     defaults = {"optimizer": "adam", "lr": 1e-3, "batch_size": 64}
     pretrained_defaults = {"temperature": 1.0, "batch_size": 16}
 

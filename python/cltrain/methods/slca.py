@@ -64,7 +64,7 @@ class SLCA(Strategy):
 
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
         self._note_old_rows()
-        if self.options.warm_start and self.context.texts is None:
+        if self.options.warm_start and self.context.text_head is None:
             heads.set_to_means(self.network.linear_head(), task, self.features(task.train))
 
     def end_task(self, task: Task) -> None:

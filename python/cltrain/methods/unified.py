@@ -21,7 +21,7 @@ from cltrain import (
     from_teacher,
     from_uniform,
 )
-from cltrain.methods.shared import check_known, flat, regrown
+from cltrain.methods.shared import check_known, flat
 
 
 @dataclass(frozen=True)
@@ -68,14 +68,12 @@ class Unified(Strategy):
         self.targets = {term.target for term in context.terms}
         self.needs_teacher |= "teacher" in self.targets
         self.stores_logits |= bool(self.targets & {"labels", "logits"})
-        self.sizes = [param.numel() for param in self.model.parameters()]
         self.anchor: Tensor | None = None
         """The weights after the last task, as one vector."""
 
     def extend_tasks(self, optimizer: torch.optim.Optimizer) -> None:
-        before, self.sizes = self.sizes, [param.numel() for param in self.model.parameters()]
         if self.anchor is not None:
-            self.anchor = regrown(self.anchor, before, self.model.parameters())
+            self.anchor = flat(self.model.parameters()).detach()
 
     def terms(self) -> list[LossTerm]:
         terms = []

@@ -35,6 +35,7 @@ class VCL(Strategy):
     capture_blocker = None
     accepts = ("cpr",)
     joins_batches = True
+    starts_from_texts = False  # Its first prior would pull such rows to zero.
     defaults = {"optimizer": "adam", "lr": 1e-3}
 
     def __init__(self, context: StrategyContext, options: Options) -> None:

@@ -42,7 +42,7 @@ def describe(
     if given is not None or users.is_factory(config.model) or config.model in BUILT_IN:
         return None
     described = pretrained.describe(config.model, may_guess=may_guess)
-    if vision_language.has_text_tower(described):
+    if vision_language.has_two_towers(described):
         return vision_language.completed(config.model, described)
     return described
 
@@ -102,14 +102,13 @@ def prepare(
 ) -> tuple[Network, Transform]:
     """The model on the device of `some` samples, and what turns such samples into its inputs."""
     model, expected = given, None
-    described = described or describe(config, given)
-    if described and vision_language.has_text_tower(described):
-        model, expected = vision_language.build(
-            config, classes, described, loads_weights=loads_weights
-        )
-    elif described:
+    if described := described or describe(config, given):
         chosen = config if loads_weights else dataclasses.replace(config, weights="random")
-        model, expected = pretrained.build(chosen, classes, described)
+        if vision_language.has_two_towers(described):
+            embeds = not own_head
+            model, expected = vision_language.image_tower(chosen, classes, described, embeds=embeds)
+        else:
+            model, expected = pretrained.build(chosen, classes, described)
     elif config.weights != ModelOptions.weights:
         raise InputError("--weights needs a --model from timm, the hub or a folder")
     # A crop or a flip would undo a task's own change, and frozen features are computed only once.
@@ -124,7 +123,7 @@ def prepare(
         dtype=PRECISIONS[config.precision],
         channels_last=bool(config.channels_last),
         keeps_distances=config.model == "identity",
-        resizes_bytes=vision_language.has_text_tower(described),
+        resizes_bytes=vision_language.has_two_towers(described),
     )
     example = transform.plain(some[:2])
     if model is None and config.model in BUILT_IN:

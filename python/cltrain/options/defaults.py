@@ -78,7 +78,7 @@ def with_method(given: Mapping[str, Any]) -> dict[str, Any]:
 def for_data(kind: Kind | None, given: Mapping[str, Any], method: Any) -> dict[str, Any]:
     """The options that the data decides. `method` is the class of the method that was named."""
     if kind == "photos" and str(given.get("scenario")).lower() not in ("permuted", "rotated"):
-        return {"model": PHOTO_MODEL}
+        return {"model": method.defaults.get("model", PHOTO_MODEL)}
     trains = asks_for_training(given) or str(given.get("method.train_first")).lower() == "true"
     if kind == "vectors" and hasattr(method.Options, "train_first") and not trains:
         return {"model": "identity", "method.train_first": False}

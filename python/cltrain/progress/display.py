@@ -116,9 +116,9 @@ def show_results(results: dict[str, Any], folder: Path) -> None:
                 f"These are means over tasks, which differ in size. {summary['accuracy']:.2f}% of "
                 f"all {results['scored_on']} samples were classified correctly."
             )
-    costs = results.get("method_figures", {}).get("zero_shot_cost", [])
-    if known := [f"task {n} {cost:z.1f}" for n, cost in enumerate(costs, 1) if cost is not None]:
-        output.print(f"Zero-shot accuracy lost on later classes, in points: {', '.join(known)}")
+    tasks = enumerate(results.get("zero_shot", ()), 1)
+    if costs := [f"task {n} {own['cost']:z.1f}" for n, own in tasks if own["after"] is not None]:
+        output.print(f"Points of zero-shot accuracy lost on later classes: {', '.join(costs)}")
     if results.get("analysis", {}).get("expected_forgetting") is not None:
         shown = {key: estimate([results["analysis"][key]], 3) for key in DECOMPOSITION}
         output.print("   ".join(f"{title} {shown[key]}" for key, title in DECOMPOSITION.items()))

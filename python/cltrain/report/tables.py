@@ -183,7 +183,25 @@ def _of_accuracies(groups: Sequence[Group], constants: bounds.Constants | None) 
             tables.append(table)
     if counted := [group for group in groups if classes.counted(group)]:
         tables.append(_by_class(counted))
+    if named := [group for group in groups if all("zero_shot" in run for run in group.outcomes)]:
+        tables.append(_zero_shot(named))
     return [*tables, _tasks(groups)]
+
+
+def _zero_shot(groups: Sequence[Group]) -> Table:
+    keys = "before", "after", "cost"
+    rows: list[list[str | Estimate]] = [
+        [group.name, str(task), *(estimate(own[key] for own in by_seed) for key in keys)]
+        for group in groups
+        for task, by_seed in enumerate(
+            zip(*(r["zero_shot"] for r in group.outcomes), strict=False), 1
+        )
+    ]
+    note = (
+        "Zero-shot accuracy (%) on the classes that come after each task, among all classes. A "
+        "task that leaves the image tower as it is costs 0. The last task has no later classes."
+    )
+    return Table("zero-shot", note, ["Setting", "Task", *map(str.capitalize, keys)], rows)
 
 
 def _what_was_run(groups: Sequence[Group]) -> list[Table]:

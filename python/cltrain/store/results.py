@@ -65,6 +65,9 @@ class _Curve(TypedDict):
     accuracy: list[_Percent]
 
 
+_ZeroShot: Any = _keyed(("before", "after", "cost"), float | None)
+
+
 class ConfigLayout(TypedDict):
     """The options that a report depends on. It shows any other as it finds it."""
 
@@ -97,6 +100,7 @@ class _Layout(TypedDict):
     state_bytes: NotRequired[Weight | None]
     anytime: NotRequired[_Curve | None]
     analysis: NotRequired[_Analysis]
+    zero_shot: NotRequired[list[_ZeroShot]]
 
 
 def read(file: Path) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 import clkernels as ck
 from clkernels.objective import NegativeEntropy
@@ -16,7 +16,7 @@ from cltrain.data.tasks import Task
 from cltrain.distributed import Ranks
 from cltrain.errors import InputError
 from cltrain.models.network import Network, Outputs
-from cltrain.models.towers import TextTower
+from cltrain.models.text_tower import TextTower
 from cltrain.strategy.cache import Cache
 from cltrain.strategy.memory import Memory
 from cltrain.strategy.owned import WholeModel
@@ -147,7 +147,9 @@ class StrategyContext:
     terms: Sequence[Any] = ()
     """What was given as `cltrain.run(terms=...)`."""
     texts: TextTower | None = None
-    """The text tower of a vision-language model, whose head then grows before each task."""
+    """The text tower of a vision-language model, if the classes have names in words."""
+    text_head: nn.Linear | None = None
+    """The model's head, if it grows before each task by rows that start from the text vectors."""
     class_names: Sequence[str] = ()
     """By label, while the run trains. Use later tasks' only to refuse a run early."""
     new_classes: range = range(0)
@@ -201,6 +203,10 @@ class Strategy(Component):
     """Whether the model starts with outputs for the first task alone."""
     own_head: ClassVar[bool] = False
     """Whether it puts a head of its own on the model's features."""
+    starts_from_texts: ClassVar[bool] = True
+    """Whether a vision-language model's head is a `context.text_head`, and not a random one."""
+    needs_texts: ClassVar[bool] = False
+    """Whether it refuses a run that has no `context.texts`."""
     takes_terms: ClassVar[bool] = False
     """Whether it is defined by `cltrain.run(terms=...)`."""
     joins_batches: ClassVar[bool] = True
@@ -280,7 +286,7 @@ class Strategy(Component):
         """Called before each epoch, and again if a run resumes within that epoch."""
 
     def extend_tasks(self, optimizer: torch.optim.Optimizer) -> None:
-        """Called after the model's head has grown: for --continue-from, or for `context.texts`."""
+        """Called after the model's head has grown: for --continue-from, or as a `text_head`."""
 
     # Predictions.
 

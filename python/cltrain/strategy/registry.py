@@ -46,9 +46,17 @@ _METHODS = {
     "si": ("si:SI", "Synaptic intelligence"),
     "slca": ("slca:SLCA", "A slow backbone, with an aligned head"),
     "slda": ("slda:StreamingLDA", "Streaming LDA on frozen features"),
+    "textlda": (
+        "zeroshot:TextLDA",
+        "Zero-shot scores plus those of streaming LDA, with no training",
+    ),
     "unified": ("unified:Unified", "Your own terms, from Python"),
     "vcl": ("vcl:VCL", "Variational continual learning"),
     "wa": ("wa:WeightAligning", "Weight aligning"),
+    "zeroshot": (
+        "zeroshot:ZeroShot",
+        "The nearest text vector of a class's name, under SigLIP or CLIP",
+    ),
 }
 _PLUGINS = {
     "cpr": (

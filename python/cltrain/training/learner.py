@@ -13,8 +13,9 @@ from cltrain.data.memory_limits import needing_memory, raise_if_exhausted
 from cltrain.distributed import Ranks
 from cltrain.errors import InputError
 from cltrain.methods.shared.frozen import FrozenFeatures
-from cltrain.models import towers, vision_language
+from cltrain.models import text_tower, vision_language
 from cltrain.models.network import Network
+from cltrain.models.text_tower import TextTower
 from cltrain.options.settings import Settings
 from cltrain.strategy.base import StrategyContext
 from cltrain.strategy.memory import Memory
@@ -58,6 +59,7 @@ class Learner:
         ranks: Ranks,
         *,
         pretrained: bool = True,
+        texts: TextTower | None = None,
         names: Sequence[str] = (),
     ) -> None:
         """`some` are stored samples of the first task, and `names` are those of its classes."""
@@ -66,9 +68,8 @@ class Learner:
         if config.channels_last is None:
             last = model is None and config.model in models.CONVOLUTIONAL and some.dim() == 4
             config = dataclasses.replace(config, channels_last=last)
-        described = settings.described or models.describe(config, model)
-        grows = settings.strategy.grows_head or vision_language.has_text_tower(described)
-        outputs = plan.sizes[0] if grows else sum(plan.sizes)
+        from_texts = texts is not None and settings.strategy.starts_from_texts
+        outputs = plan.sizes[0] if settings.strategy.grows_head or from_texts else sum(plan.sizes)
         with needing_memory("the model", "Lower --image-size, or the sizes among its options"):
             network, transform = models.prepare(
                 config,
@@ -78,11 +79,10 @@ class Learner:
                 seeds.crops,
                 pretrained,
                 own_head=settings.strategy.own_head,
-                described=described,
+                described=settings.described,
             )
-            if (texts := towers.texts_of(network.model)) is not None:
-                texts.use_templates(getattr(settings.method, "template", towers.TEMPLATES))
-                texts.start_rows(range(len(names)), names)
+            if texts is not None and from_texts:
+                texts.start_rows(network.linear_head(), 0, names)
             self.encoder, seen_by_method = None, (network, transform)
             if config.freeze and not transform.augments and network.trains_head_only():
                 self.encoder = None if settings.strategy.own_head else Encoder(network, transform)
@@ -103,6 +103,7 @@ class Learner:
                 ranks,
                 settings.terms,
                 texts=texts,
+                text_head=network.head if from_texts else None,
             )
             backbone = _backbone(context.network, config.backbone_lr)
             objective = lifecycle.build(settings, context)
@@ -162,14 +163,14 @@ class Learner:
         """Builds the learner of a checkpoint, on the device of the state's tensors."""
         first, *later = (Plan(*plan) for plan in state["plans"])
         blank = state["example"].new_zeros(2, *state["example"].shape[1:])
-        learner = cls(settings, blank, first, model, ranks, pretrained=False)
+        texts = TextTower(**state["texts"]) if "texts" in state else None
+        learner = cls(settings, blank, first, model, ranks, pretrained=False, texts=texts)
         for plan in later:
             learner.extend(plan)
+        if texts is not None:
+            _, classes = state["descent"]["strategy"]["classes"]
+            lifecycle.grow_from_texts(learner.strategy, classes, [], learner.stepper.optimizer)
         try:
-            if (texts := learner.strategy.context.texts) is not None:
-                texts.load_state_dict(state["texts"])
-                _, classes = state["descent"]["strategy"]["classes"]
-                lifecycle.grow_from_texts(learner.strategy, classes, [], learner.stepper.optimizer)
             if learner.encoder is not None:
                 learner.encoder.load_state_dict(state["encoder"])
             learner.stepper.load_state_dict(state["descent"])
@@ -178,6 +179,23 @@ class Learner:
             cause = " ".join(str(error).split())[:400]
             raise InputError(f"the checkpoint does not fit this model: {cause}") from error
         return learner
+
+
+def texts_for(settings: Settings, names: Sequence[str], device: torch.device) -> TextTower | None:
+    """The text tower for a new run with these classes, if it can use one."""
+    config, described, method = settings.config, settings.described, settings.strategy
+    has_one = vision_language.has_two_towers(described) and config.weights != "random"
+    if method.needs_texts and not has_one:
+        raise InputError(
+            f"{config.method} needs a pretrained SigLIP or CLIP in transformers' layout as its "
+            "--model, such as google/siglip-base-patch16-224"
+        )
+    if method.needs_texts:
+        text_tower.check_names(names, config.method)
+    if described is None or not has_one or method.own_head or not text_tower.are_words(names):
+        return None
+    template = getattr(settings.method, "template", text_tower.TEMPLATE)
+    return vision_language.read_text_tower(config, described, template, device)
 
 
 def _backbone(network: Network, backbone_lr: float | None) -> list[Tensor]:

@@ -74,7 +74,7 @@ def capture_blocker(objective: Objective) -> str | None:
 
 def can_score_ahead(objective: Objective) -> bool:
     """Whether the method has logits for a class before that class's task."""
-    if objective.strategy.context.texts is not None:
+    if objective.strategy.context.text_head is not None:
         return False
     return declares_with(objective.strategy, "forward", "joins_batches") and all(
         part.relearns_classes
@@ -101,8 +101,7 @@ def begin_task(
     """Starts a task for the method, and then for its plug-ins. `follow` updates the optimizer."""
     strategy, parts = objective.strategy, objective.components
     enter_task(strategy, task)
-    if task.new_classes:
-        grow_from_texts(strategy, task.new_classes.stop, task.new_names, optimizer)
+    grow_from_texts(strategy, task.new_classes.stop, task.new_names, optimizer)
     if any(overrides(part, "build_for_task") for part in parts):
         _build_for_task(objective)
         follow()
@@ -119,17 +118,16 @@ def begin_task(
 def grow_from_texts(
     strategy: Strategy, classes: int, names: list[str], optimizer: torch.optim.Optimizer
 ) -> None:
-    """Gives a vision-language model so many outputs, the last of which start from those names.
+    """Gives a `text_head` so many outputs, the last of which start from those names.
 
     Rows that waited for their task would bring later names into training, or be trained away.
     """
-    texts, head = strategy.context.texts, strategy.network.head
+    texts, head = strategy.context.texts, strategy.context.text_head
     if texts is None or head is None:
         return
     if grows := head.out_features < classes:
         ck.nn.grow_linear(head, classes, optimizer)
-    if head is texts.head:
-        texts.start_rows(range(classes - len(names), classes), names)
+    texts.start_rows(head, classes - len(names), names)
     if grows:
         strategy.memory.widen_logits(classes, like_others=True)
         strategy.extend_tasks(optimizer)
@@ -213,7 +211,7 @@ def extend_tasks(
     context = strategy.context
     context.task_sizes, context.tasks = sizes, tasks
     strategy.label_loss = cross_entropy(context)
-    outputs = context.past_classes if strategy.grows_head or context.texts else sum(sizes)
+    outputs = context.past_classes if strategy.grows_head or context.text_head else sum(sizes)
     strategy.memory.widen_logits(strategy.network.grow(outputs, optimizer))
     strategy.extend_tasks(optimizer)
 

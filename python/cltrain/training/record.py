@@ -43,6 +43,8 @@ class Record:
     """Under --eval-every, the state of `Anytime`."""
     idle_tasks: int = 0
     """How many tasks took no step. The logs count each as one, so that their points lie apart."""
+    zero_shot: list[dict[str, float | None]] = field(default_factory=list)
+    """For a vision-language model, what each task has cost on the later classes."""
 
     def add_tasks(self, tasks: Iterable[Task]) -> None:
         """Notes the classes of tasks that are still to be learned."""
@@ -55,6 +57,7 @@ class Record:
         for rows in (self.accuracy | self.measures).values():
             rows[:] = [[*itertools.compress(row, kept)] for row in itertools.compress(rows, kept)]
         self.collapse = list(itertools.compress(self.collapse, kept))
+        self.zero_shot = list(itertools.compress(self.zero_shot, kept))
 
     def rename(self, names: list[str]) -> None:
         """Gives the classes these names."""
@@ -100,6 +103,8 @@ class Record:
             "backends": self.backends,
             "kernel_failures": self.kernel_failures,
         }
+        if self.zero_shot:
+            figures["zero_shot"] = self.zero_shot[:done]
         if self.anytime:
             figures["anytime"] = {key: self.anytime[key] for key in ("samples", "accuracy")}
         return {"summary": results.summarize(figures)} | figures

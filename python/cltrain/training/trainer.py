@@ -26,7 +26,6 @@ from cltrain.evaluation import calibration
 from cltrain.evaluation.accuracy import Anytime, Scorer, advice_if_near_chance, evaluate_ahead
 from cltrain.evaluation.analysis import Analysis
 from cltrain.evaluation.zero_shot import ZeroShotCost
-from cltrain.models.towers import ImageTower
 from cltrain.options.defaults import is_pretrained, is_users_model
 from cltrain.options.settings import Settings
 from cltrain.progress import display, loggers
@@ -35,7 +34,7 @@ from cltrain.store.checkpoint import Checkpoint, Origin, Position
 from cltrain.training import devices, lifecycle, process
 from cltrain.training.frozen import FrozenScoring
 from cltrain.training.gpu import graphs, kernel_check
-from cltrain.training.learner import Learner, Plan, Seeds
+from cltrain.training.learner import Learner, Plan, Seeds, texts_for
 from cltrain.training.optimizers import Rate, Schedule
 from cltrain.training.record import Record
 
@@ -89,8 +88,9 @@ class Trainer:
             self.analysis = Analysis(self.strategy, config.analyze_every, seeds.analysis)
             self.stepper.tracker = self.analysis.tracker
         self.strategy.context.class_names, self.zero_shot = record.class_names, None
-        if isinstance(tower := learner.model, ImageTower):
-            self.zero_shot = ZeroShotCost(self.strategy, tower, tasks, config.eval_batch_size)
+        if self.strategy.context.texts is not None:
+            size = config.eval_batch_size
+            self.zero_shot = ZeroShotCost(self.strategy, learner.model, self.tasks, size)
 
         # `train` replaces these, which write and show nothing.
         self.out: Path | None = None
@@ -113,7 +113,9 @@ class Trainer:
         first, ranks = tasks[0].train, ranks or Ranks()
         most = max(2, min(_MOST_SAMPLES, _MOST_ELEMENTS // first.example.shape[1:].numel()))
         some = first[:: len(first) // most + 1].inputs
-        learner = Learner(settings, some, plan_of(tasks), model, ranks, names=tasks[0].new_names)
+        texts = texts_for(settings, [n for task in tasks for n in task.new_names], some.device)
+        names = tasks[0].new_names
+        learner = Learner(settings, some, plan_of(tasks), model, ranks, texts=texts, names=names)
         learner.stepper.broadcast_state()
         trainer = cls(learner, tasks, Record([]))
         trainer.record.add_tasks(tasks)
@@ -186,14 +188,13 @@ class Trainer:
         if record.ahead and len(record.ahead["accuracy_before"]) == task.index:
             record.ahead["accuracy_before"] += self._score_ahead([task])
         steps_before = self.stepper.steps - (self.steps_in_task or 0)
-        if self.zero_shot is not None:
-            self.zero_shot.begin_task(task, self.stepper.objective.figures)
+        if self.zero_shot is not None and self.steps_in_task is None:
+            record.zero_shot.append(self.zero_shot.before(task, measures=True))
         self.train_task(task)
+        if self.zero_shot is not None:
+            self.zero_shot.complete(record.zero_shot[-1], task)
         if self.stepper.steps == steps_before:
             record.idle_tasks += 1
-        if self.zero_shot is not None:
-            took_steps = self.stepper.steps > steps_before
-            self.zero_shot.end_task(task, self.stepper.objective.figures, took_steps=took_steps)
         if self.analysis is not None:
             self.analysis.end_task(task)
         self._score(task)

@@ -11,7 +11,7 @@ from clkernels.ops import dispatch, squares
 from cltrain.cli import COMMANDS, main
 from cltrain.options.presets import DATASETS, PRESETS
 from cltrain.strategy.resolving import resolve
-from tests.cltrain.experiments import METHODS
+from tests.cltrain.experiments import ALL_METHODS
 
 
 def test_the_default_run(tmp_path, monkeypatch, capsys):
@@ -101,7 +101,7 @@ def test_the_help_of_run_has_a_section_for_each_group_and_names_all_methods(caps
         main(["run", "--help"])
     shown = " ".join(capsys.readouterr().out.split())
     assert "The replay memory: --replay-size X" in shown
-    assert f"--method NAME --help. Methods: {', '.join(METHODS)}" in shown
+    assert f"--method NAME --help. Methods: {', '.join(ALL_METHODS)}" in shown
 
 
 def test_a_methods_help_shows_its_own_options_and_defaults(capsys):
@@ -116,7 +116,7 @@ def test_a_methods_help_shows_its_own_options_and_defaults(capsys):
 def test_list_names_everything_and_loads_no_torch():
     command = [sys.executable, "-X", "importtime", "-m", "cltrain", "list"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert {*METHODS, *DATASETS, *PRESETS} <= set(done.stdout.split())
+    assert {*ALL_METHODS, *DATASETS, *PRESETS} <= set(done.stdout.split())
     assert "torch" not in done.stderr
 
 

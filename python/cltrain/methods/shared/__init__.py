@@ -28,11 +28,13 @@ from cltrain.methods.shared.heads import StartOptions
 from cltrain.methods.shared.means import MeanClassifier, class_sums, mean_directions
 from cltrain.methods.shared.penalties import Anchored, Penalised, flat, regrown
 from cltrain.methods.shared.prompts import PromptStrategy, key_cosines, key_term, uniform_parameter
+from cltrain.models.text_tower import TEMPLATE
 from cltrain.options.defaults import VIT
 from cltrain.strategy.predicting import COSINE_SCALE, Classes, best_within, mask_of
 
 __all__ = [
     "COSINE_SCALE",
+    "TEMPLATE",
     "VIT",
     "Anchored",
     "Classes",

@@ -91,7 +91,7 @@ class DistilsWithExemplars(HerdingStrategy):
 
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
         # A grown head has rows of zeros, and weight decay has shrunk those that were waiting.
-        if self.options.fresh_rows and self.past_classes:
+        if self.options.fresh_rows and self.past_classes and self.context.text_head is None:
             heads.draw(self.network.linear_head(), task.new_classes, self.context.generator)
 
     def corrected(self, logits: Tensor) -> Tensor:

@@ -93,9 +93,9 @@ class Anchored(Penalised):
         return list(map(torch.zeros_like, self.trained))
 
     def extend_tasks(self, optimizer: torch.optim.Optimizer) -> None:
-        # A head's new rows are zeros, and have no importance yet.
+        # A head's new rows have no importance yet.
         earlier = self.anchors + self.importance
-        self.anchors, self.importance = self.zeros(), self.zeros()
+        self.anchors, self.importance = self.copy_of_weights(), self.zeros()
         for grown, old in zip(self.anchors + self.importance, earlier, strict=True):
             grown[tuple(map(slice, old.shape))] = old
 
