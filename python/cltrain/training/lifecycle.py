@@ -74,7 +74,7 @@ def capture_blocker(objective: Objective) -> str | None:
 
 def can_score_ahead(objective: Objective) -> bool:
     """Whether the method has logits for a class before that class's task."""
-    if objective.strategy.context.text_head is not None:
+    if objective.strategy.grows_head or objective.strategy.context.text_head is not None:
         return False
     return declares_with(objective.strategy, "forward", "joins_batches") and all(
         part.relearns_classes
