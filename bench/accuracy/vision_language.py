@@ -19,6 +19,7 @@ import clkernels as ck
 import cltrain
 from bench.accuracy.study import Study
 from bench.rows import Table
+from cltrain.methods.zeroshot import evidence
 
 MODEL = "google/siglip-base-patch16-224"
 CLASSES, TASKS, SCORED, SEEDS = 20, 4, 20, range(3)
@@ -55,12 +56,14 @@ def embedded(images: np.ndarray, names: list[str]) -> tuple[Tensor, Tensor]:
     return F.normalize(features, dim=2), features[0, 0].norm() * trained.model.head.weight.detach()
 
 
-def mixed(train: Tensor, held: Tensor, texts: Tensor, weight: float) -> float:
-    """The accuracy of `textlda`."""
+def mixed(features: Tensor, shots: list[int], texts: Tensor, weight: float) -> float:
+    """The accuracy of `textlda`. The classes take turns at the numbers of training images."""
     labels, lda = torch.arange(CLASSES)[:, None], ck.nn.StreamingLDA(texts.shape[1])
-    lda.update(train.flatten(0, 1), labels.expand(train.shape[:2]).flatten())
-    scores = held @ texts.T + weight / texts.shape[1] ** 0.5 * lda(held)
-    return 100 * float((scores.argmax(2) == labels).float().mean())
+    trains = torch.arange(features.shape[1]) < torch.tensor(shots)[labels % len(shots)]
+    lda.update(features[trains], labels.expand_as(trains)[trains])
+    held = features[:, max(shots) :].flatten(0, 1)
+    scores = held @ texts.T + weight * evidence(lda, lda.precision().float(), held)
+    return 100 * float((scores.argmax(1).view(CLASSES, -1) == labels).float().mean())
 
 
 def replayed(train: Tensor, held: Tensor, rows: Tensor | None, seed: int) -> float:
@@ -87,12 +90,15 @@ def tune(study: Study) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
         torch.save(embedded(*by_class(study.arguments.dataset, "train", CLASSES, 30)), file)
     (features, texts), table = torch.load(file), Table("vision_language_tuning")
-    for shots in (1, 2, 5, 20):
-        splits = [features.roll(10 * seed, 1).tensor_split([shots], 1) for seed in SEEDS]
-        for weight in (0, 0.1, 0.3, 1, 3, 10):
-            found = summed_up(mixed(train, held, texts, weight) for train, held in splits)
-            table.add(shots=shots, method="textlda", setting=f"weight {weight}", **found)
-        for length in (1, 4, 8, 16, 32) if shots >= 5 else ():
+    orders = [features.roll(10 * seed, 1) for seed in SEEDS]
+    for counts in ([1], [2], [5], [20], [20, 1], [20, 2]):
+        for weight in (0, 1, 2, 3, 5, 10):
+            found = summed_up(mixed(order, counts, texts, weight) for order in orders)
+            shown = " and ".join(map(str, counts))
+            table.add(shots=shown, method="textlda", setting=f"weight {weight}", **found)
+    for shots in (5, 20):
+        splits = [order.tensor_split([shots], 1) for order in orders]
+        for length in (4, 16, 32, 64):
             for start, rows in {"texts": texts / length, "random": None}.items():
                 found = summed_up(
                     replayed(length * train, length * held, rows, seed)

@@ -45,6 +45,10 @@ class StreamingLDA(ClassGaussians):
             self.counts == 0, -torch.inf
         )
 
+    def precision(self) -> Tensor:
+        """Λ [d, d]. The scores less ½·xᵀΛx are −½ times the squared Mahalanobis distances."""
+        return torch.linalg.inv(self._covariance()).contiguous()
+
     def _covariance(self) -> Tensor:
         share, variance = (self.shrinkage, 1.0) if self.shrinkage else self._chosen_shrinkage()
         covariance = (1 - share) / self.counts.sum() * self.scatter

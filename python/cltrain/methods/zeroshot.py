@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 import clkernels as ck
@@ -63,8 +64,8 @@ class TextLDA(ZeroShot):
 
     @dataclass(frozen=True)
     class Options(ZeroShot.Options):
-        weight: Weight = 1.0
-        """The factor on LDA's log-densities, once divided by the root of the features' width."""
+        weight: Weight = 3.0
+        """The factor on LDA's part, which also grows with the images of a class. 0 is zeroshot."""
 
     name = "textlda"
     capture_blocker = None
@@ -75,18 +76,33 @@ class TextLDA(ZeroShot):
 
     def forget(self) -> None:
         self.lda = ck.nn.StreamingLDA(self.texts.width).to(self.device)
+        self.precision = self.lda.scatter.float()
 
     def end_task(self, task: Task) -> None:
         super().end_task(task)
-        self.lda.update(self.features(task.train), task.train.labels)
+        self.lda.update(F.normalize(self.features(task.train)), task.train.labels)
+        self.precision = self.lda.precision().float()
 
     def scores(self, outputs: Outputs) -> Tensor:
-        weight = self.options.weight / self.texts.width**0.5
-        return super().scores(outputs) + weight * self.lda(outputs.features)
+        found = evidence(self.lda, self.precision, F.normalize(outputs.features))
+        return super().scores(outputs) + self.options.weight * found
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"lda": self.lda.state_dict()}
+        return super().state_dict() | {"lda": self.lda.state_dict(), "precision": self.precision}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.lda.load_state_dict(state["lda"])
+        self.precision = state["precision"]
+
+
+def evidence(lda: ck.nn.StreamingLDA, precision: Tensor, features: Tensor) -> Tensor:
+    """[N, classes]: −½ times the squared Mahalanobis distances, discounted for few images.
+
+    The mean of n images is itself off by 1/n of the covariance, which would count against a rare
+    class. All distances count for nothing at one image a class, and for half at eleven.
+    """
+    counts = lda.counts.to(features)
+    nearness = lda(features) - 0.5 * (features @ precision * features).sum(1, keepdim=True)
+    spare = 1 / counts.reciprocal().mean() - 1
+    return nearness / (1 + 1 / counts) * (spare / (spare + 10) / len(precision) ** 0.5)

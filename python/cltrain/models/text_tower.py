@@ -17,7 +17,7 @@ import clkernels as ck
 from cltrain.errors import InputError
 
 TEMPLATE = "This is a photo of {}."
-FEATURE_LENGTH = 4.0
+FEATURE_LENGTH = 32.0
 """The length of the image tower's features. A step of SGD moves a logit by its square."""
 
 # Such as 7, class_7, or WordNet's n01440764.

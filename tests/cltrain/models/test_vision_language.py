@@ -79,15 +79,17 @@ def test_templates_may_have_commas_and_are_averaged(folder, tmp_path):
 
 
 def test_the_mix_follows_its_formula_in_any_order_of_tasks(clip, tmp_path):
-    data = named()
-    train, test = (
-        their_outputs(clip, data[key], sentences(NAMES)) for key in ("x_train", "x_test")
-    )
+    rows = torch.arange(39)  # Three classes have 7 images, and three have 6.
+    data = {key: own[: len(rows)] for key, own in named().items()}
+    train, test = (their_outputs(clip, x, sentences(NAMES)) for x in (data["x_train"], IMAGES))
     lda = ck.nn.StreamingLDA(24)
-    lda.update(train.image_embeds, torch.arange(48) % 6)
-    expected = test.logits_per_image + 0.01 / 24**0.5 * lda(test.image_embeds)
+    lda.update(train.image_embeds, rows % 6)
+    offsets, spare = test.image_embeds[:, None] - lda.means, 2 / (1 / 7 + 1 / 6) - 1
+    distances = (offsets @ lda.precision() * offsets).sum(2) / (1 + 1 / lda.counts)
+    expected = test.logits_per_image - 0.1 * spare / (spare + 10) / 24**0.5 * distances / 2
+    options = {"dataset": data, "method_options": {"weight": 0.1}}
     for name, order in {"forward": [*range(6)], "shuffled": [4, 1, 5, 0, 3, 2]}.items():
-        trained = learned(clip, tmp_path / name, "textlda", order, method_options={"weight": 0.01})
+        trained = learned(clip, tmp_path / name, "textlda", order, **options)
         assert relative_error(logits(trained), centred(expected[:, order])) < 1e-3
 
 
@@ -145,24 +147,24 @@ def test_a_run_resumes_and_goes_on_without_the_files_of_its_model(clip, tmp_path
     assert sorted(trained.class_names) == sorted(NAMES)
 
 
-def test_the_cost_of_a_task_is_measured_and_reported(clip, tmp_path, capsys):
-    trained = learned(clip, tmp_path / "run", "finetune", range(4), backbone_lr=0.03, epochs=3)
-    later, labels = named([2, 3])["x_test"], torch.tensor([2, 3] * 5)
-    theirs = their_outputs(clip, later, sentences(NAMES[:4]))
-    cltrain.run(
-        **QUICK | {"tasks": 1, "class_order": NAMES[:2], "epochs": 3},
-        **{"model": str(clip), "method": "finetune", "dataset": named([0, 1]), "backbone_lr": 0.03},
-        out=tmp_path / "first",
-    )
-    moved = cltrain.load(tmp_path / "first").classifier.outputs(torch.tensor(later)).features
+def test_the_cost_of_a_task_is_measured_and_reported(clip, tmp_path):
+    # Random towers are right by chance, so the later classes are those that they get right.
+    right = their_outputs(clip, IMAGES, sentences(NAMES)).logits_per_image.argmax(1)
+    order = (right == torch.arange(30) % 6).view(5, 6).sum(0).argsort(stable=True).tolist()
+    options = {"backbone_lr": 0.03, "epochs": 3}
+    learned(clip, tmp_path / "run", "finetune", order, tasks=2, **options)
+    alone = learned(clip, tmp_path / "first", "finetune", order[:3], tasks=1, **options)
+    later = named(order[3:])
+    theirs = their_outputs(clip, later["x_test"], sentences(NAMES))
+    moved = alone.classifier.outputs(torch.tensor(later["x_test"])).features
     before, after = (
-        100 * float(((features @ theirs.text_embeds.T).argmax(1) == labels).float().mean())
-        for features in (theirs.image_embeds, moved)
+        100 * np.mean(np.array(NAMES)[(part @ theirs.text_embeds.T).argmax(1)] == later["y_test"])
+        for part in (theirs.image_embeds, moved)
     )
     assert before != after
     first, last = results.read(tmp_path / "run" / "results.json")["zero_shot"]
     assert first == pytest.approx({"before": before, "after": after, "cost": before - after})
-    assert last == dict.fromkeys(first) == trained.results["zero_shot"][-1]
+    assert last == dict.fromkeys(first)
     assert cli.main(["report", str(tmp_path / "run"), "--out", str(tmp_path / "report")]) == 0
     assert f"{before - after:.2f}" in (tmp_path / "report" / "zero-shot.md").read_text("utf-8")
     assert "zero-shot.csv" in (tmp_path / "report" / "index.html").read_text("utf-8")
