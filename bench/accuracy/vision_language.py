@@ -1,6 +1,7 @@
 """SigLIP on 20 classes of CIFAR-100, in four tasks, from a few images of each class.
 
 `tune` scores on held-out training images of the next 20 classes, and `test` on the first 20.
+`test` needs sentencepiece, for the tokenizer of transformers' pipeline.
 """
 
 import functools
@@ -127,7 +128,10 @@ def test(study: Study) -> None:
     held, table = by_class(study.arguments.dataset, "test", 0, SCORED)[0], Table("vision_language")
     splits = [dataset(part, held, names) for part in np.split(train, len(SEEDS), 1)]
     images, labels = splits[0][2:]
-    theirs = np.array(of_pipeline(images, names))
+    if not (file := study.arguments.runs / "siglip_pipeline.npy").exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        np.save(file, of_pipeline(images, names))
+    theirs = np.load(file)
     found = summed_up([100 * (theirs == labels).mean()])
     table.add(method="transformers' pipeline", shots=0, **found, as_pipeline="")
     with tempfile.TemporaryDirectory() as out:
