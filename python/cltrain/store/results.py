@@ -82,6 +82,9 @@ class _Prequential(TypedDict):
     samples: Size
 
 
+_ZeroShot: Any = _keyed(("before", "after", "cost"), float | None)
+
+
 class ConfigLayout(TypedDict):
     """The options that a report depends on. It shows any other as it finds it."""
 
@@ -119,6 +122,7 @@ class _Layout(TypedDict):
     anytime: NotRequired[_Curve | None]
     stability: NotRequired[_Stability | None]
     analysis: NotRequired[_Analysis]
+    zero_shot: NotRequired[list[_ZeroShot]]
 
 
 def read(file: Path) -> dict[str, Any]:

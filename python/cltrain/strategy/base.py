@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 import clkernels as ck
 from clkernels.objective import NegativeEntropy
@@ -17,6 +17,7 @@ from cltrain.distributed import Ranks
 from cltrain.errors import InputError
 from cltrain.features.passes import Passes
 from cltrain.models.network import Network, Outputs
+from cltrain.models.text_tower import TextTower
 from cltrain.strategy.cache import Cache
 from cltrain.strategy.memory import Memory
 from cltrain.strategy.owned import WholeModel
@@ -146,6 +147,12 @@ class StrategyContext:
     ranks: Ranks
     terms: Sequence[Any] = ()
     """What was given as `cltrain.run(terms=...)`."""
+    texts: TextTower | None = None
+    """The text tower of a vision-language model, if the classes have names in words."""
+    text_head: nn.Linear | None = None
+    """The model's head, if it grows before each task by rows that start from the text vectors."""
+    class_names: Sequence[str] = ()
+    """By label, while the run trains. Use later tasks' only to refuse a run early."""
     new_classes: range = range(0)
     """The classes that the current task is the first to have."""
     in_task: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.bool))
@@ -220,6 +227,10 @@ class Strategy(Component):
     """Whether it puts a head of its own on the model's features."""
     temporary_head: ClassVar[bool] = False
     """Whether no prediction reads its `own_head`, so that --weight-decay cannot harm old tasks."""
+    starts_from_texts: ClassVar[bool] = True
+    """Whether a vision-language model's head is a `context.text_head`, and not a random one."""
+    needs_texts: ClassVar[bool] = False
+    """Whether it refuses a run that has no `context.texts`."""
     takes_terms: ClassVar[bool] = False
     """Whether it is defined by `cltrain.run(terms=...)`."""
     joins_batches: ClassVar[bool] = True
@@ -303,7 +314,7 @@ class Strategy(Component):
         """Called before each epoch, and again if a run resumes within that epoch."""
 
     def extend_tasks(self, optimizer: torch.optim.Optimizer) -> None:
-        """Called when a finished run goes on to more tasks, after the model's head has grown."""
+        """Called after the model's head has grown: for --continue-from, or as a `text_head`."""
 
     # Predictions.
 

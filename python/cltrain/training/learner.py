@@ -1,6 +1,7 @@
 """A model with its method and optimizer: all of a run that needs no data set."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,9 @@ from cltrain.data.memory_limits import needing_memory, raise_if_exhausted
 from cltrain.distributed import Ranks
 from cltrain.errors import InputError
 from cltrain.methods.shared.frozen import FrozenFeatures
+from cltrain.models import text_tower, vision_language
 from cltrain.models.network import Network
+from cltrain.models.text_tower import TextTower
 from cltrain.options.settings import Settings
 from cltrain.strategy.base import StrategyContext
 from cltrain.strategy.memory import Memory
@@ -56,14 +59,17 @@ class Learner:
         ranks: Ranks,
         *,
         pretrained: bool = True,
+        texts: TextTower | None = None,
+        names: Sequence[str] = (),
     ) -> None:
-        """`some` are stored samples of the first task."""
+        """`some` are stored samples of the first task, and `names` are those of its classes."""
         config, seeds = settings.config, Seeds.of(settings.config.seed)
         self.plans, self.example = [plan], some[:0].clone()
         if config.channels_last is None:
             last = model is None and config.model in models.CONVOLUTIONAL and some.dim() == 4
             config = dataclasses.replace(config, channels_last=last)
-        outputs = plan.sizes[0] if settings.strategy.grows_head else sum(plan.sizes)
+        from_texts = texts is not None and settings.strategy.starts_from_texts
+        outputs = plan.sizes[0] if settings.strategy.grows_head or from_texts else sum(plan.sizes)
         with needing_memory("the model", "Lower --image-size, or the sizes among its options"):
             network, transform = models.prepare(
                 config,
@@ -76,6 +82,8 @@ class Learner:
                 described=settings.described,
             )
             self.passes = devices.passes_for(config, some.device)
+            if texts is not None and from_texts:
+                texts.start_rows(network.linear_head(), 0, names)
             self.encoder, seen_by_method = None, (network, transform)
             if config.freeze and not transform.augments and network.trains_head_only():
                 encoder = Encoder(network, transform, self.passes)
@@ -97,6 +105,8 @@ class Learner:
                 ranks,
                 settings.terms,
                 passes=self.passes,
+                texts=texts,
+                text_head=network.head if from_texts else None,
             )
             backbone = _backbone(context.network, config.backbone_lr)
             objective = lifecycle.build(settings, context)
@@ -145,6 +155,8 @@ class Learner:
         }
         if self.encoder is not None:
             built_from["encoder"] = self.encoder.state_dict()
+        if (texts := self.strategy.context.texts) is not None:
+            built_from["texts"] = texts.state_dict()
         return built_from | {"descent": self.stepper.state_dict()}
 
     @classmethod
@@ -154,9 +166,13 @@ class Learner:
         """Builds the learner of a checkpoint, on the device of the state's tensors."""
         first, *later = (Plan(*plan) for plan in state["plans"])
         blank = state["example"].new_zeros(2, *state["example"].shape[1:])
-        learner = cls(settings, blank, first, model, ranks, pretrained=False)
+        texts = TextTower(**state["texts"]) if "texts" in state else None
+        learner = cls(settings, blank, first, model, ranks, pretrained=False, texts=texts)
         for plan in later:
             learner.extend(plan)
+        if texts is not None:
+            _, classes = state["descent"]["strategy"]["classes"]
+            lifecycle.grow_from_texts(learner.strategy, classes, [], learner.stepper.optimizer)
         try:
             if learner.encoder is not None:
                 learner.encoder.load_state_dict(state["encoder"])
@@ -166,6 +182,23 @@ class Learner:
             cause = " ".join(str(error).split())[:400]
             raise InputError(f"the checkpoint does not fit this model: {cause}") from error
         return learner
+
+
+def texts_for(settings: Settings, names: Sequence[str], device: torch.device) -> TextTower | None:
+    """The text tower for a new run with these classes, if it can use one."""
+    config, described, method = settings.config, settings.described, settings.strategy
+    has_one = vision_language.has_two_towers(described) and config.weights != "random"
+    if method.needs_texts and not has_one:
+        raise InputError(
+            f"{config.method} needs a pretrained SigLIP or CLIP in transformers' layout as its "
+            "--model, such as google/siglip-base-patch16-224"
+        )
+    if method.needs_texts:
+        text_tower.check_names(names, config.method)
+    if described is None or not has_one or method.own_head or not text_tower.are_words(names):
+        return None
+    template = getattr(settings.method, "template", text_tower.TEMPLATE)
+    return vision_language.read_text_tower(config, described, template, device)
 
 
 def _backbone(network: Network, backbone_lr: float | None) -> list[Tensor]:

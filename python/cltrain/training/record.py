@@ -50,6 +50,8 @@ class Record:
     flops: int | None = None
     """Those of training, or None if any were not counted."""
     peak_memory_bytes: int | None = None
+    zero_shot: list[dict[str, float | None]] = field(default_factory=list)
+    """For a vision-language model, what each task has cost on the later classes."""
 
     def add_tasks(self, tasks: Iterable[Task]) -> None:
         """Notes the classes of tasks that are still to be learned."""
@@ -66,6 +68,7 @@ class Record:
         self.top5 = list(itertools.compress(self.top5, kept))
         if self.anytime and not all(kept):
             self.anytime["by_task"] = [None] * len(self.anytime["samples"])
+        self.zero_shot = list(itertools.compress(self.zero_shot, kept))
 
     def rename(self, names: list[str]) -> None:
         """Gives the classes these names."""
@@ -115,6 +118,8 @@ class Record:
             "backends": self.backends,
             "kernel_failures": self.kernel_failures,
         }
+        if self.zero_shot:
+            figures["zero_shot"] = self.zero_shot[:done]
         if self.anytime:
             figures |= anytime_figures(self.anytime, self.accuracy["class_il"])
         if (stream := self.prequential) is not None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import clkernels as ck
 from cltrain.data.samples import Samples
@@ -14,6 +14,7 @@ from cltrain.errors import InputError, notify
 from cltrain.evaluation import calibration
 from cltrain.evaluation.accuracy import Evaluation, Scorer, evaluate_ahead
 from cltrain.evaluation.online import Anytime, score_incoming
+from cltrain.evaluation.zero_shot import ZeroShotCost
 from cltrain.options.run import ScoringOptions
 from cltrain.strategy.base import Strategy
 from cltrain.training import devices
@@ -27,8 +28,14 @@ class Scoring:
     """Makes the passes that the options ask for, and adds their figures to the record."""
 
     def __init__(
-        self, strategy: Strategy, tasks: list[Task], record: Record, options: ScoringOptions
+        self,
+        strategy: Strategy,
+        model: nn.Module,
+        tasks: list[Task],
+        record: Record,
+        options: ScoringOptions,
     ) -> None:
+        """`model` is the whole network, also where the method sees only its head."""
         self.strategy, self.tasks, self.record, self.options = strategy, tasks, record, options
         self.scored_tasks = options.scored_tasks
         self.scorer = Scorer(strategy, options.eval_batch_size)
@@ -36,6 +43,9 @@ class Scoring:
         self.anytime = None
         if options.eval_every:
             self.anytime = Anytime(strategy, tasks, record.anytime, options.eval_batch_size)
+        self.zero_shot = None
+        if strategy.context.texts is not None:
+            self.zero_shot = ZeroShotCost(strategy, model, tasks, options.eval_batch_size)
 
     def start(self, passing: Passing, *, can_score_ahead: bool) -> None:
         """Checks a new run's options, and scores its untrained model for forward transfer."""
@@ -54,6 +64,10 @@ class Scoring:
     def before_task(self, task: Task, passing: Passing) -> None:
         if (ahead := self.record.ahead) and len(ahead["accuracy_before"]) == task.index:
             ahead["accuracy_before"] += self._ahead([task], passing)
+        if self.zero_shot is not None and len(self.record.zero_shot) == task.index:
+            with self._aside(), passing():
+                figures = self.zero_shot.before(task, measures=self._is_due(task))
+            self.record.zero_shot.append(figures)
 
     def check_stream(self, task: Task, samples: Samples) -> None:
         """Prequential accuracy is defined only if the steps' samples are the task's own."""
@@ -81,13 +95,19 @@ class Scoring:
         """Scores the tasks so far, if that is due."""
         strategy, found = self.strategy, None
         strategy.context.whole.eval()  # The next task's hooks find this mode in either case.
-        if task is self.tasks[-1] or self.scored_tasks.has(task.index + 1):
+        if self.zero_shot is not None:
+            with self._aside(), passing():
+                self.zero_shot.complete(self.record.zero_shot[-1], task)
+        if self._is_due(task):
             with self._aside(), passing():
                 found = self._evaluate(calibrates=calibrates)
         elif self.calibration is not None:
             self.calibration.pop("interim", None)  # It knows neither these classes nor weights.
         etfs = (part.etf() for part in (strategy, *strategy.plugins))
         self.record.add_scores(found, next((etf for etf in etfs if etf is not None), None))
+
+    def _is_due(self, task: Task) -> bool:
+        return task is self.tasks[-1] or self.scored_tasks.has(task.index + 1)
 
     def _evaluate(self, *, calibrates: bool) -> Evaluation:
         tasks = self.tasks[: len(self.record.accuracy["class_il"]) + 1]

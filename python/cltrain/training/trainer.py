@@ -33,7 +33,7 @@ from cltrain.training import devices, lifecycle, process
 from cltrain.training.compute import Compute
 from cltrain.training.frozen import FrozenScoring
 from cltrain.training.gpu import graphs, kernel_check
-from cltrain.training.learner import Learner, Plan, Seeds
+from cltrain.training.learner import Learner, Plan, Seeds, texts_for
 from cltrain.training.optimizers import Rate, Schedule
 from cltrain.training.record import Record
 from cltrain.training.scoring import Scoring
@@ -81,13 +81,14 @@ class Trainer:
         self.peak_memory: ck.analysis.PeakMemory | None = None
         learner.passes.tuning = self._keeping_freed_memory
 
-        self.scoring = Scoring(self.strategy, self.tasks, record, config)
+        self.scoring = Scoring(self.strategy, learner.model, self.tasks, record, config)
         self.frozen = FrozenScoring(self.strategy)
         self.compute = Compute(self.stepper, enabled=record.flops is not None)
         self.analysis = None
         if config.analyze:
             self.analysis = Analysis(self.strategy, config.analyze_every, seeds.analysis)
             self.stepper.tracker = self.analysis.tracker
+        self.strategy.context.class_names = record.class_names
 
         # `train` replaces these, which write and show nothing.
         self.out: Path | None = None
@@ -110,7 +111,9 @@ class Trainer:
         first, ranks = tasks[0].train, ranks or Ranks()
         most = max(2, min(_MOST_SAMPLES, _MOST_ELEMENTS // first.example.shape[1:].numel()))
         some = first[:: len(first) // most + 1].inputs
-        learner = Learner(settings, some, plan_of(tasks), model, ranks)
+        texts = texts_for(settings, [n for task in tasks for n in task.new_names], some.device)
+        names = tasks[0].new_names
+        learner = Learner(settings, some, plan_of(tasks), model, ranks, texts=texts, names=names)
         learner.stepper.broadcast_state()
         trainer = cls(learner, tasks, Record([], flops=0 if settings.config.count_flops else None))
         trainer.record.add_tasks(tasks)
