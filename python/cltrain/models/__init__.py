@@ -11,7 +11,7 @@ from cltrain.data.augment import PRECISIONS, ImageFormat, Transform
 from cltrain.data.convert.sample_format import LARGE, ModelNeeds, SampleFormat
 from cltrain.data.memory_limits import raise_if_exhausted
 from cltrain.errors import InputError
-from cltrain.models import adapters, pretrained, users
+from cltrain.models import adapters, pretrained, text, users
 from cltrain.models.built_in import alexnet, convnet, identity, mlp, resnet18, resnet32
 from cltrain.models.network import Network, logits_in
 from cltrain.models.pretrained import Description
@@ -41,7 +41,7 @@ def describe(
     """What a model from timm, the hub or a folder says of itself. Any other model gives None."""
     if given is not None or users.is_factory(config.model) or config.model in BUILT_IN:
         return None
-    return pretrained.describe(config.model, may_guess=may_guess)
+    return pretrained.describe(config.model, may_guess=may_guess, most_tokens=config.max_tokens)
 
 
 def with_own_preprocessing(
@@ -62,6 +62,8 @@ def needs(
     if (described := described or describe(config, given)) is None:
         is_users = given is not None or config.model not in BUILT_IN
         return ModelNeeds(is_users, None, *resizing, config.image_size)
+    if "text" in described:
+        return ModelNeeds(tokenizer=described["text"]["tokenizer"])
     size = config.image_size or ImageFormat(*described["images"]).size
     # With --aspect, images are stored so large that their central crop has the model's size.
     return ModelNeeds(False, round(size / config.crop_share) if config.aspect else size, *resizing)
@@ -101,7 +103,10 @@ def prepare(
     model, expected = given, None
     if described := described or describe(config, given):
         chosen = config if loads_weights else dataclasses.replace(config, weights="random")
-        model, expected = pretrained.build(chosen, classes, described)
+        if "text" in described:
+            model = text.build(chosen, classes, described)
+        else:
+            model, expected = pretrained.build(chosen, classes, described)
     elif config.weights != ModelOptions.weights:
         raise InputError("--weights needs a --model from timm, the hub or a folder")
     # A crop or a flip would undo a task's own change, and frozen features are computed only once.

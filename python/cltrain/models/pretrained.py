@@ -13,13 +13,14 @@ import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import torch
 from torch import Tensor, nn
 
 from cltrain.data.augment import ImageFormat
 from cltrain.errors import InputError
+from cltrain.models import text
 from cltrain.options.run import ModelOptions
 
 _PIL_BILINEAR, _PIL_BICUBIC = 2, 3
@@ -54,14 +55,16 @@ class Description(TypedDict):
     """The fields of its `ImageFormat`."""
     preprocessing: dict[str, Any]
     """The values of --crop-share, --interpolation and --aspect that it was published with."""
+    text: NotRequired[text.TextModel]
+    """The tokenizer and the pooling of a text encoder, which has no `images`."""
 
 
 def check_name(name: str, built_in: list[str]) -> None:
     """Refuses a name that is no timm model, hub name or folder, and suggests the nearest."""
+    if "/" in name or Path(name).exists() or _is_timm_name(name):
+        return
     import timm
 
-    if timm.is_model(name) or "/" in name or Path(name).exists():
-        return
     close = difflib.get_close_matches(name.lower(), [*built_in, *timm.list_models()], n=1)
     raise InputError(
         f"unknown model {name!r}.{f' Did you mean {close[0]!r}?' if close else ''} The choices are "
@@ -70,19 +73,29 @@ def check_name(name: str, built_in: list[str]) -> None:
     )
 
 
-def describe(name: str, *, may_guess: bool = False) -> Description:
-    """Reads the model's settings. `may_guess` does without a file that the hub cannot supply."""
+def _is_timm_name(name: str) -> bool:
+    if "/" in name:  # timm would take "someone/resnet50" for its own resnet50.
+        return False
     import timm
 
+    return timm.is_model(name)
+
+
+def describe(name: str, *, may_guess: bool = False, most_tokens: int | None = None) -> Description:
+    """Reads the model's settings. `may_guess` does without a file that the hub cannot supply."""
     with _reading(name):
-        # timm would take "someone/resnet50" for its own resnet50.
-        if timm.is_model(name) and "/" not in name:
+        if _is_timm_name(name):
+            import timm
+
             known = timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
             return _of_timm(known.to_dict(), None)
         config = _json(file := _file(name, "config.json"))
         revision = None if Path(name).expanduser().is_dir() else file.parent.name
         if "architecture" in config:
             found = _of_timm(config.get("pretrained_cfg", config), config)
+        elif text.is_encoder(config):
+            own = text.describe(name, revision, config, most_tokens)
+            found = Description(config=config, revision=None, images=(), preprocessing={}, text=own)
         else:
             preprocessor = _find(name, _PREPROCESSOR, revision)
             if not (preprocessor or may_guess or _is_known_to_lack(name, revision)):
@@ -253,8 +266,8 @@ def _reading(source: object) -> Iterator[None]:
         cause = " ".join(str(error).split())[:300] or type(error).__name__
         raise InputError(
             f"{source} could not be loaded ({cause}). Without a network, give --model a folder, "
-            "or a timm name and --weights FILE. --model convnet needs no download, and learns from "
-            "scratch"
+            "or a timm name and --weights FILE. For images, --model convnet needs no download, and "
+            "learns from scratch"
         ) from error
 
 

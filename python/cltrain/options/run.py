@@ -35,7 +35,7 @@ class MethodChoice:
 
     method: str = "derpp"
     """The continual-learning method: a name, or your own class as my_file:MyClass. A pretrained
-    model gets ncm, unless an option such as --epochs or --lr asks for training."""
+    model gets ncm, or klda for texts, unless an option such as --epochs asks for training."""
     add: tuple[str, ...] = ()
     """Plug-ins for the method: pronc, cpr, ova for a prompt method, or my_file:MyPlugin."""
     refresh: Literal["none", "diagonal", "kfac", "ekfac"] = "none"
@@ -52,9 +52,12 @@ class SourceOptions:
 
     dataset: str = "fashion-sample"
     """fashion-sample (built in), mnist, fashion-mnist, cifar10, cifar100, tiny-imagenet,
-    mini-imagenet, imagenet-r, domainnet; or an npz file, an image folder or a CSV manifest."""
+    mini-imagenet, imagenet-r, domainnet; or an npz file, an image folder or a CSV manifest; or
+    texts, as a CSV or JSONL file, a folder of such files, or folders of .txt files."""
+    text_column: str | None = None
+    """The heading of a table's column of texts. If not given: text, sentence or the like."""
     label_column: str | None = None
-    """The heading of a manifest's column of labels. If not given: label, class or the like."""
+    """The heading of a table's column of labels. If not given: label, class or the like."""
     data_dir: str = "~/.cache/clkernels"
     """Where a named data set lies or is downloaded to; or a folder of MNIST's four .gz files."""
     stream: bool | None = None
@@ -156,8 +159,11 @@ class ModelOptions:
 
     model: str = "mlp"
     """mlp, identity, convnet, alexnet, resnet18, slim-resnet18, resnet32, a timm name, a hub name,
-    a folder, or package.module:factory. If not given, photos get facebook/dinov2-small, and feature
-    vectors get identity under a method on frozen features."""
+    a folder, or package.module:factory. If not given, photos get facebook/dinov2-small, texts get
+    sentence-transformers/all-MiniLM-L6-v2, and feature vectors get identity under a method on
+    frozen features."""
+    max_tokens: Count | None = None
+    """Read only so many tokens of each text. If not given: as the encoder does, but at most 512."""
     mask_padding: bool | None = None
     """Hide the padding of token ids from a transformers model. If not given: on."""
     weights: str = "pretrained"

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from cltrain.data.convert.tokens import Tokenizer
 from cltrain.errors import notify
 
 # The largest values of 8, 10, 12, 14 and 16 bits, after the 1 of floats and of masks.
@@ -100,6 +101,8 @@ class ModelNeeds(NamedTuple):
     stretches: bool = False
     image_size: int | None = None
     """The side that the user has asked for."""
+    tokenizer: Tokenizer | None = None
+    """That of a model which reads texts."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +128,10 @@ class SampleFormat:
     """How an image file is brought to the stored size."""
     stretches: bool = False
     """Whether a file of another aspect ratio is stretched to that size, or else cropped."""
+    tokenizer: Tokenizer | None = None
+    """If the samples are texts, what makes their token ids."""
+    whole_files: bool = False
+    """Whether each text of the first data set was a file of its own."""
 
     def stored(self) -> dict[str, Any]:
         """Everything but the example, as plain values for a checkpoint."""
@@ -146,4 +153,6 @@ class SampleFormat:
         return dataclasses.replace(self, ranges=deep | dict(self.ranges))
 
     def __str__(self) -> str:
+        if self.tokenizer is not None:
+            return "texts"
         return f"{self.example.dtype} samples of {tuple(self.example.shape[1:])}"
