@@ -14,6 +14,7 @@ from clkernels.nn.folding import conv_norm_act
 from clkernels.nn.gaussians import ClassGaussians
 from clkernels.nn.growth import grow_linear
 from clkernels.nn.herding import herd
+from clkernels.nn.kernel_lda import KernelLDA
 from clkernels.nn.lda import StreamingLDA
 from clkernels.nn.ova import OVAHead
 from clkernels.nn.prefix import PrefixViT
@@ -25,6 +26,7 @@ __all__ = [
     "ClassGaussians",
     "Familiarity",
     "FrozenCasts",
+    "KernelLDA",
     "OVAHead",
     "PrefixViT",
     "ProgressiveETF",

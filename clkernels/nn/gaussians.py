@@ -37,14 +37,7 @@ class ClassGaussians(Growing):
     @torch.no_grad()
     def update(self, features: Tensor, labels: Tensor) -> None:
         """Adds features [N, d] with labels from 0 up."""
-        width = self.means.shape[1]
-        if features.shape != (len(labels), width) or not len(labels) or labels.min() < 0:
-            raise ValueError(
-                f"features has shape {tuple(features.shape)}, but must be [N, {width}], for N "
-                "labels of at least 0"
-            )
-        if not features.isfinite().all():
-            raise ValueError("the features must be finite")
+        check_labelled(features, labels, self.means.shape[1])
         grown = max(0, int(labels.max()) + 1 - len(self.counts))
         self.counts, self.means = (
             F.pad(self.counts, (0, grown)),
@@ -79,3 +72,14 @@ class ClassGaussians(Growing):
         if self.scatter.dim() == 2:
             return self.scatter / (self.counts - 1).clamp(min=0).sum().clamp(min=1)
         return self.scatter[label] / (self.counts[label] - 1).clamp(min=1)
+
+
+def check_labelled(features: Tensor, labels: Tensor, width: int) -> None:
+    """Refuses anything but finite features [N, width] with N labels from 0 up."""
+    if features.shape != (len(labels), width) or not len(labels) or labels.min() < 0:
+        raise ValueError(
+            f"features has shape {tuple(features.shape)}, but must be [N, {width}], for N "
+            "labels of at least 0"
+        )
+    if not features.isfinite().all():
+        raise ValueError("the features must be finite")

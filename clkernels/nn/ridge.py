@@ -83,6 +83,13 @@ class RidgeRegression:
         gram = add_lower_(self.rows.new_zeros(len(self.rows), len(self.rows)), self.rows)
         return self.rows.T @ _solve(gram, self.targets, strength)
 
+    def to(self, device: torch.device | str) -> "RidgeRegression":
+        """Moves the statistics to that device, in place."""
+        self.rows, self.targets = self.rows.to(device), self.targets.to(device)
+        if self.moments is not None:
+            self.moments = self.moments[0].to(device), self.moments[1].to(device)
+        return self
+
     def state_dict(self) -> dict[str, Any]:
         return {"rows": self.rows, "targets": self.targets, "moments": self.moments}
 

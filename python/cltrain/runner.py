@@ -29,7 +29,7 @@ from cltrain.methods.shared.frozen import FrozenFeatures
 from cltrain.methods.unified import Term
 from cltrain.models import users
 from cltrain.options import importing
-from cltrain.options.defaults import PHOTO_MODEL
+from cltrain.options.defaults import PHOTO_MODEL, TEXT_MODEL
 from cltrain.options.settings import Settings, with_preset
 from cltrain.progress import display, loggers
 from cltrain.store import checkpoint, folder
@@ -70,6 +70,7 @@ def run(
             is trained in place.
         dataset: a name or a path as for --dataset; a torch `Dataset`, or a pair (train, test);
             or arrays or tensors: (x_train, y_train, x_test, y_test), or a dict with those keys.
+            Texts are lists of strings in their place, a DataFrame, or a Hugging Face `Dataset`.
             uint8 images reach the model as NCHW in [0, 1] (standardized, if in colour); other
             tensors reach it in the shape that they have.
         method_options: as the `--method.*` flags, such as {"alpha": 0.1}.
@@ -220,8 +221,8 @@ def _going_on(request: Request, stored: Checkpoint, *, new_tasks: bool) -> Setti
     )
     last, given = stored["stages"][-1]["options"], with_preset(request.options)
     place = {name: last[name] for name in ("dataset", "data_dir") if name not in given}
-    if not given.keys() & {"dataset", "label_column"}:
-        place["label_column"] = last["label_column"]
+    if "dataset" not in given:
+        place |= {name: last[name] for name in stages.COLUMNS if name not in given}
     config = dataclasses.replace(settings.config, **place)
     if config.dataset == stages.FROM_PYTHON and request.data is None:
         raise InputError(
@@ -233,8 +234,9 @@ def _going_on(request: Request, stored: Checkpoint, *, new_tasks: bool) -> Setti
 def _new(request: Request, settings: Settings, device: torch.device, ranks: Ranks) -> Trainer:
     asked = with_preset(request.options)
     given = "tasks" in asked
-    if settings.config.model == PHOTO_MODEL and "model" not in asked:
-        notify(f"these images get the pretrained model {PHOTO_MODEL}: --model names another")
+    kind = {PHOTO_MODEL: "images", TEXT_MODEL: "texts"}.get(model := settings.config.model)
+    if kind and "model" not in asked:
+        notify(f"these {kind} get the pretrained model {model}: --model names another")
     described = models.describe(settings.config, request.model)
     config = models.with_own_preprocessing(settings.config, described, asked)
     needs = models.needs(config, request.model, described)
@@ -339,7 +341,7 @@ def _with_what_is_new(
         raise InputError(
             f"{review.changes}, and {config.method} cannot unlearn them. Start a new run on the "
             "corrected data, without --continue-from, or else undo the changes. Under ncm, slda, "
-            "fecam and ranpac, a run can take corrections"
+            "klda, fecam and ranpac, a run can take corrections"
         )
     if review.changes:
         return None

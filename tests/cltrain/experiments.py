@@ -14,11 +14,12 @@ METHODS, PLUGINS = (
     {name: registry.find(name, role)[1] for name in registry.built_in(role)}
     for role in (registry.METHOD, registry.PLUGIN)
 )
-FROZEN = "ncm", "ranpac", "slda", "fecam"
+FROZEN = "ncm", "ranpac", "slda", "fecam", "klda"
 TINY_VIT = {"model": "test_vit", "weights": "random", "image_size": 32}
 TARGETS = ("labels", "logits", "teacher", "uniform", "weights")
 OWN = {
     "ranpac": {"method.width": 300},
+    "klda": {"method.width": 100},
     "csrel": {"method.rounds": 2, "method.steps": 2, "method.reference_epochs": 1},
     "co2l": {"method.head_epochs": 20},
     "hide": {"method.refit_epochs": 2, "method.router_epochs": 2},

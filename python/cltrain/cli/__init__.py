@@ -21,7 +21,7 @@ from cltrain.options.fields import flag
 COMMANDS = {
     "run": "train a method on a sequence of tasks",
     "report": "make one page of figures and tables from results",
-    "predict": "name the class of each image, by a trained run",
+    "predict": "name the class of each image or text, by a trained run",
     "export": "write a run's classifier as .pt2 or .onnx",
     "list": "show the methods, data sets and presets",
     "info": "show which backend serves each op, and why",

@@ -20,18 +20,21 @@ def main(
 ) -> int:
     """Writes a run's classifier, and says what it takes."""
     from cltrain.deploy import trained
-    from cltrain.deploy.classifier import check_export_target, export
+    from cltrain.deploy.classifier import check_export_target, export, tokenizer_beside
 
     target = Path(file).expanduser()
     check_export_target(target, overwrite=overwrite)
     classifier = trained.load(folder, device="cpu", **classes).classifier  # type: ignore[arg-type]
-    export(classifier, target, confidence=confidence)
+    export(classifier, target, confidence=confidence, overwrite=overwrite)
     example = classifier.example()
     shape = ", ".join(map(str, example.shape[1:]))
+    source = ""
+    if classifier.form.tokenizer is not None:
+        shape, source = "tokens", f" from the tokenizer {tokenizer_beside(target)}"
     more = " and the confidence [N]" if confidence else ""
     display.console().print(
-        f"Wrote {target}. It takes {str(example.dtype).removeprefix('torch.')} [N, {shape}], and "
-        f"returns probabilities [N, {len(classifier.class_names)}]{more}.",
+        f"Wrote {target}. It takes {str(example.dtype).removeprefix('torch.')} [N, {shape}]"
+        f"{source}, and returns probabilities [N, {len(classifier.class_names)}]{more}.",
         soft_wrap=True,
     )
     return 0

@@ -4,6 +4,7 @@ import argparse
 import csv
 import itertools
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,16 @@ class _Options:
 
 def add_flags(parser: argparse.ArgumentParser, _words: list[str]) -> None:
     parser.add_argument("folder", metavar="DIR", help="The run's --out, or a checkpoint file.")
-    parser.add_argument("files", nargs="+", metavar="FILE", help="Images, folders, .npy or .npz.")
+    parser.add_argument(
+        "files",
+        nargs="*",
+        metavar="FILE",
+        help="Images, folders, .npy or .npz; or texts, in .txt, CSV or JSONL files.",
+    )
+    parser.add_argument(
+        "--text", action="extend", nargs="+", metavar="TEXT", help="Texts, each in quotes."
+    )
+    parser.add_argument("--text-column", metavar="X", help="The heading of a table's texts.")
     parser.add_argument("--device", metavar="X", help="Default: a GPU, if any.")
     parser.add_argument("--top-k", metavar="K", help="Show K classes, with their probabilities.")
     parser.add_argument(
@@ -40,23 +50,44 @@ def add_flags(parser: argparse.ArgumentParser, _words: list[str]) -> None:
     parser.add_argument("--add", metavar="X", help="Where the run's own plug-ins lie now.")
 
 
-def main(folder: str, files: list[str], **flags: Any) -> int:
+def main(
+    folder: str,
+    files: Sequence[str] = (),
+    text: Sequence[str] = (),
+    text_column: str | None = None,
+    **flags: Any,
+) -> int:
     """Classifies the samples of each file with a trained run."""
     from cltrain.data.read import folders, unlabelled
+    from cltrain.data.read.texts import files as text_files
+    from cltrain.data.read.texts.tables import Columns
     from cltrain.deploy import trained
 
+    if not (files or text):
+        raise InputError("give the files to predict, or a --text")
     own = {name: flags.pop(name) for name in vars(_Options()) if name in flags}
     options, run = fields.build(_Options, own), trained.load(folder, **flags)
     if (options.min_confidence or options.min_probability) and _UNKNOWN in run.class_names:
         notify(f"one of the run's classes is called {_UNKNOWN} too")
     lines = csv.writer(sys.stdout, delimiter="\t", lineterminator="\n")
     paths = [Path(file).expanduser() for file in files]
+    if (form := run.classifier.form).tokenizer is not None:
+        named = [(" ".join(one.split()), one) for one in text]
+        for path in paths:
+            columns = Columns(text_column, usual=run.text_column)
+            named += text_files.unlabelled(path, columns, whole_files=form.whole_files).items()
+        answers = _answers(run, [one for _, one in named], options)
+        pairs = zip(named, answers, strict=True)
+        lines.writerows([folders.as_label(name), *answer] for (name, _), answer in pairs)
+        return 0
+    if text or text_column:
+        raise InputError(f"{folder} has learned from {form}, and reads no texts")
     is_array = {path: path.suffix.lower() in unlabelled.ARRAY_SUFFIXES for path in paths}
     for arrays, group in itertools.groupby(paths, is_array.get):
         if not arrays:
             names: list[str] = []
             for path in group:
-                if not (found := folders.images_in(path) if path.is_dir() else [str(path)]):
+                if not (found := folders.samples_in(path) if path.is_dir() else [str(path)]):
                     raise InputError(f"{path} holds no images")
                 names += found
             for name, answer in zip(names, _answers(run, names, options), strict=True):

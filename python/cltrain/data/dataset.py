@@ -72,7 +72,7 @@ class Dataset:
     names_recur: bool = False
     """Whether a class has a number for each of the `tasks` that it is in, all with one name."""
     paths: Sequence[str] = ()
-    """The image files, by the row numbers of the streamed samples."""
+    """Each sample's file or place in a table, by the row numbers of the streamed samples."""
     is_curated: bool = False
     """Whether it is a published set of arrays, in which like images are no copies."""
     loses_colour: Callable[[], str | None] = lambda: None
@@ -279,7 +279,7 @@ def _labels(key: str, array: Any, count: int) -> np.ndarray:
     if labels.dtype.kind == "O" or (labels.dtype.kind == "U" and isinstance(array, list | tuple)):
         # Among text, NumPy would turn an empty cell's NaN into a class called nan.
         items = np.asarray(array, object).ravel().tolist()
-        if missing := [row for row, item in enumerate(items) if _is_missing(item)]:
+        if missing := [row for row, item in enumerate(items) if is_missing(item)]:
             raise InputError(f"sample {missing[0]} of {key} has no label")
         labels = np.array(items)
     if labels.dtype.kind == "f":
@@ -294,7 +294,8 @@ def _labels(key: str, array: Any, count: int) -> np.ndarray:
     return _text(labels).ravel()
 
 
-def _is_missing(item: object) -> bool:
+def is_missing(item: object) -> bool:
+    """Whether it is what Python, NumPy or pandas puts in an empty cell."""
     return item is None or str(item) == "<NA>" or (isinstance(item, float) and np.isnan(item))
 
 

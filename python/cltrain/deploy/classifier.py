@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 import clkernels as ck
 from cltrain.data.convert.sample_format import SampleFormat
+from cltrain.data.convert.tokens import PADDING
 from cltrain.errors import InputError, StorageError
 from cltrain.evaluation.calibration import Calibration
 from cltrain.models.network import Outputs
@@ -22,13 +23,15 @@ from cltrain.training.learner import Learner
 
 # One ONNX file holds at most 2 GiB. Larger weights go to FILE.data beside it.
 _MOST_ONNX_BYTES = 2_000_000_000
+_TRACED_TOKENS = 7
 
 
 class Classifier(nn.Module):
     """`Trained.classifier`: the preprocessing, the network and the method's own classifier.
 
     It takes a batch of samples like those of the training data. Images may be [N, H, W, C] or
-    [N, C, H, W], and grey ones also [N, H, W]. It returns probabilities of shape [N, classes].
+    [N, C, H, W], and grey ones also [N, H, W]. Texts are their token ids, [N, tokens], as the
+    exported tokenizer pads them. It returns probabilities of shape [N, classes].
     """
 
     def __init__(
@@ -80,6 +83,9 @@ class Classifier(nn.Module):
         """What it takes, and for images, how `predict` would prepare a file."""
         example, stored = self.example(), self.learner.example
         shape, dtype = list(example.shape[1:]), str(example.dtype).removeprefix("torch.")
+        if (tokenizer := self.form.tokenizer) is not None:
+            most, prompt = tokenizer["most_tokens"], tokenizer["prompt"]
+            return {"dtype": dtype, "most_tokens": most, "padding": PADDING, "prompt": prompt}
         if stored.dim() != 4 or not (stored.dtype == torch.uint8 or self.form.scaled):
             return {"dtype": dtype, "shape": shape}
         channels, height, width = stored.shape[1:]
@@ -101,11 +107,17 @@ class Classifier(nn.Module):
         """Two blank samples. Images of bytes are [N, H, W, C], as PIL and NumPy hold them."""
         like = self.learner.example
         blank = like.new_zeros(2, *like.shape[1:])
+        if self.form.tokenizer is not None:
+            return blank[:, :_TRACED_TOKENS].long()
         is_image = like.dim() == 4 and like.dtype == torch.uint8
         return blank.permute(0, 2, 3, 1).contiguous() if is_image else blank
 
     def _as_stored(self, samples: Tensor) -> Tensor:
         like = self.learner.example
+        if self.form.tokenizer is not None:
+            if samples.dim() != 2 or samples.is_floating_point():
+                raise InputError("the classifier takes token ids. For texts, use predict_proba")
+            return samples.to(like)
         if like.dim() == 4 and samples.dim() == 3:
             samples = samples[:, None]
         elif like.dim() == samples.dim() == 4 and samples.shape[1:] != like.shape[1:]:
@@ -148,11 +160,23 @@ def check_export_target(file: Path, *, overwrite: bool) -> None:
         raise InputError("an .onnx file needs its packages: pip install onnx onnxscript")
 
 
-def export(classifier: Classifier, file: Path, *, confidence: bool = False) -> None:
+def tokenizer_beside(file: Path) -> Path:
+    """Where the tokenizer of an exported classifier of texts lies."""
+    return file.with_suffix(".tokenizer.json")
+
+
+def export(
+    classifier: Classifier, file: Path, *, confidence: bool = False, overwrite: bool = False
+) -> None:
     """Writes a file that runs without clkernels, with the class names and what input it takes."""
-    program = _traced(
-        WithConfidence(classifier) if confidence else classifier, classifier.example()
-    )
+    tokenizer, beside = classifier.form.tokenizer, tokenizer_beside(file)
+    rules = tokenizer["rules"].encode() if tokenizer else b""
+    if rules and beside.exists() and not overwrite and beside.read_bytes() != rules:
+        raise InputError(f"{beside} already exists: choose another name, or --overwrite")
+    module = WithConfidence(classifier) if confidence else classifier
+    program = _traced(module, classifier.example(), free_sides=2 if rules else 1)
+    if rules:
+        write_whole(beside, lambda stream: stream.write(rules))
     notes = {"class_names": classifier.class_names, "input": classifier.input_description()}
     if file.suffix.lower() == ".pt2":
         extra = {f"{key}.json": json.dumps(value) for key, value in notes.items()}
@@ -177,10 +201,12 @@ def export(classifier: Classifier, file: Path, *, confidence: bool = False) -> N
 
 
 @torch.no_grad()
-def _traced(module: torch.nn.Module, example: torch.Tensor) -> torch.export.ExportedProgram:
-    batch = torch.export.Dim.DYNAMIC
+def _traced(
+    module: torch.nn.Module, example: torch.Tensor, free_sides: int
+) -> torch.export.ExportedProgram:
+    sides = dict.fromkeys(range(free_sides), torch.export.Dim.DYNAMIC)
     try:
-        program = torch.export.export(module, (example,), dynamic_shapes=({0: batch},))
+        program = torch.export.export(module, (example,), dynamic_shapes=(sides,))
         return program.run_decompositions(ck.export_decompositions())
     except (RuntimeError, ValueError) as error:
         cause = " ".join(str(error).split())[:400]

@@ -32,6 +32,7 @@ class Trained:
         classifier: a module from a batch of samples as they were given, such as uint8 images, to
             the probabilities of `predict_proba`. It holds the preprocessing.
         results: the contents of `results.json`.
+        text_column: the --text-column of its latest data set.
     """
 
     class_names: list[str]
@@ -60,6 +61,7 @@ class Trained:
         self.class_names = stored["record"]["class_names"][: strategy.past_classes]
         self.model, self.results = self._learner.model.eval(), stored["results"]
         self._form = SampleFormat.restored(self._learner.example, stored["stages"][-1])
+        self.text_column: str | None = stored["stages"][-1]["options"]["text_column"]
         calibration = stored["calibration"]
         if calibration is not None and self.results["status"] != "finished":
             calibration = calibration.get("interim")
@@ -70,6 +72,7 @@ class Trained:
 
         Args:
             inputs: image files or PIL images, or an array or tensor like the training samples.
+                If the run has learned from texts, they are strings.
         """
         strategy, allowed = self._learner.strategy, [range(len(self.class_names))]
         found = self._by_batch(
@@ -110,7 +113,7 @@ class Trained:
         """Writes `classifier` as a .pt2 or .onnx file, as `clkernels export` does."""
         target = Path(file).expanduser()
         check_export_target(target, overwrite=overwrite)
-        export(self.classifier, target, confidence=confidence)
+        export(self.classifier, target, confidence=confidence, overwrite=overwrite)
 
     @torch.no_grad()
     def _by_batch(

@@ -29,7 +29,7 @@ class GPM(Strategy):
     name = "gpm"
     capture_blocker = None
     accepts = ("cpr",)
-    defaults = {"heads": "per-task"}
+    defaults = {"heads": "per-task", "optimizer": "sgd"}
     ops = "project_keys", "accumulate_squares_"
 
     def __init__(self, context: StrategyContext, options: Options) -> None:

@@ -33,6 +33,7 @@ class InfLoRA(Strategy):
     capture_blocker = None
     accepts = ()
     own_head = True
+    takes_texts = False
     relearns_classes = False
     defaults = {
         "model": VIT,

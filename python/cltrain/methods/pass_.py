@@ -39,6 +39,7 @@ class PASS(DrawsOnDevice):
     capture_blocker = None
     accepts = ()
     has_softmax = False  # Its softmax must span the tasks.
+    takes_texts = False
     has_class_state = needs_teacher = True
     defaults = {"optimizer": "adam", "lr": 1e-3, "batch_size": 64}
     pretrained_defaults = {"temperature": 1.0, "batch_size": 16}

@@ -72,6 +72,10 @@ def needs(
 def with_defaults_for(config: Config, format: SampleFormat, needs: ModelNeeds) -> Config:
     """The options of a new run, with the defaults that follow from its samples and its model."""
     example, defaults = format.example, dict[str, Any]()
+    if format.tokenizer is None and config.max_tokens:
+        raise InputError("--max-tokens needs texts")
+    if format.tokenizer is not None and (config.standardize or config.mean):
+        raise InputError("--standardize and --mean do not go with texts")
     if format.scaled:  # These are the defaults of images that are stored as bytes.
         colour = example.shape[1] == 3
         defaults["standardize"] = colour or needs.side is not None

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from clkernels import torch_private
 from cltrain.data.convert.tokens import PADDING
 
 POOLINGS = "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"
@@ -61,6 +62,8 @@ class SentenceEncoder(nn.Module):
         ids = ids.masked_fill(ids == PADDING, self.filler).long()
         if torch.compiler.is_compiling():  # A traced program cannot depend on the lengths.
             return self.head(self.layers(self._padded(ids, lengths)))
+        if torch_private.calls_are_watched():  # The Fisher needs one pass, with a text in each row.
+            return self.head(self.layers(self._padded(ids[:, : int(lengths.max())], lengths)))
         lengths, order = lengths.sort(stable=True)
         ids, counts, vectors = ids[order], lengths.tolist(), []
         packs = self.packs and ids.is_cpu

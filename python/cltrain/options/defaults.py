@@ -8,6 +8,7 @@ from cltrain.options.presets import PRESETS
 from cltrain.options.run import BUILT_IN_MODELS, Config
 
 METHOD = "ncm"
+TEXT_METHOD, TEXT_MODEL = "klda", "sentence-transformers/all-MiniLM-L6-v2"
 VIT = PHOTO_MODEL = "facebook/dinov2-small"
 """The model for photos, and for a method that works only on a pretrained ViT."""
 BACKBONE_LR = 1e-5
@@ -15,8 +16,9 @@ BACKBONE_VARIANCE = 1e-8
 REFRESH_TEMPERATURE = 1e-6
 # The built-in sample has 28 pixels a side. At the ViT's own 224, a CPU would take hours.
 _SAMPLE_SIDE = 56
+_TEXT_LR, _TEXT_ADAPTER_LR = 0.03, 1e-4
 
-Kind = Literal["photos", "vectors"]
+Kind = Literal["photos", "vectors", "texts"]
 """The kinds of data that have defaults of their own."""
 
 # These would have no effect on a method that takes no steps and keeps no samples.
@@ -68,11 +70,11 @@ def asks_for_training(given: Mapping[str, Any]) -> bool:
     )
 
 
-def with_method(given: Mapping[str, Any]) -> dict[str, Any]:
+def with_method(given: Mapping[str, Any], method: str = METHOD) -> dict[str, Any]:
     """Names the method for a pretrained model, unless the options ask for training."""
     of_another = any(key.startswith("method.") and key != "method.train_first" for key in given)
     chooses = is_pretrained(given) and not (asks_for_training(given) or of_another)
-    return ({"method": METHOD} if chooses else {}) | dict(given)
+    return ({"method": method} if chooses else {}) | dict(given)
 
 
 def for_data(kind: Kind | None, given: Mapping[str, Any], method: Any) -> dict[str, Any]:
@@ -83,6 +85,22 @@ def for_data(kind: Kind | None, given: Mapping[str, Any], method: Any) -> dict[s
     if kind == "vectors" and hasattr(method.Options, "train_first") and not trains:
         return {"model": "identity", "method.train_first": False}
     return {}
+
+
+def for_texts(given: Mapping[str, Any], method: Any) -> dict[str, Any]:
+    """The given options, with the defaults for texts. `method` is as for `for_data`."""
+    values = with_method({"model": TEXT_MODEL} | dict(given), TEXT_METHOD)
+    is_frozen = hasattr(method.Options, "train_first") or values.get("method") != given.get(
+        "method"
+    )
+    has_recipe = (given.keys() | method.defaults.keys()) & {"optimizer", "momentum", "preset"}
+    if has_recipe or (is_frozen and not asks_for_training(given)):
+        return values
+    # Plain SGD hardly moves a head on vectors of length 1.
+    chosen: dict[str, Any] = {"optimizer": "adam", "lr": _TEXT_LR}
+    if given.get("lora") and "lr" not in given:
+        chosen["backbone_lr"] = _TEXT_ADAPTER_LR
+    return chosen | values
 
 
 def for_model(given: Mapping[str, Any], method: Any) -> dict[str, Any]:

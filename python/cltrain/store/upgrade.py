@@ -69,6 +69,7 @@ def checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
     kept.setdefault("files", {})
     for stage in stored["stages"]:
         stage["options"].setdefault("label_column", None)
+        stage["options"].setdefault("text_column", None)
         stage.setdefault("form", {"revision": 1})
         stage.setdefault("joins_copies", False)
         stage.setdefault("renamed", {})

@@ -196,6 +196,8 @@ class Strategy(Component):
     """Whether the model starts with outputs for the first task alone."""
     own_head: ClassVar[bool] = False
     """Whether it puts a head of its own on the model's features."""
+    takes_texts: ClassVar[bool] = True
+    """Whether it can learn from texts, and so needs neither a ViT nor changed images."""
     takes_terms: ClassVar[bool] = False
     """Whether it is defined by `cltrain.run(terms=...)`."""
     joins_batches: ClassVar[bool] = True

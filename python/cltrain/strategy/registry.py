@@ -33,6 +33,7 @@ _METHODS = {
     "icarl": ("icarl:ICaRL", "iCaRL: distillation and exemplar means"),
     "inflora": ("inflora:InfLoRA", "Low-rank adapters that old tasks' inputs do not reach"),
     "joint": ("joint:Joint", "Training on all data so far, the upper bound"),
+    "klda": ("klda:KLDA", "Streaming LDA on random Fourier features"),
     "koppa": ("koppa:KOPPA", "Orthogonal keys and a one-versus-all router"),
     "l2p": ("l2p:L2P", "Learning to prompt"),
     "lwf": ("lwf:LwF", "Learning without forgetting"),

@@ -22,10 +22,24 @@ def resolve_for_data(
     from cltrain.data.read import sources  # loads torch
 
     plain = resolve(given, terms)
+    if sources.holds_texts(plain.config, data):
+        return _for_texts(given, plain, terms)
     if with_preset(given).keys() & {"model", "weights"}:
         return plain
     chosen = defaults.for_data(sources.kind_of(plain.config, data), given, plain.strategy)
     return resolve(chosen | dict(given), terms) if chosen else plain
+
+
+def _for_texts(given: Mapping[str, Any], plain: Settings, terms: Sequence[Any]) -> Settings:
+    if not plain.strategy.takes_texts:
+        able = (name for name, kind in _built_in_methods().items() if kind.takes_texts)
+        raise InputError(
+            f"{plain.config.method} needs images, and the data holds texts. These methods take "
+            f"texts: {', '.join(able)}"
+        )
+    if plain.config.changes_domain:
+        raise InputError(f"--scenario {plain.config.scenario} changes images, and not texts")
+    return resolve(defaults.for_texts(with_preset(given), plain.strategy), terms)
 
 
 def resolve(given: Mapping[str, Any], terms: Sequence[Any] = ()) -> Settings:

@@ -119,7 +119,7 @@ class Reuse:
     ) -> tuple[dict[str, str], set[str]]:
         """The checksums and the class names of the data as it is now."""
         form = like and (like.example.shape, like.example.dtype, repr(like.stored()))
-        place = config.dataset, config.data_dir, config.label_column
+        place = config.dataset, config.data_dir, config.label_column, config.text_column
         key = place, config.model, config.image_size, form
         if key not in self._data:
             models.check_name(config.model)

@@ -19,7 +19,7 @@ from cltrain.strategy.resolving import group_of, listed, settings_of
 _OF_NEW_TASKS = frozenset(
     "tasks class_order class_seed train_per_class test_per_class validation epochs steps lr "  # noqa: SIM905
     "schedule milestones batch_size compile increment base_classes warmup milestone_factor "
-    "accumulate clip_norm label_column".split()
+    "accumulate clip_norm label_column text_column".split()
 )
 
 

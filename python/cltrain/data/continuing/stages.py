@@ -19,6 +19,7 @@ from cltrain.options import limits
 from cltrain.options.run import DataOptions
 
 FROM_PYTHON = "<tensors>"
+COLUMNS = "label_column", "text_column"
 _OF_PLACE, _OF_ROWS = ("dataset", "data_dir"), ("train_per_class", "test_per_class", "validation")
 
 
@@ -72,7 +73,7 @@ def stage_of(
 
 def stored_options(options: DataOptions) -> dict[str, Any]:
     """The options that say where a stage's samples come from, with an absolute path."""
-    stored = {name: getattr(options, name) for name in (*_OF_PLACE, *_OF_ROWS, "label_column")}
+    stored = {name: getattr(options, name) for name in (*_OF_PLACE, *_OF_ROWS, *COLUMNS)}
     is_named = options.dataset == FROM_PYTHON or sources.name_of(options.dataset)
     path = "data_dir" if is_named else "dataset"
     return stored | {path: findable(stored[path])}
@@ -80,7 +81,7 @@ def stored_options(options: DataOptions) -> dict[str, Any]:
 
 def options_of(stage: Stage, options: DataOptions) -> DataOptions:
     """The run's options, with those that say where the stage's samples come from."""
-    stored: dict[str, Any] = {"label_column": None} | stage["options"]
+    stored: dict[str, Any] = dict.fromkeys(COLUMNS) | stage["options"]
     return dataclasses.replace(options, **stored)
 
 

@@ -6,6 +6,7 @@ tokens that the model reads, so it is the same in every data set of a run.
 
 import functools
 import itertools
+import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
@@ -21,6 +22,7 @@ from cltrain.errors import InputError, notify
 PADDING = 2**31 - 1
 """No token has this id. A model's own padding token may also end a text, or occur within one."""
 _AT_ONCE = 4096
+_PUNCTUATION = re.compile(r"""[\s.,;:!?'"’‘“”…。，！？-]""")
 # The tokenizer goes through all of a text before it cuts it, so a huge one is cut beforehand.
 _MOST_LETTERS_OF_A_TOKEN = 200
 
@@ -51,11 +53,14 @@ def samples(
 ) -> Samples:
     """The texts as samples, which get their padding only when they are read."""
     encoder, most = _encoder(tokenizer["rules"]), tokenizer["most_tokens"]
-    pieces, counts, cut = [], list[int](), list[int]()
+    longest = most * _MOST_LETTERS_OF_A_TOKEN
+    pieces, counts, cut = [np.empty(0, np.int32)], list[int](), list[int]()
     for start in range(0, len(texts), _AT_ONCE):
-        some = (text[: most * _MOST_LETTERS_OF_A_TOKEN] for text in texts[start : start + _AT_ONCE])
+        some = [cleaned(text) for text in texts[start : start + _AT_ONCE]]
         try:
-            found = encoder.encode_batch_fast([tokenizer["prompt"] + cleaned(t) for t in some])
+            found = encoder.encode_batch_fast(
+                [tokenizer["prompt"] + text[:longest] for text in some]
+            )
         except Exception as error:  # The library raises no narrower type.
             raise InputError(f"the model's tokenizer cannot read the texts: {error}") from error
         pieces.append(np.fromiter(itertools.chain(*(one.ids for one in found)), np.int32))
@@ -66,9 +71,17 @@ def samples(
             f"{len(cut)} of the {len(texts)} texts have more than {most} tokens, and only their "
             f"beginning is read. The first is {name_of(cut[0])}"
         )
-    ids, lengths = torch.from_numpy(np.concatenate(pieces)), torch.tensor(counts)
+    ids, lengths = torch.from_numpy(np.concatenate(pieces)), torch.tensor(counts, dtype=torch.int64)
     read = functools.partial(_padded, ids, lengths.cumsum(0) - lengths, lengths, most)
     return Streamed(Reader(read), example(tokenizer), labels)
+
+
+def wordings(stored: Tensor, tokenizer: Tokenizer) -> list[bytes]:
+    """Each stored text without its case, spacing and punctuation, in which copies may differ."""
+    rows = [row[row != PADDING].tolist() for row in stored.cpu().numpy()]
+    encoder = _encoder(tokenizer["rules"])
+    texts = encoder.decode_batch(rows, skip_special_tokens=False)
+    return [_PUNCTUATION.sub("", text.casefold()).encode() for text in texts]
 
 
 def _padded(ids: Tensor, starts: Tensor, lengths: Tensor, width: int, rows: Tensor) -> Tensor:

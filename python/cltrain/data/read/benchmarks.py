@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cltrain.data.read import folders, manifest
-from cltrain.data.read.image_list import Entry, ImageList
+from cltrain.data.read.image_list import ImageList
+from cltrain.data.read.sample_list import Entry
 from cltrain.errors import InputError, notify
 from cltrain.options.text import read_text
 
@@ -48,7 +49,7 @@ def _tiny_imagenet(root: Path) -> ImageList:
 
 def _annotated(folder: Path, part: str) -> list[Entry]:
     """Tiny-ImageNet's validation images, of which a script may have sorted some into folders."""
-    paths = {Path(path).name: path for path in folders.images_in(folder)}
+    paths = {Path(path).name: path for path in folders.samples_in(folder)}
     if not any(Path(path).parent == folder / "images" for path in paths.values()):
         return folders.by_class(folder, part)
     if not (listed := _pairs(folder / _ANNOTATIONS)):
@@ -68,9 +69,9 @@ def _mini_imagenet(root: Path) -> ImageList:
             entry for table in tables for entry in manifest.read(table, root / "images").entries
         ]
     elif (root / "images").is_dir() and not folders.subfolders(root / "images"):
-        entries = [Entry(path, Path(path).name[:9]) for path in folders.images_in(root / "images")]
+        entries = [Entry(path, Path(path).name[:9]) for path in folders.samples_in(root / "images")]
     else:
-        entries = folders.read(root).entries
+        entries = folders.entries_in(root)
     trained = {entry.label for entry in entries if entry.part == "train"}
     if all(entry.label in trained for entry in entries):
         return ImageList(sorted(entries), held_out=1 / 6)
@@ -80,7 +81,7 @@ def _mini_imagenet(root: Path) -> ImageList:
 def _imagenet_r(root: Path) -> ImageList:
     """Takes the class names from README.txt."""
     words = {code: word for code, word, *_ in _pairs(root / "README.txt", prose=True)}
-    return _in_words(folders.read(root).entries, words)
+    return _in_words(folders.entries_in(root), words)
 
 
 def _domainnet(root: Path) -> ImageList:

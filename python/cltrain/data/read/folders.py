@@ -1,20 +1,36 @@
-"""A folder of images for each class, maybe within train and test folders."""
+"""A folder of images or texts for each class, maybe within train and test folders."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from cltrain.data.convert.images import is_image
 from cltrain.data.dataset import as_label
 from cltrain.data.read import split_names
-from cltrain.data.read.image_list import Entry, ImageList
+from cltrain.data.read.sample_list import Entry
 from cltrain.data.read.split_names import SPLIT_NAMES, note_unused, split_in, suggests_split
 from cltrain.errors import InputError, notify
 
 _WRAPPERS = ("images", "imgs", "img", "data", "jpegimages")
 _LISTS = (".txt", ".csv", ".tsv", ".lst", ".list", ".json", ".mat", ".xlsx")
-# Such files accompany images. Any other kind in a class folder may be a picture that is left out.
-_SIDECARS = frozenset([*_LISTS, ".xml", ".xmp", ".aae", ".md", ".yaml", ".db", ".ini", ".html"])
+
+
+class FileKind(NamedTuple):
+    """The files that are samples."""
+
+    noun: str
+    matches: Callable[[Path], bool]
+    sidecars: frozenset[str]
+    """The suffixes that accompany them. Any other file may be a sample that is left out."""
+
+
+IMAGES = FileKind(
+    "image",
+    is_image,
+    frozenset([*_LISTS, ".xml", ".xmp", ".aae", ".md", ".yaml", ".db", ".ini", ".html"]),
+)
+TEXTS = FileKind("text", lambda file: file.suffix.lower() == ".txt", frozenset([".db", ".ini"]))
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -38,18 +54,18 @@ def files_in(folder: Path) -> Iterator[str]:
         yield from (os.path.join(parent, name) for name in files if not _hidden(name))
 
 
-def images_in(folder: Path) -> list[str]:
-    """The image files at any depth, sorted so that the file system's order does not matter."""
+def samples_in(folder: Path, kind: FileKind = IMAGES) -> list[str]:
+    """Such files at any depth, sorted so that the file system's order does not matter."""
     found, others = [], []
     for path in files_in(folder):
-        if is_image(Path(path)):
+        if kind.matches(Path(path)):
             found.append(path)
-        elif Path(path).suffix.lower() not in _SIDECARS:
+        elif Path(path).suffix.lower() not in kind.sidecars:
             others.append(path)
     if others:
         notify(
-            f"{len(others)} of the files in {folder} have no known image suffix and are not used, "
-            f"such as {os.path.basename(min(others))}"
+            f"{len(others)} of the files in {folder} have no known {kind.noun} suffix and are not "
+            f"used, such as {os.path.basename(min(others))}"
         )
     return sorted(found, key=as_label)
 
@@ -58,50 +74,50 @@ def _raise(error: OSError) -> None:
     raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
 
 
-def _holds_images(folder: Path) -> bool:
-    """Whether images lie directly in the folder."""
-    return any(map(is_image, folder.iterdir()))
+def _holds_samples(folder: Path, kind: FileKind) -> bool:
+    """Whether samples lie directly in the folder."""
+    return any(map(kind.matches, folder.iterdir()))
 
 
-def _with_images(folder: Path) -> list[Path]:
-    """The subfolders that have images at any depth."""
-    return [c for c in subfolders(folder) if any(is_image(Path(path)) for path in files_in(c))]
+def _with_samples(folder: Path, kind: FileKind) -> list[Path]:
+    """The subfolders that have samples at any depth."""
+    return [c for c in subfolders(folder) if any(kind.matches(Path(path)) for path in files_in(c))]
 
 
-def unwrapped(root: Path) -> Iterator[Path]:
+def unwrapped(root: Path, kind: FileKind = IMAGES) -> Iterator[Path]:
     """Yields the root, and then each folder that merely wraps the data, as an archive's does."""
     yield root
-    inside = _with_images(root)
-    if len(inside) == 1 and subfolders(inside[0]) and not _holds_images(inside[0]):
+    inside = _with_samples(root, kind)
+    if len(inside) == 1 and subfolders(inside[0]) and not _holds_samples(inside[0], kind):
         is_wrapper = len(subfolders(root)) == 1 or inside[0].name.lower() in _WRAPPERS
-        if (is_wrapper or _with_images(inside[0])[1:]) and not split_folders(root):
-            yield from unwrapped(inside[0])
+        if (is_wrapper or _with_samples(inside[0], kind)[1:]) and not split_folders(root, kind):
+            yield from unwrapped(inside[0], kind)
 
 
-def by_class(folder: Path, part: str = "train") -> list[Entry]:
-    """Lists the images of a folder that holds one subfolder for each class."""
-    inside = _with_images(folder)
+def by_class(folder: Path, part: str = "train", kind: FileKind = IMAGES) -> list[Entry]:
+    """Lists the samples of a folder that holds one subfolder for each class."""
+    inside = _with_samples(folder, kind)
     if len(inside) == 1 and inside[0].name.lower() in _WRAPPERS:
-        if not _with_images(inside[0]):
+        if not _with_samples(inside[0], kind):
             if part != "train":
                 notify(f"{inside[0]} has no class folders, so it is not used")
                 return []
             raise InputError(f"{inside[0]} needs a folder for each class, or else give a manifest")
-        return by_class(inside[0], part)
-    if subfolders(folder) and _holds_images(folder):
-        notify(f"the images directly in {folder} have no class folder, so they are not used")
+        return by_class(inside[0], part, kind)
+    if subfolders(folder) and _holds_samples(folder, kind):
+        notify(f"the {kind.noun}s directly in {folder} have no class folder, so they are not used")
     entries: list[Entry] = []
     seen: dict[str, Path] = {}
     for class_folder in subfolders(folder):
-        if not (paths := images_in(class_folder)):
-            notify(f"{class_folder} holds no images, so it is no class")
+        if not (paths := samples_in(class_folder, kind)):
+            notify(f"{class_folder} holds no {kind.noun}s, so it is no class")
         elif seen.setdefault(label := as_label(class_folder.name), class_folder) != class_folder:
             raise InputError(f"two folders in {folder} have names that read {label}: rename one")
         entries += [Entry(path, label, part) for path in paths]
     return entries
 
 
-def split_folders(root: Path) -> dict[Path, str]:
+def split_folders(root: Path, kind: FileKind = IMAGES) -> dict[Path, str]:
     """The folders that are parts of a split, such as train and test, with the part of each.
 
     It is empty if the classes lie directly in the root, even if a class is called train.
@@ -121,15 +137,19 @@ def split_folders(root: Path) -> dict[Path, str]:
     if train is not None and subfolders(train):
         return named
     flat = next((folder for folder, part in loose.items() if part == "train"), None)
-    if flat and (train or len(set(loose.values())) > 1) and loose.keys() >= {*_with_images(root)}:
+    if (
+        flat
+        and (train or len(set(loose.values())) > 1)
+        and loose.keys() >= {*_with_samples(root, kind)}
+    ):
         raise InputError(f"{flat} needs a folder for each class, or else give a CSV manifest")
     return {}
 
 
-def read(root: Path) -> ImageList:
-    """Lists the images of a folder with their classes and parts."""
-    *above, folder = unwrapped(root)
-    split = split_folders(folder)
+def entries_in(root: Path, kind: FileKind = IMAGES) -> list[Entry]:
+    """Lists the samples of a folder with their classes and parts."""
+    *above, folder = unwrapped(root, kind)
+    split = split_folders(folder, kind)
     if above and not split and subfolders(folder)[1:]:
         notify(f"the folders in {folder} are taken as the classes")
     if split:
@@ -138,30 +158,30 @@ def read(root: Path) -> ImageList:
                 notify(f"{child} is called none of train, test and val, so it is not used")
             elif not subfolders(child):
                 notify(f"{child} has no class folders, so it is not used")
-        entries = [entry for pair in split.items() for entry in by_class(*pair)]
+        entries = [entry for pair in split.items() for entry in by_class(*pair, kind)]
     else:
-        entries = _flat(folder)
+        entries = _flat(folder, kind)
     if not entries:
-        raise InputError(f"{root} needs a folder of images for each class")
+        raise InputError(f"{root} needs a folder of {kind.noun}s for each class")
     if all(entry.part == "train" for entry in entries):
         _note_other_splits([*above, folder])
-    return ImageList(entries)
+    return entries
 
 
-def _flat(root: Path) -> list[Entry]:
+def _flat(root: Path, kind: FileKind) -> list[Entry]:
     """Classes that lie directly in the root. Each may have train and test folders of its own."""
-    entries, classes = by_class(root), _with_images(root)
+    entries, classes = by_class(root, "train", kind), _with_samples(root, kind)
     if len(classes) == 1 and classes[0].name.lower() in _WRAPPERS:
         return entries
     split: dict[str, str] = {}
     inner_names = set()
     for folder in classes:
-        inner = _with_images(folder)
+        inner = _with_samples(folder, kind)
         named = {str(child): part for child in inner if (part := split_in(child.name))}
-        if len(named) == len(inner) and not _holds_images(folder):
+        if len(named) == len(inner) and not _holds_samples(folder, kind):
             split |= named
         elif named and len(set(named.values())) > 1:
-            note_unused(folder, "put all of its images in its train and test folders")
+            note_unused(folder, f"put all of its {kind.noun}s in its train and test folders")
         inner_names.add(tuple(child.name for child in inner if str(child) not in named))
         if split_in(folder.name) in ("test", "validation"):
             notify(

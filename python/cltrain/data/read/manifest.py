@@ -11,7 +11,8 @@ from pathlib import Path
 from cltrain.data.convert import images
 from cltrain.data.convert.sample_format import SampleFormat
 from cltrain.data.read import table
-from cltrain.data.read.image_list import Entry, ImageList
+from cltrain.data.read.image_list import ImageList
+from cltrain.data.read.sample_list import Entry
 from cltrain.data.read.split_names import SPLIT_NAMES, counterparts, note_unused, split_in
 from cltrain.data.read.table import Row
 from cltrain.errors import InputError, notify
@@ -20,7 +21,7 @@ from cltrain.options.text import read_text
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list")
 _IMAGE_SUFFIX = "|".join(map(re.escape, sorted(images.SUFFIXES)))
-_PATHS = table.SampleColumn(
+PATHS = table.SampleColumn(
     headings=("path", "filepath", "imagepath", "filename", "file", "image"),
     ending=re.compile(rf"(?:{_IMAGE_SUFFIX})(?![\w./\\])", re.IGNORECASE),
     noun="an image",
@@ -39,14 +40,15 @@ def read(
             raise InputError("it is empty")
         limits.check("bytes", size, limits.MANIFEST_BYTES)
         text = read_text(file)
-        if (rows := table.read(file, text, _PATHS, label_column, revision)) is None:
+        if (rows := table.read(file, text, PATHS, label_column, revision)) is None:
             if label_column:
                 raise InputError("--label-column needs a header row that names the columns")
             rows = list(_rows_without_header(text))
             if not any(row.label for row in rows):
                 raise InputError(
                     "it needs a header row with the columns path and label, and maybe task and "
-                    "split, or else an image's path and its label on each line"
+                    "split, or else an image's path and its label on each line. For a table of "
+                    "texts, name their column with --text-column"
                 )
         paths = {row.line: _located(row, folder or file.parent) for row in rows}
         rows = table.with_clean_labels(file, rows, revision)
@@ -114,7 +116,7 @@ def _rows_without_header(text: str) -> Iterator[Row]:
     started = False
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
         line = line.strip()
-        found = _PATHS.ending.search(line)
+        found = PATHS.ending.search(line)
         if not line.strip(",;|") or re.match(r"#(\s|$)", line) or not (found or started):
             continue
         if found is None:

@@ -1,10 +1,11 @@
 """Finding a data set by its name or path, or taking it from Python, and telling its kind."""
 
+import contextlib
 import functools
 import itertools
 import statistics
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,22 @@ import numpy as np
 import torch
 from PIL import Image
 
-from cltrain.data.convert import images
+from cltrain.data.convert import images, tokens
 from cltrain.data.convert.sample_format import ModelNeeds, SampleFormat
 from cltrain.data.dataset import KEYS, Dataset, usual_names
-from cltrain.data.read import archives, benchmarks, folders, manifest, split_names, torch_datasets
+from cltrain.data.read import (
+    archives,
+    benchmarks,
+    folders,
+    manifest,
+    split_names,
+    texts,
+    torch_datasets,
+)
 from cltrain.data.read.benchmarks import BENCHMARKS, squeezed
 from cltrain.data.read.image_list import ImageList
 from cltrain.errors import InputError, Notice, RunError, check_known
-from cltrain.options.defaults import Kind
+from cltrain.options.defaults import TEXT_MODEL, Kind
 from cltrain.options.presets import DATASETS
 from cltrain.options.run import SourceOptions
 
@@ -53,6 +62,17 @@ def load(
     and the model's `needs` decide it.
     """
     needs = needs or ModelNeeds()
+    if tokenizer := (like or needs).tokenizer:
+        if given is None and name_of(options.dataset):
+            raise InputError(f"the model reads texts, but {options.dataset} holds images")
+        format = like or SampleFormat(tokens.example(tokenizer), tokenizer=tokenizer)
+        with _reading(options.dataset):
+            return texts.read(options, given, format, is_first=like is None)
+    if holds_texts(options, given):
+        raise InputError(
+            f"the data holds texts, but the model reads none: start a run whose --model is a text "
+            f"encoder, such as {TEXT_MODEL}"
+        )
     if given is not None:
         if datasets := torch_datasets.datasets_in(given):
             return torch_datasets.read(datasets, options, like, needs)
@@ -60,7 +80,7 @@ def load(
     name, data_dir = name_of(options.dataset), Path(options.data_dir).expanduser()
     path = SAMPLE if name == "fashion-sample" else Path(options.dataset).expanduser()
     found: ImageList | dict[str, Any]
-    try:
+    with _reading(path):
         if name in _TORCHVISION:
             path, found = data_dir, read_named(name, data_dir)
         elif name in BENCHMARKS:
@@ -68,10 +88,6 @@ def load(
             found = BENCHMARKS[name].read(path)
         else:
             found = _read_path(path, (like or SampleFormat).revision, options.label_column)
-    except RunError:
-        raise
-    except OSError as error:
-        raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from error
     try:
         if isinstance(found, ImageList):
             return found.dataset(options.workers, like, needs)
@@ -82,13 +98,23 @@ def load(
         raise InputError(error if str(path) in str(error) else f"{path}: {error}") from None
 
 
+@contextlib.contextmanager
+def _reading(path: object) -> Iterator[None]:
+    try:
+        yield
+    except RunError:
+        raise
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from error
+
+
 def _read_path(path: Path, revision: int, label_column: str | None) -> ImageList | dict[str, Any]:
     if path.is_dir():
         for folder in folders.unwrapped(path):
             for benchmark in BENCHMARKS.values():
                 if benchmark.is_in(folder):
                     return benchmark.read(folder)
-        return folders.read(path)
+        return ImageList(folders.entries_in(path))
     if not path.exists():
         if not (path.suffix or len(path.parts) > 1):
             check_known("data set", str(path), DATASETS)
@@ -133,14 +159,29 @@ def read_named(name: str, folder: Path) -> dict[str, Any]:
     return dict(zip(KEYS, columns, strict=True)) | {"class_names": train.classes}
 
 
+def holds_texts(options: SourceOptions, given: Any = None) -> bool:
+    """Whether the data is texts, at a glance."""
+    with _glancing():
+        return (given is not None or not name_of(options.dataset)) and texts.are_in(options, given)
+    return False
+
+
 def kind_of(options: SourceOptions, given: Any = None) -> Kind | None:
-    """Tells photos and feature vectors from other data, at a glance. `load` names any fault."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Notice)
-            return _kind_of_path(options) if given is None else _kind_of_object(given)
-    except (InputError, *archives.DAMAGED, LookupError, TypeError, StopIteration):
-        return None
+    """Tells texts, photos and feature vectors from other data, at a glance."""
+    if holds_texts(options, given):
+        return "texts"
+    with _glancing():
+        return _kind_of_path(options) if given is None else _kind_of_object(given)
+    return None
+
+
+@contextlib.contextmanager
+def _glancing() -> Iterator[None]:
+    """Hides faults and notices, which `load` will name."""
+    faults = InputError, *archives.DAMAGED, LookupError, TypeError, StopIteration
+    with contextlib.suppress(*faults), warnings.catch_warnings():
+        warnings.simplefilter("ignore", Notice)
+        yield
 
 
 def _kind_of_path(options: SourceOptions) -> Kind | None:

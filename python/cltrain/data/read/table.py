@@ -8,7 +8,7 @@ import io
 import itertools
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from cltrain.data.read.split_names import SPLIT_NAMES, note_unused, split_in, su
 from cltrain.errors import InputError, notify
 
 # For each column its headings, the best first, in lower case and without spaces or signs.
-_HEADINGS = {
+HEADINGS: dict[str, tuple[str, ...]] = {
     "label": ("label", "class", "classname", "category", "target"),
     "task": ("task", "taskid"),
     "split": ("split", "set", "subset"),
@@ -54,12 +54,17 @@ class SampleColumn(NamedTuple):
 
     def places(self, header: list[str]) -> dict[str, int]:
         """The places of the columns sample, label, task and split, as far as a header has them."""
-        plain, wanted = list(map(_plain_heading, header)), _HEADINGS | {"sample": self.headings}
-        found = {name: h for name, known in wanted.items() for h in known[::-1] if h in plain}
-        repeated = [heading for heading in found.values() if plain.count(heading) > 1]
-        if repeated and {"sample", "label"} <= found.keys():
-            raise InputError(f"its header has two columns called {repeated[0]}")
-        return {name: plain.index(heading) for name, heading in found.items()}
+        return places_of(header, HEADINGS | {"sample": self.headings})
+
+
+def places_of(header: list[str], wanted: Mapping[str, Sequence[str]]) -> dict[str, int]:
+    """The place of each wanted column that has one of its headings, of which the first is best."""
+    plain = list(map(plain_heading, header))
+    found = {name: h for name, known in wanted.items() for h in known[::-1] if h in plain}
+    repeated = [heading for heading in found.values() if plain.count(heading) > 1]
+    if repeated and {"sample", "label"} <= found.keys():
+        raise InputError(f"its header has two columns called {repeated[0]}")
+    return {name: plain.index(heading) for name, heading in found.items()}
 
 
 class Row(NamedTuple):
@@ -72,6 +77,10 @@ class Row(NamedTuple):
     task: str = ""
 
 
+class NoLabels(InputError):
+    """The table has no column of labels, or none in its rows."""
+
+
 def read(
     file: Path, text: str, column: SampleColumn, label_column: str | None, revision: int
 ) -> list[Row] | None:
@@ -79,10 +88,28 @@ def read(
     if (found := _find_header(text, column, revision > 2 or bool(label_column))) is None:
         return None
     separator, first_line, sample_place = found
-    header, records = _records(text, separator, first_line, column)
+    lines = {}
+    for line, _, cells in parsed(text, separator, first_line):
+        later_lines = (later for cell in cells for later in cell.split("\n")[1:])
+        if any(column.is_in(later, separator) for later in later_lines):
+            raise unclosed_quote(line)
+        lines[line] = cells
+    header, records = below_header(lines, column.places)
     places = column.places(header) | {"sample": sample_place}
+    return rows_of(file, header, records, places, label_column, revision)
+
+
+def rows_of(
+    file: object,
+    header: list[str],
+    records: Records,
+    places: dict[str, int],
+    label_column: str | None,
+    revision: int,
+) -> list[Row]:
+    """Each record's sample, label, split and task. `places` are those that the headings tell."""
     if label_column:
-        label = _place_of(label_column, header)
+        label = place_of(label_column, header, "--label-column")
         places = {name: p for name, p in places.items() if p != label or name == "sample"}
         places["label"] = label
     columns = {name: [cells[p] for cells in records.values()] for name, p in places.items()}
@@ -100,7 +127,7 @@ def read(
     return list(map(Row, records, columns["sample"], columns["label"], splits, tasks))
 
 
-def _top_lines(text: str, separator: str) -> Iterator[tuple[int, str, list[str]]]:
+def top_lines(text: str, separator: str) -> Iterator[tuple[int, str, list[str]]]:
     """Yields the number, the text and the cells of each line that could be a header."""
     for number, line in enumerate(itertools.islice(io.StringIO(text, None), _LINES_ABOVE), 1):
         reader = csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True)
@@ -118,7 +145,7 @@ def _find_header(text: str, column: SampleColumn, any_pair: bool) -> tuple[str, 
     """
     for separator in ",;\t| ":
         first_sample = None
-        for number, line, cells in _top_lines(text, separator):
+        for number, line, cells in top_lines(text, separator):
             places = column.places(cells)
             # With spaces, a sentence in a title could pass for a header.
             is_sentence = separator == " " and len(places) != len(cells)
@@ -134,7 +161,7 @@ def _find_header(text: str, column: SampleColumn, any_pair: bool) -> tuple[str, 
     # A header in the user's own words lies above the first sample, and has as many cells.
     for separator in ",;\t|":
         header_line, header = 0, list[str]()
-        for number, line, cells in _top_lines(text, separator):
+        for number, line, cells in top_lines(text, separator):
             if samples := [p for p, cell in enumerate(cells) if column.ending.search(cell)]:
                 goes_on = line.count('"') % 2 and len(cells) < len(header)  # in a quoted cell
                 fits = (len(cells) == len(header) or goes_on) and _filled(header) > 1
@@ -149,29 +176,36 @@ def _find_header(text: str, column: SampleColumn, any_pair: bool) -> tuple[str, 
     return None
 
 
-def _records(
-    text: str, separator: str, first_line: int, column: SampleColumn
-) -> tuple[list[str], Records]:
-    """The header and the rows below it, without empty rows and repeats of the header."""
-    lines = itertools.islice(io.StringIO(text, None), first_line - 1, None)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    found, line = {}, first_line
+def parsed(
+    text: str, separator: str, first_line: int
+) -> Iterator[tuple[int, list[str], list[str]]]:
+    """Yields each row from that line on: the number of its first line, its lines and its cells."""
+    lines = list(itertools.islice(io.StringIO(text, None), first_line - 1, None))
+    reader, done = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
     try:
         for cells in reader:
-            later_lines = (later for cell in cells for later in cell.split("\n")[1:])
-            if any(column.is_in(later, separator) for later in later_lines):
-                raise csv.Error
-            found[line] = [cell.strip() for cell in cells]
-            line = first_line + reader.line_num
-    except csv.Error:  # With these settings, only a cell that is too long raises it otherwise.
-        raise InputError(
-            f"line {line} opens a quote that it does not close, so the rows below it would be "
-            "lost: close the quote or remove it"
-        ) from None
-    header, records = found.pop(first_line), {}
-    places = column.places(header)
+            yield first_line + done, lines[done : reader.line_num], cells
+            done = reader.line_num
+    except csv.Error:  # With these settings, only a cell that is too long raises it.
+        raise unclosed_quote(first_line + done) from None
+
+
+def unclosed_quote(line: int) -> InputError:
+    return InputError(
+        f"line {line} opens a quote that it does not close, so the rows below it would be lost: "
+        "close the quote or remove it"
+    )
+
+
+def below_header(
+    rows: Records, places_in: Callable[[list[str]], dict[str, int]]
+) -> tuple[list[str], Records]:
+    """The first row and those below it, without empty rows and repeats of the header."""
+    found = {line: [cell.strip() for cell in cells] for line, cells in rows.items()}
+    header, records = found.pop(min(found)), {}
+    places = places_in(header)
     for line, cells in found.items():
-        is_header = cells == header or (len(places) > 1 and column.places(cells) == places)
+        is_header = cells == header or (len(places) > 1 and places_in(cells) == places)
         if is_header or not any(cells):
             continue
         if any(cells[len(header) :]):
@@ -185,23 +219,22 @@ def _records(
     return header, records
 
 
-def _plain_heading(heading: str) -> str:
+def plain_heading(heading: str) -> str:
     return re.sub(r"[\W_]", "", heading).lower()
 
 
-def _listed(header: Sequence[str]) -> str:
+def listed(header: Sequence[str]) -> str:
     return ", ".join(filter(None, header[:20]))
 
 
-def _place_of(heading: str, header: Sequence[str]) -> int:
-    """The place of the column that --label-column names."""
-    for spelling in (str.strip, _plain_heading):
+def place_of(heading: str, header: Sequence[str], flag: str) -> int:
+    """The place of the column that a flag names."""
+    for spelling in (str.strip, plain_heading):
         places = [place for place, cell in enumerate(header) if spelling(cell) == spelling(heading)]
         if len(places) == 1:
             return places[0]
     raise InputError(
-        f"--label-column {heading} must name exactly one of its columns, which are "
-        f"{_listed(header)}"
+        f"{flag} {heading} must name exactly one of its columns, which are {listed(header)}"
     )
 
 
@@ -217,12 +250,12 @@ def _labels_without_heading(
     header: Sequence[str], records: Records, free: list[int]
 ) -> tuple[list[str], list[int]]:
     """Each row's label, from a likely column or from one-hot columns, and those columns' places."""
-    likely = [place for place in free if _LIKELY_LABELS.fullmatch(_plain_heading(header[place]))]
+    likely = [place for place in free if _LIKELY_LABELS.fullmatch(plain_heading(header[place]))]
     if len(likely) == 1:
         return [cells[likely[0]] for cells in records.values()], likely
     marks = {place: [_mark(cells[place]) for cells in records.values()] for place in free}
     switches = [
-        p for p in free if _plain_heading(header[p]) and 2 * marks[p].count(None) < len(records)
+        p for p in free if plain_heading(header[p]) and 2 * marks[p].count(None) < len(records)
     ]
 
     def ones_without(left_out: int | None) -> dict[int, list[int]]:
@@ -237,12 +270,12 @@ def _labels_without_heading(
     ones = min(map(ones_without, [None, *doubtful]), key=lambda ones: len(odd_lines(ones)))
     odd = odd_lines(ones)
     if len(switches) < 2 or 2 * len(odd) > len(records):
-        raise InputError(
-            f"none of its columns ({_listed(header)}) is called label: name the one that holds the "
+        raise NoLabels(
+            f"none of its columns ({listed(header)}) is called label: name the one that holds the "
             "classes with --label-column, or give each class a column with 1 in its rows"
         )
     if odd:
-        names = _listed([header[place] for place in ones[odd[0]]]) or "no class"
+        names = listed([header[place] for place in ones[odd[0]]]) or "no class"
         raise InputError(f"line {odd[0]} marks {names}, but a sample needs exactly one class")
     used = [places[0] for places in ones.values()]
     for place in sorted(set(used)):
@@ -261,7 +294,7 @@ def _split_named(line: int, cell: str) -> str:
 
 
 def _splits_without_heading(
-    file: Path, lines: list[int], columns: list[tuple[str, list[str]]], revision: int
+    file: object, lines: list[int], columns: list[tuple[str, list[str]]], revision: int
 ) -> list[str] | None:
     """Each row's split, from a column of the words train and test, or from ones like is_valid."""
     worded, marked, suspects = [], dict[str, list[bool | None]](), []
@@ -296,7 +329,7 @@ def _splits_without_heading(
     return None
 
 
-def with_clean_labels(file: Path, rows: list[Row], revision: int) -> list[Row]:
+def with_clean_labels(file: object, rows: list[Row], revision: int) -> list[Row]:
     """The rows that have a label. If all are whole numbers, 3.0 and 3,00 are ways to write 3."""
     rows = [row._replace(label=as_label(row.label)) for row in rows]
     if revision > 1:
@@ -305,7 +338,7 @@ def with_clean_labels(file: Path, rows: list[Row], revision: int) -> list[Row]:
     missing = MISSING_LABELS if revision > 3 else {""}
     if lines := [row.line for row in rows if row.label.lower() in missing]:
         if revision <= 3 or len(lines) == len(rows):
-            raise InputError(f"line {lines[0]} has no label")
+            raise NoLabels(f"line {lines[0]} has no label")
         notify(f"{len(lines)} rows of {file} have no label and are not used, from line {lines[0]}")
         rows = [row for row in rows if row.label.lower() not in missing]
     if revision > 1:
@@ -344,7 +377,7 @@ def _refuse_spellings(rows: list[Row], plain: Callable[[str], str], remedy: str)
             )
 
 
-def _note_slips(file: Path, column: str, result: str, lines: dict[str, int]) -> None:
+def _note_slips(file: object, column: str, result: str, lines: dict[str, int]) -> None:
     """Names a value that looks like a missing one, or is the only word among numbers."""
     words = [value for value in lines if not re.fullmatch(r"-?[\d., ]*", value)]
     for word in words:
@@ -357,7 +390,7 @@ def _note_slips(file: Path, column: str, result: str, lines: dict[str, int]) -> 
 
 
 def with_tasks(
-    file: Path, rows: list[Row], revision: int
+    file: object, rows: list[Row], revision: int
 ) -> tuple[list[Row], dict[str, list[str]]]:
     """The rows, each with its task, and each task's labels. Without tasks, these are empty.
 

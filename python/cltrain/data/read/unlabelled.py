@@ -1,6 +1,7 @@
 """Converting the inputs of `predict` to samples like those that the model learned from."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from cltrain.data.convert import arrays, images
+from cltrain.data.convert import arrays, images, tokens
 from cltrain.data.convert.sample_format import ModelNeeds, SampleFormat
 from cltrain.data.read import archives
 from cltrain.data.samples import Samples, Streamed
@@ -20,7 +21,18 @@ ARRAY_SUFFIXES = (".npy", ".npz")
 
 
 def samples(given: Any, like: SampleFormat) -> Samples:
-    """Converts image files, PIL images or an array to samples of the format `like`."""
+    """Converts texts, image files, PIL images or an array to samples of the format `like`."""
+    if like.tokenizer is not None:
+        texts = (
+            list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        )
+        if others := [row for row, text in enumerate(texts) if not isinstance(text, str)]:
+            raise InputError(
+                f"the model learned from texts, but input {others[0]} is of the type "
+                f"{type(texts[others[0]]).__name__}: give a list of strings"
+            )
+        rows = torch.arange(len(texts))
+        return tokens.samples(texts, rows, like.tokenizer, lambda row: f"{texts[row][:40]!r}…")
     given = [given] if isinstance(given, str | os.PathLike | Image.Image) else given
     listed = isinstance(given, list | tuple)
     if listed and not given:

@@ -1,7 +1,8 @@
 """Keeping a run's training samples, and their copies, out of what it is scored on.
 
 A sample is known by its fingerprint, a hash of its contents. Its original is the first sample of
-its data set that has the same contents, or that is the same picture, resized or mirrored.
+its data set that has the same contents, or that is the same picture, resized or mirrored, or the
+same text but for its case and punctuation.
 """
 
 import dataclasses
@@ -14,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cltrain.data.convert import tokens
 from cltrain.data.dataset import Dataset, held_out
 from cltrain.data.samples import Samples, fingerprint, joined_stream
 from cltrain.errors import InputError, notify
@@ -28,6 +30,8 @@ _THUMBNAIL, _ROWS_AT_ONCE = 16, 256
 # A resized or compressed copy lies nearer than this share of the usual distance in its class. A
 # user is told of one only below the second share, which distinct pictures do not reach.
 _NEAR, _SURELY_NEAR = 0.25, 0.08
+_LIKE_IMAGES = "test images look like resized, compressed or mirrored training images"
+_LIKE_TEXTS = "test texts are training texts but for their case or punctuation"
 
 
 class History(TypedDict):
@@ -53,7 +57,10 @@ def originals_of(samples: Samples, dataset: Dataset, share: float = _NEAR) -> Te
     """For each of these samples of the data set, the row of its original."""
     ids, thumbnails = list[int](), []
     for block in samples.blocks():
-        ids += map(fingerprint, block.cpu().contiguous().numpy())
+        if tokenizer := dataset.format.tokenizer:
+            ids += map(fingerprint, tokens.wordings(block, tokenizer))
+        else:
+            ids += map(fingerprint, block.cpu().contiguous().numpy())
         if dataset.has_own_pictures:
             sides = min(_THUMBNAIL, block.shape[2]), min(_THUMBNAIL, block.shape[3])
             thumbnails.append(F.adaptive_avg_pool2d(block.cpu().float().mean(1), sides).half())
@@ -117,6 +124,7 @@ class Ledger:
         self._trained: list[tuple[Tensor, Namer]] = []
         self._scored: list[tuple[Tensor, Namer]] = []
         self._near_copies: list[str] = []
+        self._likeness = ""
         self.members: dict[int, Members] = {}
         """By the index of each task that has been screened, if it records."""
 
@@ -186,8 +194,9 @@ class Ledger:
     def look_for_near_copies(
         self, dataset: Dataset, train: Samples, test: Samples, names: tuple[Namer, Namer]
     ) -> None:
-        """Notes the test pictures of a user's own split that are training pictures, changed."""
+        """Notes the test samples of a user's own split that are training samples, changed."""
         if self.records:
+            self._likeness = _LIKE_TEXTS if dataset.format.tokenizer else _LIKE_IMAGES
             originals = originals_of(joined_stream(train, test), dataset, _SURELY_NEAR)[
                 len(train) :
             ]
@@ -217,9 +226,8 @@ class Ledger:
         self._name_copies(after["trained"])
         if self._near_copies:
             notify(
-                f"{len(self._near_copies)} test images look like resized, compressed or mirrored "
-                "training images, which can make the accuracy look too high: "
-                + _some_of(self._near_copies)
+                f"{len(self._near_copies)} {self._likeness}, which can make the accuracy look too "
+                f"high: {_some_of(self._near_copies)}"
             )
         return after
 

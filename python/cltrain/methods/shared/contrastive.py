@@ -13,7 +13,7 @@ class Contrastive(Strategy):
     """Has a projector from the features to the embeddings that the loss compares."""
 
     accepts = ()
-    has_softmax = False
+    has_softmax = takes_texts = False
     has_class_state = True
     widths: tuple[int, ...] = (512, 128)
     """The widths of the projector's layers."""

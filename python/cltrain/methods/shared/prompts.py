@@ -59,6 +59,7 @@ class PromptStrategy(Strategy):
     model: Prompted
     accepts: ClassVar[Sequence[str]] = ("ova",)
     own_head = joins_batches = True
+    takes_texts = False
     relearns_classes = False
     defaults = {
         "model": VIT,

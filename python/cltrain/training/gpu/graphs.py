@@ -11,6 +11,7 @@ from torch import Tensor
 
 from clkernels import torch_private
 from cltrain.data import augment
+from cltrain.models.sentence_encoder import SentenceEncoder
 from cltrain.options.run import Config
 from cltrain.training import lifecycle
 from cltrain.training.stepper import Stepper
@@ -101,6 +102,8 @@ def capture_blocker(stepper: Stepper, config: Config) -> str | None:
         return "--analyze keeps its counts on the host"
     if config.augment and config.augment_policy in augment.OF_TORCHVISION:
         return "torchvision's augmentation policies run on the CPU"
+    if isinstance(stepper.strategy.model, SentenceEncoder):
+        return "a text encoder's passes depend on the lengths of a batch's texts"
     if stepper.strategy.ranks.count > 1:
         return "the ranks exchange gradients within a step"
     if not config.fused and (config.optimizer != "natural" or stepper.scaler is not None):
