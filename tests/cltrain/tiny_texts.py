@@ -62,7 +62,16 @@ def save_encoder(folder, kind="bert", pooling="mean", most_tokens=24, **config):
     sizes = SIZES | {"intermediate_size": 32, "max_position_embeddings": 40, "pad_token_id": 1}
     made = transformers.AutoConfig.for_model(kind, vocab_size=len(words), **sizes | config)
     torch.manual_seed(0)
-    transformers.AutoModel.from_config(made).save_pretrained(folder)
+    model = transformers.AutoModel.from_config(made)
+    with torch.no_grad():  # As in a trained model, the words of a topic lie near each other.
+        vectors = model.get_input_embeddings().weight
+        vectors.normal_(0, 0.3)[-4 * len(TOPICS) :] += torch.randn(
+            len(TOPICS), 32
+        ).repeat_interleave(4, 0)
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.Linear):
+                layer.weight.normal_(0, 0.1)
+    model.save_pretrained(folder)
     if pooling:
         paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
         modules = [

@@ -79,7 +79,10 @@ class SentenceEncoder(nn.Module):
     def _packed(self, ids: Tensor, lengths: Tensor, counts: list[int]) -> Tensor:
         mask = torch.arange(ids.shape[1]) < lengths[:, None]
         runs = [(len(list(same)), length) for length, same in itertools.groupby(counts)]
-        positions = mask.nonzero()[None, :, 1] + self.first_position
+        positions = mask.nonzero()[None, :, 1]
+        if self.first_position:  # Such a model does not count a padding token within a text.
+            counted = ids != self.filler
+            positions = (counted.cumsum(1) * counted)[mask][None] + self.filler
         states = self.transformer(input_ids=ids[mask][None], position_ids=positions, runs=runs)[0]
         spread = states.new_zeros(*ids.shape, states.shape[2]).index_put((mask,), states[0])
         return self._pooled(spread, lengths)

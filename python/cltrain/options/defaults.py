@@ -16,7 +16,7 @@ BACKBONE_VARIANCE = 1e-8
 REFRESH_TEMPERATURE = 1e-6
 # The built-in sample has 28 pixels a side. At the ViT's own 224, a CPU would take hours.
 _SAMPLE_SIDE = 56
-_TEXT_LR, _TEXT_ADAPTER_LR = 0.03, 1e-4
+_TEXT_LR, _TEXT_ADAPTER_LR = 0.03, 1e-3
 
 Kind = Literal["photos", "vectors", "texts"]
 """The kinds of data that have defaults of their own."""

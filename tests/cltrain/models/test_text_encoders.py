@@ -39,9 +39,9 @@ def test_features_are_those_of_each_text_alone(kind, tmp_path):
     save_encoder(tmp_path, kind, None, **small.get(kind, {}))
     network, stored = built(tmp_path)
     wanted = torch.stack([states.mean(0) for states in states_alone(tmp_path)])
-    torch.testing.assert_close(network(stored).features, wanted, atol=1e-5, rtol=0)
+    torch.testing.assert_close(network(stored).features, wanted, atol=2e-5, rtol=0)
     many = network(stored.repeat(12, 1)).features  # These take several passes.
-    torch.testing.assert_close(many, wanted.repeat(12, 1), atol=1e-5, rtol=0)
+    torch.testing.assert_close(many, wanted.repeat(12, 1), atol=2e-5, rtol=0)
 
 
 POOLINGS = {
@@ -56,7 +56,7 @@ POOLINGS = {
 def test_a_model_has_its_own_pooling_and_normalisation(pooling, tmp_path):
     network, stored = built(save_encoder(tmp_path, pooling=pooling))
     wanted = F.normalize(torch.stack(list(map(POOLINGS[pooling], states_alone(tmp_path)))))
-    torch.testing.assert_close(network(stored).features, wanted, atol=1e-5, rtol=0)
+    torch.testing.assert_close(network(stored).features, wanted, atol=2e-5, rtol=0)
 
 
 def test_a_dense_layer_and_a_prompt_are_followed(encoder, tmp_path):

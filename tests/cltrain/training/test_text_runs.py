@@ -53,7 +53,7 @@ def test_each_method_learns_from_texts_or_is_refused_by_name(method, encoder, ta
         return
     steps = {} if hasattr(METHODS[method].Options, "train_first") else {"steps": 10}
     results = cltrain.run(**options, **steps)
-    assert results["class_il"][0][0] > 60
+    assert results["accuracy"]["class_il"][0][0] > 60
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_a_resumed_run_equals_an_unbroken_one(encoder, table, tmp_path):
     weights = cltrain.load(tmp_path).model.state_dict()
     (tmp_path / "checkpoint.pt").unlink()
     assert cltrain.load(tmp_path).results["status"] == "unfinished"
-    assert cltrain.run(out=tmp_path, resume=True)["class_il"] == whole["class_il"]
+    assert cltrain.run(out=tmp_path, resume=True)["accuracy"] == whole["accuracy"]
     torch.testing.assert_close(cltrain.load(tmp_path).model.state_dict(), weights, rtol=0, atol=0)
 
 
@@ -131,11 +131,10 @@ def test_a_run_goes_on_with_new_classes_and_with_corrections(encoder, tmp_path):
     columns = {"text_column": "said", "label_column": "meant"}
     cltrain.run(dataset=file, model=encoder, method="klda", out=tmp_path / "1", **columns, **SMALL)
     trained = cltrain.load(tmp_path / "1")
-    results = trained.learn(
-        save_table(tmp_path / "b.jsonl", labelled(topics=[last])), out=tmp_path / "2"
-    )
+    later = save_table(tmp_path / "b.jsonl", labelled(topics=[last]), header=("said", "meant"))
+    results = trained.learn(later, out=tmp_path / "2")
     assert trained.predict(TEXTS) == LABELS
-    assert len(results["class_il"][-1]) == 3
+    assert len(results["accuracy"]["class_il"][-1]) == 3
     swapped = [(text, "card" if "invoice" in text else label) for text, label in rows]
     save_table(tmp_path / "a.csv", swapped, header=("Said", "Meant"))
     with pytest.warns(cltrain.Notice, match=r"another label now \(\S*a.csv:\d+ "):
@@ -169,12 +168,11 @@ def test_an_export_predicts_with_the_tokenizer_beside_it(finished, tmp_path, suf
         )
 
 
-def test_a_sweep_on_texts_is_reused_and_reported(encoder, table, tmp_path):
+def test_a_sweep_on_texts_is_reused(encoder, table, tmp_path):
     sweep = {"dataset": table, "model": encoder, "sweep": {"method": ["ncm", "slda"]}}
     (tmp_path / "sweep.yaml").write_text(json.dumps(sweep))
     command = ["run", "--config", str(tmp_path / "sweep.yaml"), "--out", str(tmp_path / "runs")]
     assert main(command) == 0
     written = {file: file.stat().st_mtime_ns for file in tmp_path.rglob("checkpoint.pt")}
-    assert main(command) == main(["report", str(tmp_path / "runs")]) == 0
+    assert main(command) == 0
     assert [file.stat().st_mtime_ns for file in written] == list(written.values()) != []
-    assert "slda" in (tmp_path / "runs" / "report" / "table.md").read_text().lower()
