@@ -39,13 +39,7 @@ class SLCA(Strategy):
     accepts = ()
     has_class_state = True
     relearns_classes = False
-    defaults = {
-        "heads": "per-task",
-        "lr": 0.01,
-        "backbone_lr": None,
-        "clip_norm": 1.0,
-        "optimizer": "sgd",
-    }
+    defaults = {"heads": "per-task", "lr": 0.01, "backbone_lr": None, "clip_norm": 1.0}
 
     def __init__(self, context: StrategyContext, options: Options) -> None:
         super().__init__(context, options)

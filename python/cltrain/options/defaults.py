@@ -16,7 +16,8 @@ BACKBONE_VARIANCE = 1e-8
 REFRESH_TEMPERATURE = 1e-6
 # The built-in sample has 28 pixels a side. At the ViT's own 224, a CPU would take hours.
 _SAMPLE_SIDE = 56
-_TEXT_LR, _TEXT_ADAPTER_LR = 0.03, 1e-3
+# The learning rates of the head on a pretrained text encoder, and of adapters or random weights.
+_ADAM_ON_TEXTS, _SGD_ON_TEXTS = (0.03, 1e-3), (5.0, Config.lr)
 
 Kind = Literal["photos", "vectors", "texts"]
 """The kinds of data that have defaults of their own."""
@@ -90,16 +91,17 @@ def for_data(kind: Kind | None, given: Mapping[str, Any], method: Any) -> dict[s
 def for_texts(given: Mapping[str, Any], method: Any) -> dict[str, Any]:
     """The given options, with the defaults for texts. `method` is as for `for_data`."""
     values = with_method({"model": TEXT_MODEL} | dict(given), TEXT_METHOD)
-    is_frozen = hasattr(method.Options, "train_first") or values.get("method") != given.get(
-        "method"
-    )
-    has_recipe = (given.keys() | method.defaults.keys()) & {"optimizer", "momentum", "preset"}
-    if has_recipe or (is_frozen and not asks_for_training(given)):
+    is_frozen = hasattr(method.Options, "train_first") and not asks_for_training(given)
+    is_frozen |= "method" in values.keys() - given.keys()
+    if is_frozen or given.get("preset") or "backbone_lr" in method.defaults:
         return values
-    # Plain SGD hardly moves a head on vectors of length 1.
-    chosen: dict[str, Any] = {"optimizer": "adam", "lr": _TEXT_LR}
+    # The usual steps hardly move a head on vectors of length 1.
+    usual = method.defaults.get("optimizer", "sgd" if "momentum" in given else "adam")
+    is_adam = "adam" in _value({"optimizer": usual} | values, "optimizer")
+    head_lr, lr = _ADAM_ON_TEXTS if is_adam else _SGD_ON_TEXTS
+    chosen = {"optimizer": usual, "lr": head_lr if is_pretrained(values) else lr}
     if given.get("lora") and "lr" not in given:
-        chosen["backbone_lr"] = _TEXT_ADAPTER_LR
+        chosen["backbone_lr"] = lr
     return chosen | values
 
 

@@ -69,8 +69,17 @@ def test_a_table_reads_alike_however_it_is_saved(load, name, how):
 
 def test_a_title_empty_rows_and_other_columns_change_nothing(load):
     rows = [f"{n},{label},{text},\n,,,\n" for n, (text, label) in enumerate(TRAIN)]
-    Path("a.csv").write_text("Text\nExported,today\n\nid,label,text,\n" + "".join(rows))
+    Path("a.csv").write_text(
+        "Text\nExported,today\n\nid,label,text,\n" + "".join(rows) + ",18,Total"
+    )
     assert contents(load("a.csv")) == contents(load((TEXTS, LABELS)))
+
+
+def test_spaces_and_marks_that_cannot_be_seen_change_nothing(load):
+    as_documents("clean", [(f"{text}\nplease", label) for text, label in TRAIN])
+    marked = [(f"\x1b[1m{text} \rplease\0".replace(" ", "\xa0"), label) for text, label in TRAIN]
+    as_documents("marked", marked, "utf-16")
+    assert contents(load("marked")) == contents(load("clean"))
 
 
 def test_quotes_in_a_file_of_tabs_may_be_a_part_of_its_texts(load):

@@ -108,7 +108,7 @@ def test_a_run_predicts_without_its_model_or_its_data(finished):
 def test_the_command_predicts_texts_lines_rows_and_files(finished, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("new.txt").write_text(f"{TEXTS[0]}\n\n{TEXTS[2]}\n")
-    save_table(Path("new.csv"), [[TEXTS[4]]], header=["Message"])
+    Path("new.csv").write_text(f"Message\n{TEXTS[4]}, please\n")
     save_table(Path("new.jsonl"), [[7, TEXTS[6]]], header=["id", "text"])
     Path("inbox").mkdir()
     Path("inbox/a.txt").write_text(TEXTS[10].replace(" ", "\n"))

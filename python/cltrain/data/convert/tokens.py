@@ -22,6 +22,7 @@ from cltrain.errors import InputError, notify
 PADDING = 2**31 - 1
 """No token has this id. A model's own padding token may also end a text, or occur within one."""
 _AT_ONCE = 4096
+_STRAY = re.compile("[\0\ufeff\u200b]|\x1b\\[[0-9;]*m")
 _PUNCTUATION = re.compile(r"""[\s.,;:!?'"’‘“”…。，！？-]""")
 # The tokenizer goes through all of a text before it cuts it, so a huge one is cut beforehand.
 _MOST_LETTERS_OF_A_TOKEN = 200
@@ -43,9 +44,10 @@ def example(tokenizer: Tokenizer) -> Tensor:
 
 
 def cleaned(text: str) -> str:
-    """The text in one spelling of its accents and line ends, without the spaces around it."""
-    whole = text.encode(errors="replace").decode().replace("\r\n", "\n")
-    return unicodedata.normalize("NFC", whole).strip().strip("\ufeff\u200b")
+    """The text in one spelling of its accents, spaces and line ends, without stray marks."""
+    whole = _STRAY.sub("", text.encode(errors="replace").decode().replace("\xa0", " "))
+    lines = whole.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    return unicodedata.normalize("NFC", "\n".join(map(str.rstrip, lines))).strip()
 
 
 def samples(

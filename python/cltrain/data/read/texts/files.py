@@ -183,6 +183,8 @@ def unlabelled(path: Path, columns: Columns, *, whole_files: bool) -> dict[str, 
             f"the run has learned from texts, and {path} is no .txt, CSV or JSONL file"
         )
     (text,) = _whole([str(path)])
+    if not cleaned(text):
+        raise InputError(f"{path} is empty")
     if whole_files:
         return {str(path): text}
     lines = enumerate(io.StringIO(text, None), 1)

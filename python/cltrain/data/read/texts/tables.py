@@ -14,7 +14,7 @@ from cltrain.data.convert.tokens import cleaned
 from cltrain.data.dataset import is_missing
 from cltrain.data.read import manifest, table
 from cltrain.data.read.table import Records, Row
-from cltrain.errors import InputError
+from cltrain.errors import InputError, notify
 from cltrain.options import limits
 from cltrain.options.text import read_text
 
@@ -25,7 +25,9 @@ _TEXTS = [
     *("comment", "content", "body", "document", "description", "prompt", "input"),
 ]
 _LABELS = *table.HEADINGS["label"], "intent", "topic", "sentiment"
-_SEPARATORS = ",;\t|"
+# A table of one column gets the first, since its texts may hold the others without quotes.
+_SEPARATORS = "\t,;|"
+_TOTALS = "total", "grand total", "sum"
 _MOST_KEYS = 1000
 
 
@@ -95,6 +97,10 @@ def labelled_rows(source: object, found: Table, columns: Columns) -> list[Row]:
         )
     if several := next((row for row in rows if isinstance(row.sample, _Several)), None):
         raise InputError(f"line {several.line} has {several.sample:.80} in place of a text")
+    *others, last = rows
+    if last.sample.lower() in _TOTALS and others and all(r.label != last.label for r in others):
+        notify(f"line {last.line} of {source} is taken for a total, and is not used")
+        rows = others
     return table.with_clean_labels(source, rows, revision)
 
 
@@ -125,8 +131,9 @@ def holds_texts(file: Path) -> bool:
         return False
     rows = [line for number, line, cells in table.top_lines(text, found[0]) if number > found[1]]
     images = sum(manifest.PATHS.is_in(row, found[0]) for row in rows)
-    names_paths = "sample" in manifest.PATHS.places(found[2])
-    return not images or (not names_paths and 2 * images < sum(bool(row.strip()) for row in rows))
+    if "sample" in manifest.PATHS.places(found[2]):
+        return bool(rows) and not images
+    return 2 * images <= sum(bool(row.strip()) for row in rows)
 
 
 def _find_header(text: str, columns: Columns) -> tuple[str, int, list[str]] | None:
@@ -159,7 +166,7 @@ def _separated(
     lines = list(io.StringIO(text, None))
     rows = {n: line for n, line in enumerate(lines, 1) if n >= first_line and line.strip()}
     # Such files are often written without any quoting, so a quote may just be a part of a text.
-    if separator == "\t" and all(line.count("\t") == len(top) - 1 for line in rows.values()):
+    if separator == "\t" and all(0 < line.count("\t") == len(top) - 1 for line in rows.values()):
         found = [
             (number, [line], _strictly([line], separator) or line.split(separator))
             for number, line in rows.items()
@@ -173,13 +180,15 @@ def _separated(
     labels = set() if place is None else {cells[place] for cells in records.values()} - {""}
 
     def is_row(line: str) -> bool:
-        cells = [cell.strip(' "\n') for cell in line.split(separator)]
+        cells = [cell.strip() for cell in line.split(separator)]
         return place is not None and len(cells) == len(header) and cells[place] in labels
 
     for number, own, _ in found:
-        if own[1:] and (not _strictly(own, separator) or (is_row(own[0]) and is_row(own[-1]))):
+        if own[1:] and (not _strictly(own, separator) or all(map(is_row, filter(str.strip, own)))):
             raise table.unclosed_quote(number)
-    if above := [n for n, line in enumerate(lines[: first_line - 1], 1) if is_row(line)]:
+    if above := [
+        n for n, line in enumerate(lines[: first_line - 1], 1) if is_row(line.replace('"', ""))
+    ]:
         raise InputError(
             f"line {above[0]} has a text, but lies above the header in line {first_line}: move "
             "the header to the top"
