@@ -127,6 +127,13 @@ def streaming_lda(loop):
     return lambda: [lda(features), ck.objective.supervised_contrastive(features, loop.labels)]
 
 
+def kernel_lda(loop):
+    lda, features = ck.nn.KernelLDA(3, 4).to(loop.device), loop.inputs.mean((2, 3))
+    lda.update(features, loop.labels)
+    reloaded(lda)
+    return lambda: lda(features)
+
+
 def class_statistics(loop):
     gaussians, features = ck.nn.ClassGaussians(3).to(loop.device), loop.inputs.mean((2, 3))
     gaussians.update(features, loop.labels)

@@ -24,7 +24,7 @@ PACKABLE = "bert", "distilbert", "electra", "roberta", "xlm-roberta", "camembert
 
 # The most tokens of a pass, and the padding that costs as much as another pass. A CPU's pass stays
 # in its cache.
-_ON_CPU, _ON_GPU = (1024, 48), (1 << 16, 1 << 12)
+_ON_CPU, _ON_GPU = (2048, 48), (1 << 16, 1 << 12)
 
 
 class Normalize(nn.Module):
@@ -155,8 +155,9 @@ def packed_attention(
     if not runs:
         return attended(query, key, value).contiguous(), None
     sizes, parts = [count * length for count, length in runs], []
+    head_shape = query.shape[1], query.shape[3]
     pieces = (whole[0].transpose(0, 1).split(sizes) for whole in (query, key, value))
     for run, *inputs in zip(runs, *pieces, strict=True):
-        texts = (piece.unflatten(0, run).transpose(1, 2) for piece in inputs)
+        texts = (piece.view(*run, *head_shape).transpose(1, 2) for piece in inputs)
         parts.append(attended(*texts).flatten(0, 1))
     return torch.cat(parts)[None], None
