@@ -227,7 +227,7 @@ def tracker(loop):
 CURVATURES = "diagonal", "kfac", "ekfac", "low rank"
 USES = [(use, kind) for use in (refresh, natural_gradient, weight_penalty) for kind in CURVATURES]
 USES += [(use,) for use in (schedules, potentials, replay_buffer, progressive_etf, koppa, tracker)]
-USES += [(streaming_lda,), (class_statistics,), (frozen_casts,), (familiarity,)]
+USES += [(streaming_lda,), (kernel_lda,), (class_statistics,), (frozen_casts,), (familiarity,)]
 
 
 def test_every_public_class_is_used_here():

@@ -208,7 +208,11 @@ def _find(name: str, revision: str | None, file: str) -> Path | None:
         return Path(cached) if isinstance(cached, str) else None
     try:
         return Path(hub.hf_hub_download(name, file, revision=revision))
-    except hub.errors.RemoteEntryNotFoundError:
+    except hub.errors.EntryNotFoundError as error:
+        # A mirror's plain 404 is raised as if the hub had not answered.
+        answer = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+        if answer is None or answer.status_code != 404:
+            raise
         return None
 
 
