@@ -128,6 +128,13 @@ def streaming_lda(loop):
     return lambda: [lda(features), ck.objective.supervised_contrastive(features, loop.labels)]
 
 
+def kernel_lda(loop):
+    lda, features = ck.nn.KernelLDA(3, 4).to(loop.device), loop.inputs.mean((2, 3))
+    lda.update(features, loop.labels)
+    reloaded(lda)
+    return lambda: lda(features)
+
+
 def class_statistics(loop):
     gaussians, features = ck.nn.ClassGaussians(3).to(loop.device), loop.inputs.mean((2, 3))
     gaussians.update(features, loop.labels)
@@ -263,7 +270,7 @@ CURVATURES = "diagonal", "kfac", "ekfac", "low rank"
 USES = [(use, kind) for use in (refresh, natural_gradient, weight_penalty) for kind in CURVATURES]
 USES += [(use,) for use in (schedules, potentials, replay_buffer, progressive_etf, koppa, tracker)]
 USES += [(streaming_lda,), (class_statistics,), (frozen_casts,), (familiarity,), (measures,)]
-USES += [(adapters,), (merging,)]
+USES += [(adapters,), (merging,), (kernel_lda,)]
 
 
 def test_every_public_class_is_used_here():

@@ -16,6 +16,7 @@ from clkernels.nn.gaussians import ClassGaussians
 from clkernels.nn.growth import grow_linear
 from clkernels.nn.herding import herd
 from clkernels.nn.inference import frozen_passes
+from clkernels.nn.kernel_lda import KernelLDA
 from clkernels.nn.lda import StreamingLDA
 from clkernels.nn.merging import merge_models
 from clkernels.nn.ova import OVAHead
@@ -30,6 +31,7 @@ __all__ = [
     "ClassGaussians",
     "Familiarity",
     "FrozenCasts",
+    "KernelLDA",
     "OVAHead",
     "PrefixViT",
     "ProgressiveETF",

@@ -16,12 +16,13 @@ METHODS, PLUGINS = (
 )
 ALL_METHODS = list(METHODS)
 # The others need class names and a vision-language model, and have tests of their own.
-METHODS = {name: kind for name, kind in METHODS.items() if not kind.needs_texts}
-FROZEN = "ncm", "ranpac", "slda", "fecam", "aper"
+METHODS = {name: kind for name, kind in METHODS.items() if not kind.needs_text_tower}
+FROZEN = "ncm", "ranpac", "slda", "fecam", "klda", "aper"
 TINY_VIT = {"model": "test_vit", "weights": "random", "image_size": 32}
 TARGETS = ("labels", "logits", "teacher", "uniform", "weights")
 OWN = {
     "ranpac": {"method.width": 300},
+    "klda": {"method.width": 100},
     "csrel": {"method.rounds": 2, "method.steps": 2, "method.reference_epochs": 1},
     "co2l": {"method.head_epochs": 20},
     "hide": {"method.refit_epochs": 2, "method.router_epochs": 2},

@@ -27,7 +27,7 @@ class ZeroShot(FrozenFeatures):
 
     name = "zeroshot"
     capture_blocker = None
-    needs_texts = True
+    needs_text_tower = True
     defaults = {"model": "google/siglip-base-patch16-224"}
     ops = "etf_logits", "etf_logits_backward"
 

@@ -11,7 +11,7 @@ from cltrain.data.augment import PRECISIONS, ImageFormat, Transform
 from cltrain.data.convert.sample_format import LARGE, ModelNeeds, SampleFormat
 from cltrain.data.memory_limits import raise_if_exhausted
 from cltrain.errors import InputError
-from cltrain.models import adapters, pretrained, users, vision_language
+from cltrain.models import adapters, pretrained, text, users, vision_language
 from cltrain.models.built_in import alexnet, convnet, identity, mlp, resnet18, resnet32
 from cltrain.models.network import Network, logits_in, trial_batch
 from cltrain.models.pretrained import Description
@@ -41,7 +41,9 @@ def describe(
     """What a model from timm, the hub or a folder says of itself. Any other model gives None."""
     if given is not None or users.is_factory(config.model) or config.model in BUILT_IN:
         return None
-    described = pretrained.describe(config.model, may_guess=may_guess)
+    described = pretrained.describe(
+        config.model, may_guess=may_guess, most_tokens=config.max_tokens
+    )
     if vision_language.has_two_towers(described):
         return vision_language.completed(config.model, described)
     return described
@@ -65,6 +67,8 @@ def needs(
     if (described := described or describe(config, given)) is None:
         is_users = given is not None or config.model not in BUILT_IN
         return ModelNeeds(is_users, None, *resizing, config.image_size)
+    if "text" in described:
+        return ModelNeeds(tokenizer=described["text"]["tokenizer"])
     size = config.image_size or ImageFormat(*described["images"]).size
     # With --aspect, images are stored so large that their central crop has the model's size.
     return ModelNeeds(False, round(size / config.crop_share) if config.aspect else size, *resizing)
@@ -73,6 +77,10 @@ def needs(
 def with_defaults_for(config: Config, format: SampleFormat, needs: ModelNeeds) -> Config:
     """The options of a new run, with the defaults that follow from its samples and its model."""
     example, defaults = format.example, dict[str, Any]()
+    if format.tokenizer is None and config.max_tokens:
+        raise InputError("--max-tokens needs texts")
+    if format.tokenizer is not None and (config.standardize or config.mean):
+        raise InputError("--standardize and --mean do not go with texts")
     if format.scaled:  # These are the defaults of images that are stored as bytes.
         colour = example.shape[1] == 3
         defaults["standardize"] = colour or needs.side is not None
@@ -107,6 +115,8 @@ def prepare(
         if vision_language.has_two_towers(described):
             embeds = not own_head
             model, expected = vision_language.image_tower(chosen, classes, described, embeds=embeds)
+        elif "text" in described:
+            model = text.build(chosen, classes, described)
         else:
             model, expected = pretrained.build(chosen, classes, described)
     elif config.weights != ModelOptions.weights:

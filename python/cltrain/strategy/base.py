@@ -229,8 +229,10 @@ class Strategy(Component):
     """Whether no prediction reads its `own_head`, so that --weight-decay cannot harm old tasks."""
     starts_from_texts: ClassVar[bool] = True
     """Whether a vision-language model's head is a `context.text_head`, and not a random one."""
-    needs_texts: ClassVar[bool] = False
+    needs_text_tower: ClassVar[bool] = False
     """Whether it refuses a run that has no `context.texts`."""
+    takes_texts: ClassVar[bool] = True
+    """Whether it can learn from texts, and so needs neither a ViT nor changed images."""
     takes_terms: ClassVar[bool] = False
     """Whether it is defined by `cltrain.run(terms=...)`."""
     joins_batches: ClassVar[bool] = True

@@ -188,12 +188,12 @@ def texts_for(settings: Settings, names: Sequence[str], device: torch.device) ->
     """The text tower for a new run with these classes, if it can use one."""
     config, described, method = settings.config, settings.described, settings.strategy
     has_one = vision_language.has_two_towers(described) and config.weights != "random"
-    if method.needs_texts and not has_one:
+    if method.needs_text_tower and not has_one:
         raise InputError(
             f"{config.method} needs a pretrained SigLIP or CLIP in transformers' layout as its "
             "--model, such as google/siglip-base-patch16-224"
         )
-    if method.needs_texts:
+    if method.needs_text_tower:
         text_tower.check_names(names, config.method)
     if described is None or not has_one or method.own_head or not text_tower.are_words(names):
         return None
