@@ -5,7 +5,7 @@ augment: false
 method.train-first: false
 seeds: [0]
 sweep:
-  method: [ncm, ranpac, slda, fecam]
+  method: [ncm, ranpac, slda, fecam, klda]
 published:
   - {method: ncm, class-il: 83.4, source: &source "RanPAC/RanPAC, paper_tables/"}
   - {method: ranpac, class-il: 89.0, source: *source}
@@ -16,3 +16,4 @@ names:
   ranpac: RanPAC without an adapter
   slda: Streaming LDA
   fecam: FeCAM
+  klda: KLDA
