@@ -54,7 +54,8 @@ def embedded(images: np.ndarray, names: list[str]) -> tuple[Tensor, Tensor]:
         cltrain.run(dataset=few, method="zeroshot", class_order=names, tasks=1, out=out)
         trained = cltrain.load(out)
     features = torch.stack([trained.classifier.outputs(torch.tensor(x)).features for x in images])
-    return F.normalize(features, dim=2), features[0, 0].norm() * trained.model.head.weight.detach()
+    rows = trained.model.get_parameter("head.weight").detach()
+    return F.normalize(features, dim=2), features[0, 0].norm() * rows
 
 
 def mixed(features: Tensor, shots: list[int], texts: Tensor, weight: float) -> float:
@@ -82,7 +83,7 @@ def replayed(train: Tensor, held: Tensor, rows: Tensor | None, seed: int) -> flo
     torch.manual_seed(seed)
     head = nn.Linear(train.shape[2], CLASSES if rows is None else CLASSES // TASKS)
     data = dataset(train, held, list(range(CLASSES)))
-    options = {"tasks": TASKS, "seed": seed, "standardize": False}
+    options: dict[str, Any] = {"tasks": TASKS, "seed": seed, "standardize": False}
     return cltrain.run(model=head, method=Replay, dataset=data, **options)["summary"]["accuracy"]
 
 
@@ -117,7 +118,12 @@ def of_pipeline(images: np.ndarray, names: list[str]) -> list[str]:
     pipeline: Any = transformers.pipeline("zero-shot-image-classification", MODEL, device="cpu")
     embed, calls = pipeline.model.text_model.forward, list[Any]()
     once = functools.cache(lambda: embed(**calls[0]))
-    pipeline.model.text_model.forward = lambda **inputs: calls.append(inputs) or once()
+
+    def embed_once(**inputs: Any) -> Any:
+        calls.append(inputs)
+        return once()
+
+    pipeline.model.text_model.forward = embed_once
     by_words = {name.replace("_", " "): name for name in names}
     answers = pipeline([*map(Image.fromarray, images)], candidate_labels=list(by_words))
     return [by_words[ranked[0]["label"]] for ranked in answers]
@@ -145,7 +151,8 @@ def test(study: Study) -> None:
         "textlda": {},
         "er --freeze": {"freeze": True},
     }.items():
-        options = {"model": MODEL, "method": method.split()[0], "tasks": TASKS, **own}
+        options: dict[str, Any] = {"model": MODEL, "method": method.split()[0], "tasks": TASKS}
+        options |= own
         runs = (cltrain.run(dataset=splits[seed], seed=seed, **options) for seed in SEEDS)
         found = summed_up(run["summary"]["accuracy"] for run in runs)
         table.add(method=method, shots=5, **found, as_pipeline="")

@@ -25,7 +25,7 @@ class Loop:
         self.body = ck.nn.accelerate(torchvision.models.resnet18())
         self.body.fc = nn.Identity()
         self.head = nn.Linear(512, CLASSES)
-        self.model = nn.Sequential(self.body, self.head).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.model = nn.Sequential(self.body, self.head).to(memory_format=torch.channels_last)
         self.images = torch.randint(256, (batch, 3, side, side), dtype=torch.uint8)
         self.inputs = (self.images / 255).contiguous(memory_format=torch.channels_last)
         self.labels = torch.arange(batch) % CLASSES
@@ -97,7 +97,13 @@ def _tracker(loop: Loop) -> tuple[Step, int]:
     shape = {"buffer_batches": 1, "buffer_batch_size": len(loop.labels)}
     tracker = ck.analysis.ForgettingTracker(loop.model, **shape)  # type: ignore[arg-type]
     tracker.end_task(loop.batches, loop.batches)
-    return lambda: (tracker.before_step(), loop.step(), tracker.after_step()), 2
+
+    def step() -> None:
+        tracker.before_step()
+        loop.step()
+        tracker.after_step()
+
+    return step, 2
 
 
 def _fisher(loop: Loop) -> tuple[Step, int]:

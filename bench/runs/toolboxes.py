@@ -135,7 +135,8 @@ def _pilot(case: Case, arguments: dict[str, Any]) -> tuple[Any, Any]:
 @contextlib.contextmanager
 def _quietly_without_workers(name: str) -> Iterator[None]:
     def loader(*arguments: Any, **options: Any) -> DataLoader[Any]:
-        return DataLoader(*arguments, **options | {"num_workers": 0})
+        options["num_workers"] = 0
+        return DataLoader(*arguments, **options)
 
     with (
         contextlib.redirect_stdout(io.StringIO()),

@@ -95,7 +95,7 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *more: Any, **options:
     """Our kernel in fp32 takes half the time of torch's in bf16, with the conversions."""
     if not query.is_cpu:
         return None
-    inputs = (part.float() if part.element_size() == 2 else part for part in (query, key, value))
+    wide, key, value = (x.float() if x.element_size() == 2 else x for x in (query, key, value))
     with torch.autocast("cpu", enabled=False):
-        result = plain_attention(*inputs, *more, **options, any_batch=True)
+        result = plain_attention(wide, key, value, *more, **options, any_batch=True)
     return None if result is None else result.to(query.dtype)

@@ -152,7 +152,8 @@ class Store:
                     break
             return arrived, claimed
 
-        return self._attempt(claim, ({}, keys[:most]), writes=True)
+        none_arrived: Values = {}
+        return self._attempt(claim, (none_arrived, keys[:most]), writes=True)
 
     def _evict(self, db: sqlite3.Connection) -> None:
         """Drops entries of the models that were used longest ago."""

@@ -55,6 +55,7 @@ class EASE(AdapterStrategy, KeepsFrozenCopies):
     def begin_task(self, task: Task, optimizer: torch.optim.Optimizer) -> None:
         super().begin_task(task, optimizer)
         for adapter in self.model.adapters:
+            assert isinstance(adapter, ck.nn.Adapter)
             adapter.reset_parameters()
 
     def forward(self, batch: Batch) -> Outputs:
@@ -68,6 +69,7 @@ class EASE(AdapterStrategy, KeepsFrozenCopies):
         self.frozen.append(ck.nn.accelerate(self.frozen_copy()))
         # A slice is another object, so its features are not kept for the rest of the run.
         features = self.with_frozen_features(task.train[:]).queries
+        assert features is not None
         labels, count = task.train.labels - self.past_classes, len(task.new_classes)
         counts = labels.bincount(minlength=count).clamp(min=1)
         new = plain_class_sums(features, labels, count) / counts[:, None]

@@ -147,9 +147,9 @@ def packed_attention(
     `runs` describes a packed row: so many texts of one length, and then so many of the next.
     """
 
-    def attended(*inputs: Tensor) -> Tensor:
+    def attended(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return F.scaled_dot_product_attention(
-            *inputs, attn_mask=attention_mask, dropout_p=dropout, scale=scaling
+            query, key, value, attn_mask=attention_mask, dropout_p=dropout, scale=scaling
         ).transpose(1, 2)
 
     if not runs:

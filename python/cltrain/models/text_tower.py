@@ -98,7 +98,7 @@ class TextTower:
         return F.normalize(model.get_text_features(ids, position_ids=positions).pooler_output)
 
     @functools.cached_property
-    def _model(self) -> nn.Module | Any:
+    def _model(self) -> Any:
         model = without_weights(self._config)
         model.load_state_dict(self._weights, strict=False, assign=True)
         return ck.nn.accelerate(model.requires_grad_(False).eval())
