@@ -10,6 +10,7 @@ from clkernels import torch_private
 from clkernels.nn import acceleration
 from clkernels.nn.batch_norm import batch_norm_act, runs_torchs_forward
 from clkernels.ops import convolution, replacing
+from clkernels.ops.accelerating import stride_of
 
 
 def conv_norm_act(
@@ -55,7 +56,7 @@ def _folded_stride(conv: Any, norm: Any, inputs: Tensor, residual: Tensor | None
         and acceleration.is_accelerated(conv)
     ):
         return None
-    stride = acceleration.stride_of(conv.stride, conv.padding, conv.dilation, conv.groups)
+    stride = stride_of(conv.stride, conv.padding, conv.dilation, conv.groups)
     if not stride or not convolution.is_faster(inputs, conv.weight, conv.bias, stride):
         return None
     shape = convolution.output_shape(inputs.shape, conv.weight.shape[0], stride)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from clkernels import torch_private
 from clkernels.nn import prefix
-from clkernels.nn.acceleration import Accelerating, plain_attention
 from clkernels.nn.casting import state_of
 from clkernels.ops import dispatch, linear, transformer
+from clkernels.ops.accelerating import Accelerating, plain_attention
 
 
 @contextlib.contextmanager

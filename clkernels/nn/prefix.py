@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from clkernels.nn.acceleration import Accelerating
+from clkernels.ops.accelerating import Accelerating
 
 Prefix = tuple[Tensor, Tensor]
 """Keys and values, each [B, length, heads × head width]."""

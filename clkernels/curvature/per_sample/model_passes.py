@@ -11,6 +11,7 @@ from clkernels.curvature.per_sample import taps
 from clkernels.curvature.per_sample.layers import Tapping
 from clkernels.curvature.per_sample.taps import Use
 from clkernels.curvature.samples import Precision
+from clkernels.ops.accelerating import Accelerating
 
 MODEL_ERRORS = (RuntimeError, AssertionError, ValueError, IndexError, TypeError, AttributeError)
 """What a model raises on a batch that it was not written for."""
@@ -100,7 +101,7 @@ class Runner:
         def forward_pass() -> tuple[Outputs, Tapping]:
             assert batch.size is not None
             mode = Tapping(self.params, batch.size, in_order, self.shared_lookups)
-            with mode:
+            with Accelerating(), mode:  # The taps see torch's functions, which then run as ours.
                 return outputs_of(self.model, batch, self.forward), mode
 
         return self.precision.run(forward_pass)
