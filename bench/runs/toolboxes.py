@@ -6,6 +6,8 @@
 The toolbox's own learner runs from an unchanged checkout. It is given our images, the shortened
 recipe and loaders without workers, and it scores only after each task, by its main classifier.
 LAMDA-PILOT also needs the package easydict. The two programs take turns, seed by seed.
+EASE is scored on whole images. We would crop before resizing and they after, which on such small
+images changes the border enough to move a few predictions.
 
 Times are the process's CPU seconds on one thread, summed over the seeds, without imports and
 building the model. `training` includes choosing exemplars or means, and `whole` adds the scoring.
@@ -57,7 +59,6 @@ class Case(NamedTuple):
 
 CASES = {
     "dernet": Case("dernet", 15, 100, 50, 32, 5, 32, 0.02),
-    # At a multiple of 112 pixels, the central crop is the same in both programs.
     "ease": Case("ease", 15, 6, 6, 112, 2, 10, 0.025),
 }
 
@@ -97,7 +98,7 @@ def ours(case: Case, arrays: Arrays, seed: int, clock: Clock) -> Results:
         options |= {"first_epochs": case.epochs, "milestones": (case.epochs - 1,)}
         options["first_milestones"] = options["milestones"]
     else:
-        options |= {"preset": "cifar100-ease", "image_size": case.image_size}
+        options |= {"preset": "cifar100-ease", "image_size": case.image_size, "crop_share": 1}
     with (
         mock.patch.object(Trainer, "train", clock.timed(Trainer.train, "whole")),
         mock.patch.object(Trainer, "train_task", clock.timed(Trainer.train_task, "training")),
@@ -128,7 +129,7 @@ def _pilot(case: Case, arguments: dict[str, Any]) -> tuple[Any, Any]:
         learner = module.Learner(arguments | recipe | {"init_epochs": case.epochs})
     source = data.iCIFAR224(arguments)
     source.train_trsf[0].size = source.test_trsf[1].size = side, side
-    source.test_trsf[0].size = side * 256 // 224
+    source.test_trsf[0].size = side
     return learner, source
 
 
