@@ -82,6 +82,7 @@ class AdapterStrategy(Strategy):
 
     model: Adapted
     accepts = ()
+    takes_texts = False
     own_head = temporary_head = has_class_state = joins_batches = True
     defaults = {"model": VIT, "optimizer": "adam", "lr": 2e-4, "schedule": "cosine"}
     ops = "etf_classify", *heads.OPS
