@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from cltrain.training.watch import Watch
+from cltrain.training.trainer import Trainer
 from PIL import Image, ImageOps
 
 import cltrain
@@ -164,7 +164,7 @@ def test_a_run_that_stopped_early_is_calibrated_too(tmp_path, monkeypatch, metho
             cltrain.run(dataset=data, method=method, tasks=(4, 2), out=tmp_path, overwrite=True)
         return cltrain.load(tmp_path)
 
-    monkeypatch.setattr(Watch, "stop_requested", lambda watch: bool(watch.record.collapse))
+    monkeypatch.setattr(Trainer, "stop_requested", lambda run: bool(run.record.collapse))
     trained, (inputs, labels) = stopped(4), drawn(range(4), 500, 4, 3)
     assert trained.results["status"] == "unfinished"
     assert calibration_error(trained.predict_proba(inputs), torch.tensor(labels)) < 0.06
