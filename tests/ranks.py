@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from cltrain.distributed import Ranks
+
 
 def torchrun(*words):
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -35,8 +37,7 @@ def on_two_ranks(module, function, folder):
 
 if __name__ == "__main__":
     module, function, folder = sys.argv[1:]
-    torch.distributed.init_process_group("gloo")
+    Ranks.join(torch.device("cpu"), function)
     found = getattr(importlib.import_module(module), function)(Path(folder))
     torch.save(found, Path(folder, f"rank{torch.distributed.get_rank()}.pt"))
     torch.distributed.barrier()
-    torch.distributed.destroy_process_group()

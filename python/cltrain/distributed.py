@@ -1,6 +1,8 @@
 """The processes of a data-parallel run. All draw the same batches, and each takes a share."""
 
 import atexit
+import gc
+import importlib
 import io
 import os
 from collections.abc import Callable
@@ -35,8 +37,12 @@ class Ranks:
                 torch.cuda.set_device(device)
             if shares_gpu:  # which NCCL refuses
                 notify("ranks share a GPU, so they talk through gloo: start one rank for each GPU")
+            # Imported later, as optimizers do, it would hold the group in its default arguments.
+            # The group's threads would then outlive Python, and could abort a finished run.
+            importlib.import_module("torch.distributed.nn")
             dist.init_process_group("nccl" if device.type == "cuda" and not shares_gpu else "gloo")
             atexit.register(dist.destroy_process_group)
+            atexit.register(gc.collect)  # It runs first, and frees the wrappers that hold it too.
         if not dist.is_initialized():
             return cls()
         ranks = cls(dist.get_rank(), dist.get_world_size())

@@ -97,6 +97,21 @@ def test_ranks_with_other_options_work_alone(found):
     assert [own["apart"] for own in found] == [1, 1]
 
 
+def test_no_thread_of_the_process_group_outlives_the_command(tmp_path):
+    """One that frees a tensor while Python shuts down aborts the process."""
+    (script := tmp_path / "command.py").write_text(
+        "import atexit, pathlib\n"
+        "from cltrain.cli import main\n"
+        "threads = pathlib.Path('/proc/self/task')\n"
+        "atexit.register(lambda: print('left:', *(t.read_text() for t in threads.glob('*/comm'))))\n"
+        "raise SystemExit(main())\n"
+    )
+    flags = "--epochs=1", "--train-per-class=20", "--device=cpu", f"--out={tmp_path / 'run'}"
+    printed = torchrun(script, "run", *flags).stdout
+    assert printed.count("left:") == 2
+    assert "gloo" not in printed.partition("left:")[2]
+
+
 def test_the_command_under_torchrun_speaks_and_writes_once(tmp_path):
     options = {"method": "derpp", "epochs": 2, "train_per_class": 60, "device": "cpu"}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
