@@ -24,7 +24,7 @@ from clkernels import torch_private
 from cltrain.strategy import registry
 from cltrain.training.trainer import Trainer
 
-_NEED_OTHER_INPUT = "unified", "zeroshot"
+_NEED_OTHER_INPUT = "unified", "zeroshot", "textlda"
 FEATURES = [name for name in registry.built_in(registry.METHOD) if name not in _NEED_OTHER_INPUT]
 FEATURES += ["derpp+refresh", "derpp+pronc"]
 # A ResNet, a ViT with the side of its images, the batch, and the samples of a task.

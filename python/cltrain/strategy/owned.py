@@ -102,19 +102,28 @@ class WholeModel(nn.Module):
         params = {name: p.detach() for name, p in self.strategy.named_parameters(recurse=False)}
         return params | {name: part.state_dict() for name, part in self.strategy.named_children()}
 
+    def resize_owned(self, stored: dict[str, Any]) -> None:
+        """Gives the tensors that the method has now their sizes in an `owned_state`."""
+        self.follow()
+        for name, state in stored.items():
+            target = getattr(self.strategy, name, None)
+            if isinstance(target, Tensor):
+                _fit(target, state)
+            elif target is not None:
+                for key, tensor in (*target.named_parameters(), *target.named_buffers()):
+                    _fit(tensor, state.get(key, tensor))
+
     def load_owned(self, stored: dict[str, Any]) -> None:
         """The inverse of `owned_state`. A tensor takes the stored size, since it may have grown."""
+        self.resize_owned(stored)
         for name, state in stored.items():
-            if (target := getattr(self.strategy, name, None)) is None:
-                raise InputError(self._not_built(name))
+            target = getattr(self.strategy, name, None)
             if isinstance(target, Tensor):
-                _fit(target, state).detach().copy_(state)
-                continue
-            for key, tensor in (*target.named_parameters(), *target.named_buffers()):
-                _fit(tensor, state.get(key, tensor))
-            if state.keys() - target.state_dict().keys():
+                target.detach().copy_(state)
+            elif target is None or state.keys() - target.state_dict().keys():
                 raise InputError(self._not_built(name))
-            target.load_state_dict(state)
+            else:
+                target.load_state_dict(state)
 
     def _not_built(self, name: str) -> str:
         return (

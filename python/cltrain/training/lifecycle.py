@@ -326,8 +326,8 @@ def _load(
 ) -> None:
     # `load_state_dict` may read the model's weights, and may also add layers to it.
     strategy.network.load(model, strict=False)
+    strategy.context.whole.resize_owned(modules)  # A teacher's may be smaller than the method's.
     for part, state in zip([*strategy.plugins, strategy], states, strict=True):
         part.load_state_dict(state)
     strategy.network.load(model)
-    strategy.context.whole.follow()
     strategy.context.whole.load_owned(modules)

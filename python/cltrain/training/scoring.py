@@ -64,7 +64,8 @@ class Scoring:
     def before_task(self, task: Task, passing: Passing) -> None:
         if (ahead := self.record.ahead) and len(ahead["accuracy_before"]) == task.index:
             ahead["accuracy_before"] += self._ahead([task], passing)
-        if self.zero_shot is not None and len(self.record.zero_shot) == task.index:
+        done = len(self.record.accuracy["class_il"])  # It omits the tasks whose data is gone.
+        if self.zero_shot is not None and len(self.record.zero_shot) == done:
             with self._aside(), passing():
                 figures = self.zero_shot.before(task, measures=self._is_due(task))
             self.record.zero_shot.append(figures)

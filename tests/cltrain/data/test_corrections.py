@@ -61,7 +61,9 @@ def fixed_vit(classes):
 
 @pytest.mark.parametrize("method", FROZEN)
 def test_frozen_statistics_equal_those_of_a_run_on_the_corrected_data(method):
-    options = {"method.width": 200, "method.ridge": 1} if method == "ranpac" else {}
+    # These are otherwise chosen from the tasks, which the two runs divide differently.
+    fixed = {"ranpac": {"method.ridge": 1}, "klda": {"method.gamma": 0.1}}
+    options = fixed[method] | {"method.width": 200} if method in fixed else {}
     for label in range(5):
         fill(f"photos/test/{NAMES[label]}", label, range(30, 33))
     fill("photos/train/bee", 2, range(15, 22))

@@ -216,7 +216,7 @@ def test_an_ambiguous_manifest_is_refused(arrays, tmp_path, old, new, message):
     [
         (
             {"method": "l2p"},
-            f"l2p cannot learn a class again. These methods can: {', '.join(ABLE)}",
+            f"l2p cannot learn a class again. These methods can: {'.* '.join(ABLE)}",
         ),
         ({"heads": "per-task"}, "with --heads per-task, a class belongs to one task"),
     ],

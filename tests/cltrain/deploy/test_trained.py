@@ -25,6 +25,7 @@ BASE = {"epochs": 2, "batch_size": 8, "buffer_size": 36, "train_per_class": 12, 
 # These start afresh, or are meant for features that are already good.
 LONGER = {"gdumb": {"epochs": 16}, "slca": {"lr": 0.1, "method.backbone_factor": 0.3}}
 LONGER |= {"erace": {"epochs": 4}}  # Its new rows start in random directions.
+LONGER |= {"foster": {"epochs": 8}}  # It learns a new task by distillation.
 # The default weights of the ETF terms suit thousands of steps.
 LONGER |= {key: {"method.align": 5, "method.distill": 5} for key in ["nct", "pronc"]}
 

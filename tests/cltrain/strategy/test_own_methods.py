@@ -211,9 +211,10 @@ def test_a_mistake_is_named_before_any_weight_changes(arrays, options, message):
 def test_the_page_on_writing_a_method_can_be_followed(folder):
     page = (EXAMPLE.parents[2] / "docs" / "own_method.md").read_text("utf-8")
     blocks = re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL)
-    Path("my_file.py").write_text(dict(blocks)["python"])
-    Path("compare.yaml").write_text(dict(blocks)["yaml"])
-    assert dict(blocks)["python"] in EXAMPLE.read_text()
+    first = dict(reversed(blocks))
+    Path("my_file.py").write_text(first["python"])
+    Path("compare.yaml").write_text(first["yaml"])
+    assert first["python"] in EXAMPLE.read_text()
     for line in (line for kind, text in blocks if kind == "sh" for line in text.splitlines()):
         words = line.split()[1:]
         if "--help" not in words:
