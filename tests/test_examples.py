@@ -10,6 +10,7 @@ import torch
 import clkernels as ck
 from cltrain.cli import main
 from tests.cltrain.experiments import as_folders, patterns
+from tests.cltrain.tiny_texts import labelled, save_encoder, save_table
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "python" / "examples"
@@ -91,14 +92,19 @@ def test_the_readmes_commands_run(tmp_path, monkeypatch, capsys):
         key: rows[:24] // 2 if key[0] == "x" else rows[:24] for key, rows in patterns().items()
     }
     as_folders(tmp_path / "next-week", later, [*names[1:], "gnu"])
+    save_table(tmp_path / "intents.csv", labelled())
+    save_encoder(tmp_path / "encoder")
     (tmp_path / "papers").symlink_to(ROOT / "papers")
     # The tests download nothing, and need neither ONNX nor LaTeX here.
     text = "".join(readme_blocks("sh")).replace(
         "--dataset photos", "--dataset photos --model convnet"
     )
+    text = text.replace("--dataset intents.csv", "--dataset intents.csv --model encoder")
     text = text.replace(".onnx", ".pt2").replace(" --pdf", "").replace("&&", "\n")
     lines = [shlex.split(line, comments=True) for line in text.splitlines()]
     commands = [words[1:] for words in lines if words[:1] == ["clkernels"]]
     assert commands[0] == ["run"]
     assert [main(words) for words in commands] == [0] * len(commands)
-    assert f"new.png\t{label}" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert f"new.png\t{label}" in printed
+    assert "my card has not arrived\tcard" in printed

@@ -40,7 +40,9 @@ def counting_samples():
     def count(module, inputs):
         # A run also tries its model on up to four samples, and no batch here is so small.
         if isinstance(module, nn.AdaptiveAvgPool2d | PatchEmbed) and len(inputs[0]) > 4:
-            counts[torch.is_grad_enabled()] += len(inputs[0])
+            # A run fills its last pass of a frozen ViT with copies, so that all have one size.
+            samples = inputs[0].unique(dim=0) if isinstance(module, PatchEmbed) else inputs[0]
+            counts[torch.is_grad_enabled()] += len(samples)
 
     with nn.modules.module.register_module_forward_pre_hook(count):
         yield counts

@@ -32,7 +32,7 @@ SIZES = {
     "small": ("slim-resnet18", "vit_tiny_patch16_224", 64, 16, 128),
     "large": ("resnet18", "vit_small_patch16_224", 96, 48, 96),
 }
-_BACKBONES = nn.Sequential, timm.models.VisionTransformer, ck.nn.PrefixViT
+_BACKBONES = nn.Sequential, timm.models.VisionTransformer, ck.nn.PrefixViT, ck.nn.AdapterViT
 # Their own defaults would make this benchmark take hours.
 _SHORTER: dict[str, dict[str, Any]] = {
     "csrel": {"rounds": 2, "steps": 2, "reference_epochs": 1},
@@ -51,6 +51,13 @@ def _fresh(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
+def _with_gradient(tree: Any) -> list[Tensor]:
+    """The tensors that need a gradient, also the parameters of modules such as adapters."""
+    leaves = torch_private.leaves(tree)
+    each = (leaf.parameters() if isinstance(leaf, nn.Module) else [leaf] for leaf in leaves)
+    return [t for some in each for t in some if torch.is_tensor(t) and t.requires_grad]
+
+
 @contextlib.contextmanager
 def _recording(passes: list[_Pass]) -> Iterator[None]:
     """Notes each outermost call of a backbone on images."""
@@ -66,7 +73,7 @@ def _recording(passes: list[_Pass]) -> Iterator[None]:
                 depth -= 1
             if not depth and inputs[0].dim() == 4:
                 kept = torch_private.map_tensors(_fresh, inputs)
-                passes.append(_Pass(module, kept, module.training, outputs.requires_grad))
+                passes.append(_Pass(module, kept, module.training, bool(_with_gradient(outputs))))
             return outputs
 
         return call
@@ -84,13 +91,13 @@ def _bare_seconds(passes: list[_Pass]) -> float:
     seconds = 0.0
     for module, inputs, training, has_gradient in passes:
         twin = twins[module].train(training)
-        tensors = [*torch_private.leaves(inputs), *twin.parameters()]
-        trained = [t for t in tensors if has_gradient and torch.is_tensor(t) and t.requires_grad]
+        trained = _with_gradient([inputs, twin]) if has_gradient else []
         start = time.process_time()
         with torch.set_grad_enabled(bool(trained)):
-            outputs = twin(*inputs)
-        if outputs.requires_grad:
-            torch.autograd.grad(outputs, trained, torch.ones_like(outputs), allow_unused=True)
+            outputs = _with_gradient(twin(*inputs))
+        if outputs:
+            ones = [*map(torch.ones_like, outputs)]
+            torch.autograd.grad(outputs, trained, ones, allow_unused=True)
         seconds += time.process_time() - start
     return seconds
 
