@@ -31,6 +31,36 @@ CUDA = [pytest.param("cuda", marks=pytest.mark.gpu), *(["emulated"] if EMULATOR 
 TRITON = [pytest.param("triton", marks=pytest.mark.gpu)]
 INTERPRETED = ["interpreted"] if os.environ.get("TRITON_INTERPRET") == "1" else []
 
+# The tier `-m quick`: the library, and those tests of whole runs that cover most in a few seconds.
+QUICK = (
+    *(f"{folder}/" for folder in ("analysis", "curvature", "nn", "objective", "ops", "optim")),
+    "cltrain/data/test_arrays.py",
+    "cltrain/data/test_splits.py",
+    "cltrain/data/test_texts.py",
+    "cltrain/evaluation/test_scoring.py",
+    "cltrain/features/",
+    "cltrain/methods/test_adapter_methods.py",
+    "cltrain/methods/test_growing.py",
+    "cltrain/methods/test_online_methods.py",
+    "cltrain/models/test_text_encoders.py",
+    "cltrain/options/",
+    "cltrain/store/test_stored_runs.py",
+    "cltrain/store/test_upgrade.py",
+    "cltrain/sweep/test_sweep.py",
+    "cltrain/training/test_joined_passes.py",
+    "integrations/test_continual.py",
+    "test_docs.py",
+    "test_public_names.py",
+    "test_torch_private.py",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(QUICK):
+            item.add_marker("quick")
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
