@@ -42,7 +42,8 @@ def on_fold(options: Options) -> Results:
         rows = np.array(list(csv.reader(stream))[1:], dtype=object)
     is_held = np.arange(len(rows)) % FOLDS == options["seed"]
     columns = (column.tolist() for part in (rows[~is_held], rows[is_held]) for column in part.T)
-    return cltrain.run(**options | {"dataset": tuple(columns)})
+    whole: Options = options | {"dataset": tuple(columns)}
+    return cltrain.run(**whole)
 
 
 def main() -> None:

@@ -63,8 +63,8 @@ def _recording(passes: list[_Pass]) -> Iterator[None]:
     """Notes each outermost call of a backbone on images."""
     depth = 0
 
-    def recorded(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        def call(module: nn.Module, *inputs: Any) -> Tensor:
+    def recorded(forward: Callable[..., Any]) -> Callable[..., Any]:
+        def call(module: nn.Module, *inputs: Any) -> Any:
             nonlocal depth
             depth += 1
             try:

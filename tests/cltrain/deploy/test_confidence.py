@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from cltrain.training.trainer import Trainer
 from PIL import Image, ImageOps
 
 import cltrain
@@ -14,6 +13,7 @@ from bench.accuracy.confidence import calibration_error
 from cltrain.cli import main
 from cltrain.deploy import classifier
 from cltrain.store import checkpoint
+from cltrain.training.trainer import Trainer
 from tests.cltrain.experiments import OWN, as_folders, save_image
 
 CENTRES = np.random.default_rng(0).normal(size=(12, 64))

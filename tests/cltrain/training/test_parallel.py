@@ -102,8 +102,8 @@ def test_no_thread_of_the_process_group_outlives_the_command(tmp_path):
     (script := tmp_path / "command.py").write_text(
         "import atexit, pathlib\n"
         "from cltrain.cli import main\n"
-        "threads = pathlib.Path('/proc/self/task')\n"
-        "atexit.register(lambda: print('left:', *(t.read_text() for t in threads.glob('*/comm'))))\n"
+        "names = pathlib.Path('/proc/self/task').glob('*/comm')\n"
+        "atexit.register(lambda: print('left:', *(name.read_text() for name in names)))\n"
         "raise SystemExit(main())\n"
     )
     flags = "--epochs=1", "--train-per-class=20", "--device=cpu", f"--out={tmp_path / 'run'}"
