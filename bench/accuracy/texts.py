@@ -31,6 +31,7 @@ CASES: dict[str, list[tuple[Options, int]]] = {
         ({"method": "ncm"}, 1),
         ({"method": "slda"}, 1),
         ({"method": "er", "freeze": True}, 3),
+        ({"method": "klda"}, 3),
         ({}, 3),
     ],
 }

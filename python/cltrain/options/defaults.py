@@ -8,7 +8,7 @@ from cltrain.options.presets import PRESETS
 from cltrain.options.run import BUILT_IN_MODELS, Config
 
 METHOD = "ncm"
-TEXT_METHOD, TEXT_MODEL = "klda", "sentence-transformers/all-MiniLM-L6-v2"
+TEXT_METHOD, TEXT_MODEL = "ranpac", "sentence-transformers/all-MiniLM-L6-v2"
 VIT = PHOTO_MODEL = "facebook/dinov2-small"
 """The model for photos, and for a method that works only on a pretrained ViT."""
 BACKBONE_LR = 1e-5

@@ -36,7 +36,7 @@ class MethodChoice:
 
     method: str = "derpp"
     """The continual-learning method: a name, or your own class as my_file:MyClass. A pretrained
-    model gets ncm, or klda for texts, unless an option such as --epochs asks for training."""
+    model gets ncm, or ranpac for texts, unless an option such as --epochs asks for steps."""
     add: tuple[str, ...] = ()
     """Plug-ins for the method: pronc, cpr, ova for a prompt method, or my_file:MyPlugin."""
     refresh: Literal["none", "diagonal", "kfac", "ekfac"] = "none"

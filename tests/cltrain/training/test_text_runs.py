@@ -28,7 +28,7 @@ def finished(encoder, table, tmp_path_factory):
     model = shutil.copytree(encoder, root / "model")
     results = cltrain.run(dataset=table, model=str(model), out=root / "run")
     shutil.rmtree(model)
-    assert results["config"]["method"] == "klda"
+    assert results["config"]["method"] == "ranpac"
     return str(root / "run")
 
 
@@ -38,7 +38,7 @@ def test_texts_have_a_model_a_method_and_an_optimizer_of_their_own(table):
         return config.method, config.optimizer, config.backbone_lr
 
     assert "MiniLM" in resolve_for_data({"dataset": table}).config.model
-    assert chosen()[0] == chosen(model="intfloat/e5-small-v2")[0] == "klda"
+    assert chosen()[0] == chosen(model="intfloat/e5-small-v2")[0] == "ranpac"
     assert chosen(epochs=2) == ("derpp", "adam", 1e-5)
     assert chosen(method="er", momentum=0.9) == ("er", "sgd", 1e-5)
     assert not resolve_for_data({"dataset": table, "method": "ncm"}).method.train_first
