@@ -183,10 +183,15 @@ def published() -> Lines:
 
 
 @table
-def pycil() -> Lines:
-    yield ["Program", "Accuracy", "Average incremental accuracy"]
-    for program, row in {row["program"]: row for row in rows("pycil")}.items():
-        yield [program, with_spread(row, "accuracy"), with_spread(row, "average_incremental")]
+def toolboxes() -> Lines:
+    yield ["Method", "Toolbox", "Accuracy, ours", "Theirs", "Speed-up"]
+    both = (latest("pycil", program=program) for program in ("clkernels", "PyCIL"))
+    yield ["`wa`", "PyCIL", *(with_spread(row, "accuracy") for row in both), ""]
+    for method, toolbox in (("dernet", "PyCIL"), ("ease", "LAMDA-PILOT")):
+        sides = [{"method": method, "program": program} for program in ("clkernels", toolbox)]
+        scores = (with_spread(latest("toolboxes", **side), "class_il") for side in sides)
+        ours, theirs = (float(timed("toolboxes", **side)["whole_seconds"]) for side in sides)
+        yield [f"`{method}`", toolbox, *scores, f"{theirs / ours:.2f}"]
 
 
 @table
@@ -212,6 +217,19 @@ def features() -> Lines:
     yield [f"A second command on {photos['photos']} photos", f"{again:.1f}"]
     yield [f"bf16 at 112 pixels (`ncm`: {bf16['ncm']}% for {fp32['ncm']}%)", bf16["ratio"]]
     yield ["bf16, ViT-B/16", large["ratio"]]
+    yield ["Banking77's texts, beside sentence-transformers", timed("text_speed")["ratio"]]
+
+
+@table
+def gaps() -> Lines:
+    yield ["Interface", "Cases", "Median", "Over 1.15"]
+    for interface in ("methods", "loops", "integrations"):
+        cases = {(r["feature"], r["size"]): r for r in rows("gaps", interface=interface)}.values()
+        ordered = sorted(cases, key=lambda row: float(row["over_floor"]))
+        worst = {row["feature"]: float(row["over_floor"]) for row in ordered}
+        over = (name for name in sorted(worst, key=lambda n: -worst[n]) if worst[name] > 1.15)
+        listed = ", ".join(f"`{name}` {worst[name]:.2f}" for name in over)
+        yield [interface, str(len(ordered)), ordered[len(ordered) // 2]["over_floor"], listed]
 
 
 @table
@@ -219,6 +237,10 @@ def pronc() -> Lines:
     yield ["Method", "Class-IL", "Task-IL"]
     for method in ("ER", "NCT", "ProNC", "ER + ProNC", "ProNC, the paper's weights and features"):
         yield [method, *accuracies(latest("pronc", method=method))]
+    yield ["iCaRL", *accuracies(latest("pronc", method="iCaRL"))]
+    for title, method in (("DER-net", "dernet"), ("FOSTER", "foster")):
+        found = (row for row in rows("baselines") if row["options"].endswith(f"{method} --lr 0.1"))
+        yield [title, *accuracies([*found][-1])]
 
 
 @table
@@ -233,6 +255,18 @@ def prompt_methods() -> Lines:
     ):
         row = latest("prompt_methods", method=method)
         yield [method, row["seeds"], *accuracies(row)]
+
+
+@table
+def texts() -> Lines:
+    yield ["Data", "Method", "Accuracy"]
+    for method in ("ncm", "klda", "ranpac"):
+        row = latest("texts", scored_on="test", method=method)
+        yield ["Banking77", f"`{method}`", with_spread(row, "accuracy")]
+    for method in ("zeroshot", "ncm", "textlda", "er --freeze"):
+        row = latest("vision_language", method=method)
+        figure = " ± ".join(filter(None, [row["accuracy"], row["spread"]]))
+        yield ["CIFAR-100", f"`{method}`", figure]
 
 
 @table
