@@ -73,7 +73,8 @@ def main(words: list[str]) -> int:
 
     if "dataset" in flags:
         flags["dataset"] = Path(flags["dataset"]).name
-    given = shlex.join(f"--{key.replace('_', '-')}={value}" for key, value in flags.items())
+    typed = {key: ",".join(map(str, v)) if isinstance(v, list) else v for key, v in flags.items()}
+    given = shlex.join(f"--{key.replace('_', '-')}={value}" for key, value in typed.items())
     settings = {out / run.folder: run.setting or run.method for run in study.runs}
     table = Table("published" if records else None)
     for part in comparing.gather([folder for folder in settings if folder.exists()], None):
