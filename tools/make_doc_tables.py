@@ -235,9 +235,9 @@ def gaps() -> Lines:
 @table
 def pronc() -> Lines:
     yield ["Method", "Class-IL", "Task-IL"]
-    for method in ("ER", "NCT", "ProNC", "ER + ProNC", "ProNC, the paper's weights and features"):
+    as_published = "ProNC, the paper's weights and features"
+    for method in ("ER", "NCT", "ProNC", "ER + ProNC", as_published, "iCaRL"):
         yield [method, *accuracies(latest("pronc", method=method))]
-    yield ["iCaRL", *accuracies(latest("pronc", method="iCaRL"))]
     for title, method in (("DER-net", "dernet"), ("FOSTER", "foster")):
         found = (row for row in rows("baselines") if row["options"].endswith(f"{method} --lr 0.1"))
         yield [title, *accuracies([*found][-1])]

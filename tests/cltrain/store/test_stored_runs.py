@@ -46,6 +46,7 @@ def test_a_stored_run_predicts_and_resumes_to_the_results_of_its_release(name, t
         # So one of a task's six samples may get another answer.
         for kind, rows in expected["accuracy"].items():
             assert results["accuracy"][kind] == [pytest.approx(row, abs=17) for row in rows]
+        assert results["routing"] == [pytest.approx(row, abs=17) for row in expected["routing"]]
     else:
         for key in ("accuracy", "routing"):
             assert results[key] == expected[key]
