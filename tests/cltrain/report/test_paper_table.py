@@ -160,7 +160,7 @@ def test_a_damaged_note_is_named(tmp_path, add):
 def test_the_latex_compiles_whatever_the_names_are(names):
     figure = [paper.Cell(Estimate(-1.5, 0.25), is_best=True), paper.Cell(None)]
     rows = [(name, figure) for name in [*names, r"\input{none}", "[1", "*", string.punctuation]]
-    table = paper.PaperTable("", [(names[0], names[1:3])], rows)
+    table = paper.PaperTable("", [(names[0], names[1:3])], rows, frozenset())
     assert pdf.compiled(table.latex()).startswith(b"%PDF")
 
 
