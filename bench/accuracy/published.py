@@ -3,7 +3,7 @@
     python -m bench.accuracy.published papers/baselines/online-erace.yaml --dataset cifar100.npz
 
 Any other flag is one of `clkernels run`, and is recorded with the rows. So that results come early,
-start with `--seeds 0`, and then give more. `seconds` is the mean time of one run's training, and
+start with `--seeds 0`, and then give more. `seconds` is the median time of one run's training, and
 `command_seconds` that of this whole command, in which `new_runs` runs were trained.
 """
 
@@ -44,7 +44,7 @@ def cells(group: Group, baseline: Group) -> dict[str, object]:
             row |= {"published": gap.published.mean, "published_spread": gap.published.spread or ""}
             row["difference"] = f"{gap.difference:+.2f}"
             row["in_spreads"] = "" if gap.in_spreads is None else f"{gap.in_spreads:+.1f}"
-    seconds = statistics.fmean(outcome["train_seconds"] for outcome in group.outcomes)
+    seconds = statistics.median(outcome["train_seconds"] for outcome in group.outcomes)
     return row | {"seconds": f"{seconds:.1f}"}
 
 

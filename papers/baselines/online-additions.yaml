@@ -21,5 +21,6 @@ tune:
   - {refresh: diagonal, add: "", lr: &rates [0.02, 0.1], refresh.lr: [0.003, 0.03]}
   - {refresh: none, add: pronc, lr: *rates, pronc.align: 18, pronc.distill: 170}
   - {refresh: none, add: pronc, lr: *rates, pronc.align: 5, pronc.distill: 50}
+tune.validation: 0.7
 table.metrics: [class-il, task-il]
 names: {cifar100: CIFAR-100, er: ER, refresh diagonal: with refresh, add pronc: with ProNC}
