@@ -58,23 +58,25 @@ class MIR(Strategy):
         """How much a step on the new samples raises each stored sample's loss.
 
         The passes have no augmentation, no dropout and full precision, whose noise would drown
-        that rise. BatchNorm goes by each batch, as in training, but keeps its running statistics.
+        that rise. BatchNorm goes by each batch. As in the authors' code, the stored samples enter
+        its running statistics once, which steadies those, and the trial step leaves no trace.
         """
         groups = self.context.optimizer.param_groups
         params = [param for group in groups for param in group["params"] if param.requires_grad]
         active = [module for module in self.model.modules() if module.training]
         norms = [module for module in active if hasattr(module, "running_mean")]
-        moved = [*params, *(buffer for norm in norms for buffer in norm.buffers(recurse=False))]
-        kept = [tensor.detach().clone() for tensor in moved]
         inputs = self.transform.plain(stored)
         for module in active:  # cuDNN differentiates an RNN only in training mode.
             module.training = isinstance(module, nn.RNNBase)
         for norm in norms:
             norm.training = len(new.labels) > 1
+        with torch.no_grad():
+            before = self.losses(inputs, labels)
+        moved = [*params, *(buffer for norm in norms for buffer in norm.buffers(recurse=False))]
+        kept = [tensor.detach().clone() for tensor in moved]
         loss = self.losses(self.transform.plain(new.store), new.labels).mean()
         grads = dict(zip(params, torch.autograd.grad(loss, params, allow_unused=True), strict=True))
         with torch.no_grad():
-            before = self.losses(inputs, labels)
             for group in groups:
                 pairs = {
                     p: g.to_dense() for p in group["params"] if (g := grads.get(p)) is not None

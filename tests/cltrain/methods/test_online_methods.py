@@ -39,21 +39,23 @@ def test_mir_replays_what_a_trial_step_harms_most_and_takes_that_step_back(array
     options = {"model": "convnet", "lr": 0.05, "backbone_lr": 0.01, "method.candidates": 24}
     run, step = in_second_task(arrays, method="mir", heads=heads, **options | SMALL)
     mir, new, held = run.strategy, step.stored, run.strategy.memory.samples()
-    twin, before = copy.deepcopy(mir.model), flat(mir.model.state_dict().values()).clone()
+    twin, weights = copy.deepcopy(mir.model), flat(mir.model.parameters()).clone()
 
     def losses(samples):
         pairs = zip(samples.labels.split(1), twin(samples.inputs / 255).split(1), strict=True)
         return torch.stack([mir.label_loss.loss(*pair) for pair in pairs])
 
     groups = [{"params": twin[:-1].parameters(), "lr": 0.01}, {"params": twin[-1].parameters()}]
-    old = losses(held).detach()
+    old, statistics = losses(held).detach(), flat(twin.buffers()).clone()
     losses(new).mean().backward()
     torch.optim.SGD(groups, 0.05).step()
     expected = (losses(held) - old).topk(5).indices
     (chosen,) = mir.most_harmed(pick_of(new))
     assert chosen.rows.tolist() == expected.tolist()
     assert torch.equal(chosen.labels, held.labels[expected])
-    assert torch.equal(flat(mir.model.state_dict().values()), before)
+    assert torch.equal(flat(mir.model.parameters()), weights)
+    # The running statistics have seen the candidates once, and nothing of the trial.
+    torch.testing.assert_close(flat(mir.model.buffers()), statistics)
     assert all(module.training for module in mir.model.modules())
     parts = (mir.label_loss.loss(b.labels, mir.model(b.inputs)) for b in step.batches.values())
     assert relative_error(run.stepper.objective.loss(step).total, sum(parts)) < 1e-5
