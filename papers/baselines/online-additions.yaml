@@ -1,5 +1,6 @@
 # ER with refresh learning and with ProNC, in the setting of online-erace.yaml. Neither paper has
 # this setting. Each row gets four candidates on validation data, and all rows share their seeds.
+# A candidate trains on 30% of the images, which makes it three times as quick.
 dataset: cifar100
 model: slim-resnet18
 tasks: 20

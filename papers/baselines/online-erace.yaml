@@ -3,6 +3,8 @@
 # Each method has the rate, weights and augmentation that won on their validation data, by
 # sweeps/hp_result_final.csv in pclucas14/AML. As there, only MIR leaves out the current task.
 # er takes one mean over both batches where theirs adds two, so its rate is twice theirs.
+# Their DER++ normalises both replayed batches as one, and ours each alone, as DER++'s own authors
+# do. Their released test runs hold nothing out. bench/accuracy/online_peer.py compares the steps.
 dataset: cifar100
 model: slim-resnet18
 tasks: 20

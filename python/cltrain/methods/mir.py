@@ -59,7 +59,7 @@ class MIR(Strategy):
 
         The passes have no augmentation, no dropout and full precision, whose noise would drown
         that rise. BatchNorm goes by each batch. As in the authors' code, the stored samples enter
-        its running statistics once, which steadies those, and the trial step leaves no trace.
+        its running statistics once, and the trial step leaves no trace.
         """
         groups = self.context.optimizer.param_groups
         params = [param for group in groups for param in group["params"] if param.requires_grad]
