@@ -174,12 +174,21 @@ def split_mnist() -> Lines:
 
 @table
 def published() -> Lines:
-    yield ["File", "Setting", "Runs", "Class-IL", "Published"]
+    yield ["File and setting", "Runs", "Class-IL", "Published"]
     for (sweep, setting), row in {(r["sweep"], r["setting"]): r for r in rows("published")}.items():
         if row["published"]:
             telling = re.findall(r"(?:method=|preset=|networks:|buffer_size=)([\w-]+)", setting)
             figures = with_spread(row, "class_il"), with_spread(row, "published")
-            yield [f"`{sweep}`", ", ".join(telling) or setting, row["seeds"], *figures]
+            yield [", ".join([f"`{sweep}`", *telling]), row["seeds"], *figures]
+
+
+@table
+def additions() -> Lines:
+    yield ["Method", "Class-IL", "Gain"]
+    names = {"none,add=": "ER", "none,add=pronc": "with ProNC", "diagonal,add=": "with refresh"}
+    for setting, name in names.items():
+        row = latest("published", sweep="online-additions", setting=f"refresh={setting}")
+        yield [name, with_spread(row, "class_il"), row["gain"]]
 
 
 @table
