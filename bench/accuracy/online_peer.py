@@ -44,10 +44,11 @@ def their_learner(options: dict[str, Any], apart: bool) -> Any:
     for unused in ("kornia", "pandas", "fvcore", "fvcore.nn"):
         sys.modules.setdefault(unused, mock.MagicMock(__spec__=ModuleSpec(unused, None)))
     is_mir = options["method"] == "mir"
-    given = argparse.Namespace(lr=options["lr"], alpha=0.25, beta=1, task_free=not is_mir)
+    given = argparse.Namespace(lr=options["lr"], task_free=not is_mir)
+    vars(given).update(alpha=DERPP["method.alpha"], beta=DERPP["method.beta"])
     vars(given).update(dataset="cifar100", input_size=(3, 32, 32), mem_size=SMALL["buffer_size"])
     vars(given).update(batch_size=BATCH, buffer_batch_size=BATCH, n_iters=1, use_augs=True)
-    vars(given).update(subsample=50, mir_head_only=False)
+    vars(given).update(subsample=MIR["method.candidates"], mir_head_only=False)
     model = importlib.import_module("model").ResNet18(CLASSES)
     if apart:
         whole = model.forward
